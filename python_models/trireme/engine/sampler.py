@@ -1,0 +1,120 @@
+"""Picks each sequence's next token. Penalties and filters follow transformers' definitions and order."""
+
+import math
+from collections import Counter
+from collections.abc import Set
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trireme.engine.sequence import Sequence
+from trireme.request import Fields
+from trireme.text.answer import Token
+
+_LARGEST = torch.finfo(torch.float32).max
+
+
+class Sampler:
+    def __init__(self, eos_ids: Set[int], undecodable_ids: list[int], device: torch.device) -> None:
+        self._eos_ids = eos_ids
+        self._undecodable = torch.tensor(undecodable_ids, dtype=torch.int64, device=device)
+
+    def ending_ids(self, fields: Fields) -> Set[int]:
+        return self._eos_ids if fields.end_id < 0 else self._eos_ids | {fields.end_id}
+
+    @torch.inference_mode()
+    def sample(self, logits: Tensor, sequences: list[Sequence]) -> list[Token | None]:
+        """Overwrites the logits. None stands for a row with no finite choice."""
+        wanted = [row for row, sequence in enumerate(sequences) if sequence.request.fields.wants_logprobs]
+        logprobs = {row: logits[row].log_softmax(0) for row in wanted}
+        if len(self._undecodable):
+            logits.index_fill_(1, self._undecodable, -math.inf)
+        for row, sequence in enumerate(sequences):
+            self._penalise(logits, row, sequence)
+        tokens: list[Token | None] = []
+        for row, (sequence, (id, best)) in enumerate(zip(sequences, _best(logits), strict=True)):
+            fields = sequence.request.fields
+            if not math.isfinite(best):
+                tokens.append(None)
+                continue
+            if fields.temperature > 0:
+                id = _draw(logits[row] - best, fields, sequence.generated)
+            tokens.append(_describe(id, logprobs[row], fields.top_logprobs) if row in logprobs else Token(id))
+        return tokens
+
+    def _penalise(self, all_logits: Tensor, row: int, sequence: Sequence) -> None:
+        fields, tokens = sequence.request.fields, sequence.tokens
+        if fields.repetition_penalty != 1:
+            logits, seen = all_logits[row], torch.tensor(list(set(tokens)), device=all_logits.device)
+            old, penalty = logits[seen], fields.repetition_penalty
+            logits[seen] = torch.where(old < 0, old * penalty, old / penalty).clamp(-_LARGEST, _LARGEST)
+        if (fields.presence_penalty or fields.frequency_penalty) and sequence.generated:
+            counts = Counter(tokens[-sequence.generated :])
+            logits, seen = all_logits[row], torch.tensor(list(counts), device=all_logits.device)
+            cost = logits.new_tensor(list(counts.values())) * fields.frequency_penalty + fields.presence_penalty
+            logits[seen] = (logits[seen] - cost).clamp(-_LARGEST, _LARGEST)
+        banned = [word[-1] for word in sequence.request.banned if len(word) == 1 or tokens[1 - len(word) :] == word[:-1]]
+        if sequence.generated < fields.min_tokens:
+            banned += self.ending_ids(fields)
+        if banned:
+            all_logits[row, banned] = -math.inf
+
+
+def _best(logits: Tensor) -> list[tuple[int, float]]:
+    """Each row's highest logit, with its id. A NaN counts as the highest."""
+    if logits.is_cuda:
+        values, ids = logits.max(dim=1)
+        return list(zip(ids.tolist(), values.tolist(), strict=True))
+    rows = logits.numpy()  # NumPy's argmax is vectorised, and torch's is not.
+    return [(id, float(rows[row, id])) for row, id in enumerate(rows.argmax(axis=1).tolist())]
+
+
+def candidates(logits: Tensor, fields: Fields) -> tuple[Tensor, Tensor]:
+    """The ids that pass the filters, and their scores. The logits' maximum must be 0."""
+    scores = logits / fields.temperature
+    ids = torch.arange(len(scores), device=scores.device)
+    if 0 < fields.top_k < len(scores):
+        ids, scores = _keep(scores >= scores.topk(fields.top_k, sorted=False).values.min(), ids, scores)
+    if fields.top_p < 1:
+        mass = scores.softmax(0)
+        # Tokens this unlikely hold less than 1 - top_p between them, so they need not be sorted.
+        ids, scores, mass = _keep(mass >= (1 - fields.top_p) / len(mass) / 2, ids, scores, mass)
+        mass, order = mass.sort(descending=True, stable=True)
+        ids, scores = _keep(_within(mass, fields.top_p), ids[order], scores[order])
+    if fields.min_p > 0:
+        ids, scores = _keep(scores >= math.log(fields.min_p), ids, scores)
+    if fields.typical_p < 1:
+        logprobs = scores.log_softmax(0)
+        entropy = -(logprobs * logprobs.exp()).nansum()
+        order = (logprobs + entropy).abs().argsort(stable=True)
+        ids, scores = _keep(_within(logprobs[order].exp(), fields.typical_p), ids[order], scores[order])
+    return ids, scores
+
+
+def _within(mass: Tensor, limit: float) -> Tensor:
+    """Marks the fewest leading entries whose mass reaches the limit."""
+    before = mass.cumsum(0).roll(1)
+    before[0] = 0
+    return before < limit
+
+
+def _keep(mask: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+    index = mask.nonzero()[:, 0]
+    return tuple(tensor[index] for tensor in tensors)
+
+
+def _draw(logits: Tensor, fields: Fields, position: int) -> int:
+    """The Gumbel-max trick, on noise that is a function of seed, position and token id alone."""
+    ids, scores = candidates(logits, fields)
+    uniform = np.random.default_rng([position, fields.seed or 0]).random(len(logits))
+    noise = -(-torch.from_numpy(uniform).to(ids.device)[ids].clamp(min=1e-300).log()).log()
+    return int(ids[(scores + noise).argmax()])
+
+
+def _describe(id: int, logprobs: Tensor, alternatives: int) -> Token:
+    top: list[tuple[int, float]] = []
+    if alternatives:
+        values, ids = logprobs.topk(min(alternatives, len(logprobs)))
+        top = list(zip(ids.tolist(), values.tolist(), strict=True))
+    return Token(id, float(logprobs[id]), top)

@@ -1,0 +1,101 @@
+"""An engine process: python -m trireme.engine.worker --rank N --channel FD."""
+
+import argparse
+import gc
+import logging
+import os
+import signal
+import threading
+import traceback
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, NoReturn
+
+from trireme.engine.messages import Channel, Chunk, Command, Failed, Launch, Log, Ready, Step, Submit
+from trireme.errors import LoadError
+
+if TYPE_CHECKING:
+    from trireme.engine.core import Engine
+    from trireme.engine.runner import Result
+
+
+def main() -> NoReturn:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--rank", type=int, required=True)
+    parser.add_argument("--channel", type=int, required=True)
+    arguments = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the client decides.
+    launch = Channel[Launch](os.dup(arguments.channel), Launch).receive()
+    client = Channel[Command](arguments.channel, Command)
+    commands: SimpleQueue[Command] = SimpleQueue()
+    threading.Thread(target=_listen, args=(client, commands), daemon=True).start()
+    if arguments.rank == 0:
+        logging.getLogger("trireme").addHandler(_Forward(client))
+        logging.getLogger("trireme").setLevel(logging.INFO)
+    else:
+        logging.getLogger("trireme").addHandler(logging.NullHandler())
+    try:
+        _work(launch, arguments.rank, client, commands)
+    except LoadError as error:
+        client.send(Failed(str(error), mistake=True))
+    except (EOFError, ConnectionError):
+        pass  # Another process is gone, and its end is the one to report.
+    except Exception as error:
+        client.send(Failed(f"{type(error).__name__}: {error}", mistake=False))
+        traceback.print_exc()
+    finally:
+        os._exit(1)  # An orderly exit could wait for ever on a peer that is gone.
+
+
+def _work(launch: Launch, number: int, client: Channel[Command], commands: SimpleQueue[Command]) -> NoReturn:
+    from trireme.engine.startup import make_engine, start_rank  # Slow, so only once _listen is watching.
+
+    rank = start_rank(launch, number)
+    peers = [Channel[list[Chunk]](descriptor, list[Chunk]) for descriptor in launch.peers]
+
+    def run_everywhere(chunks: list[Chunk]) -> "Result":
+        for peer in peers:
+            peer.send(chunks)
+        return rank.runner.run(chunks)
+
+    engine = make_engine(launch, rank, run_everywhere) if number == 0 else None
+    gc.freeze()  # Or a full collection would walk all of torch in the middle of a step.
+    client.send(Ready(rank.limits))
+    while True:
+        if engine is None:
+            rank.runner.run(peers[0].receive())
+        else:
+            _lead(engine, client, commands)
+
+
+def _lead(engine: "Engine", client: Channel[Command], commands: SimpleQueue[Command]) -> None:
+    """Takes the commands that have come, waiting for one if there is no work, and runs a step."""
+    while engine.idle or not commands.empty():
+        command = commands.get()
+        if isinstance(command, Submit):
+            engine.submit(command)
+        else:
+            engine.remove(command.id)
+            client.send(Step([], engine.load()))
+    client.send(Step(engine.step(), engine.load()))
+
+
+def _listen(client: Channel[Command], commands: SimpleQueue[Command]) -> NoReturn:
+    """Keeps the client from ever blocking on us, and ends this process when the client is gone."""
+    try:
+        while True:
+            commands.put(client.receive())
+    finally:
+        os._exit(0)
+
+
+class _Forward(logging.Handler):
+    def __init__(self, client: Channel[Command]) -> None:
+        super().__init__()
+        self._client = client
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._client.send(Log(record.levelno, record.getMessage()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+"""The errors that users see. Each message gives the cause and the fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class TriremeError(Exception):
+    """The base of Trireme's errors."""
+
+
+class LoadError(TriremeError):
+    """The checkpoint, the flags or the machine do not allow a start."""
+
+
+class RequestError(TriremeError, ValueError):
+    """A request is not valid. Other requests are unaffected."""
+
+
+class EngineError(TriremeError, RuntimeError):
+    """The engine failed for a reason that is not the user's mistake."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence with the nearest known name, led by a space, or nothing."""
+    return "".join(f" Did you mean {match}?" for match in get_close_matches(name, list(known), n=1))

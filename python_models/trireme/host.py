@@ -1,0 +1,106 @@
+"""What this machine, or the container on it, has to offer."""
+
+import ctypes
+import math
+import mmap
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from trireme.errors import LoadError
+
+PYTHON_VARIABLE = "TRIREME_PYTHON"
+
+
+def python() -> str:
+    """The interpreter for child processes. Inside Triton, sys.executable is only a guess from PATH."""
+    return os.environ.get(PYTHON_VARIABLE) or sys.executable
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that can still be used without swapping or meeting a control group's limit."""
+    available: int = psutil.virtual_memory().available
+    for group in _control_groups("memory", root):
+        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
+        used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
+        if limit and used:
+            stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            # The page cache, which holds the checkpoint just read, is given back on demand.
+            files = sum(
+                int(stats.get(f"total_{key}", stats.get(key, 0))) for key in ("inactive_file", "active_file")
+            )
+            available = min(available, limit[0] - used[0] + files)
+    return max(available, 0)
+
+
+def available_cores(root: Path = Path("/")) -> int:
+    """Physical cores that this process may keep busy."""
+    topology = root / "sys/devices/system/cpu"
+    cpus = os.sched_getaffinity(0)
+    cores = len({_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+    for group in _control_groups("cpu", root):
+        quota = _numbers(group / "cpu.max") or (
+            _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        )
+        if len(quota) == 2:
+            cores = min(cores, math.ceil(quota[0] / quota[1]))
+    return cores
+
+
+def visible_gpus() -> int:
+    """Asks the driver, which honours CUDA_VISIBLE_DEVICES, so that the caller need not import torch."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed else count.value
+
+
+def lazy_memory(size: int) -> mmap.mmap:
+    """Zeroed memory that costs nothing until it is written, on huge pages where the kernel has them."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def cache_folder(name: str) -> Path:
+    """A folder for files that can be made again: in the user's cache, else in the temporary folder."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "trireme"
+    for base in (home, Path(tempfile.gettempdir()) / f"trireme-{os.getuid()}"):
+        try:
+            base.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if base.stat().st_uid == os.getuid() and os.access(base, os.W_OK):
+                (base / name).mkdir(exist_ok=True)
+                return base / name
+        except OSError:
+            continue
+    raise LoadError(f"Cannot write to {home}. Set XDG_CACHE_HOME to a folder that you own.")
+
+
+def _control_groups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's groups, of either cgroup version, and their ancestors, whose limits bind too."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for folder in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / folder
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _numbers(path: Path) -> list[int]:
+    """The file's numbers, without the "max" and "-1" that stand for no limit."""
+    return [int(word) for word in _read(path).split() if word.isdigit()]

@@ -1,0 +1,34 @@
+// Activation functions, applied to a matrix product's sums before they are stored.
+#pragma once
+#include "simd.h"
+
+namespace trireme {
+namespace {
+
+// The normal distribution's CDF, by Abramowitz and Stegun's formula 7.1.26 (error below 1.5e-7).
+INLINE Vec normal_cdf(Vec x) {
+  const Vec z = maximum(x, -x) * 0.70710678f, t = 1.f / fma(z, splat(0.3275911f), splat(1.f));
+  constexpr float TERMS[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  Vec sum = splat(1.061405429f);
+  UNROLL for (float term : TERMS) sum = fma(sum, t, splat(term));
+  const Vec tail = 0.5f * sum * t * exp(-z * z);
+  return x < 0.f ? tail : 1.f - tail;
+}
+
+INLINE Vec activate(Activation activation, Vec x) {
+  switch (activation) {
+    case Activation::silu:
+      return x / (1.f + exp(-x));
+    case Activation::gelu:
+      return x * normal_cdf(x);
+    case Activation::gelu_tanh:  // (1 + tanh(u)) / 2 is the logistic function of 2u.
+      return x / (1.f + exp(-1.59576912f * fma(0.044715f * x * x, x, x)));
+    case Activation::relu:
+      return x < 0.f ? Vec{} : x;
+    default:
+      return x;
+  }
+}
+
+}  // namespace
+}  // namespace trireme

@@ -1,0 +1,216 @@
+// Causal attention straight over the paged cache, with an online softmax.
+//
+// Keys are cut into spans at fixed absolute positions. A query takes a softmax of each span alone
+// and merges these in order. So its bits are the same in a prompt's chunk or in a decode step, and
+// whether one thread walks the spans or several share them.
+#pragma once
+#include "cache.h"
+
+namespace trireme {
+namespace {
+
+constexpr int SPAN = 4 * BLOCK;
+
+// Up to ROWS queries of one sequence that read the same KV head. Query i of a sequence is head
+// i % group of that KV head's group, for the sequence's new token i / group.
+struct Queries {
+  int32_t sequence, kv_head, first, count;
+  int32_t spans;
+  int64_t partials;  // Where its spans' results start, when threads share them.
+};
+
+// A softmax over some keys: their values' weighted sum, then the highest score and the weights' sum.
+struct Partial {
+  static int64_t floats(int64_t width) { return width + CHUNK; }
+  float* values;
+  int64_t width;
+  float& highest() const { return values[width]; }
+  float& total() const { return values[width + 1]; }
+};
+
+// scores[r][t] = q[r] . keys[t] for one block; q is [head_dim][R].
+template <int R, class T>
+INLINE void score_block(const float* q, const T* keys, int64_t head_dim, const T* ahead, float* scores) {
+  for (int t = 0; t < BLOCK; t += 2 * LANES) {
+    Vec sums[R][2] = {};
+    for (int64_t d = 0; d < head_dim; ++d) {
+      __builtin_prefetch(ahead + d * BLOCK + t, 0, 2);
+      __builtin_prefetch(keys + (head_dim + d) * BLOCK + t, 0, 2);  // This block's values.
+      const Vec k[2] = {load(keys + d * BLOCK + t), load(keys + d * BLOCK + t + LANES)};
+      UNROLL for (int r = 0; r < R; ++r)
+        UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = fma(splat(q[d * R + r]), k[v], sums[r][v]);
+    }
+    UNROLL for (int r = 0; r < R; ++r)
+      UNROLL for (int v = 0; v < 2; ++v) store(scores + r * SPAN + t + v * LANES, sums[r][v]);
+  }
+}
+
+// Turns one query's scores into weights, zero from `visible` up to `count`.
+INLINE void weigh(float* scores, int32_t visible, int32_t count, Partial partial) {
+  Vec highest = splat(-INF), total{};
+  for (int32_t t = 0; t < count; t += LANES) {
+    const Vec score = lane_numbers() < visible - t ? load(scores + t) : splat(-INF);
+    store(scores + t, score);
+    highest = maximum(highest, score);
+  }
+  partial.highest() = visible > 0 ? max_lanes(highest) : 0.f;
+  for (int32_t t = 0; t < count; t += LANES) {
+    const Vec weight = exp(load(scores + t) - partial.highest());
+    store(scores + t, weight);
+    total += weight;
+  }
+  partial.total() = sum_lanes(total);
+}
+
+// V vectors of each query's weighted sum of values, from dimension d on.
+template <int R, int V, class T>
+INLINE void sum_values(const float* weights, const T* const* blocks, int64_t count, int64_t d, int64_t width,
+                       float* partials) {
+  Vec sums[R][V] = {};
+  for (int64_t first = 0; first < count; first += BLOCK) {
+    const T* value = blocks[first / BLOCK] + d;
+    for (int64_t t = first; t < least(count, first + BLOCK); ++t, value += width) {
+      Vec values[V];
+      UNROLL for (int v = 0; v < V; ++v) values[v] = load(value + v * LANES);
+      UNROLL for (int r = 0; r < R; ++r)
+        UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(splat(weights[r * SPAN + t]), values[v], sums[r][v]);
+    }
+  }
+  UNROLL for (int r = 0; r < R; ++r)
+    UNROLL for (int v = 0; v < V; ++v) store(partials + r * Partial::floats(width) + d + v * LANES, sums[r][v]);
+}
+
+INLINE void merge(Partial into, Partial next) {
+  const float highest = into.highest() > next.highest() ? into.highest() : next.highest();
+  const Vec keep = exp(splat(into.highest() - highest)), add = exp(splat(next.highest() - highest));
+  for (int64_t d = 0; d < into.width; d += LANES)
+    store(into.values + d, fma(load(next.values + d), add, load(into.values + d) * keep));
+  into.total() = into.total() * keep[0] + next.total() * add[0];
+  into.highest() = highest;
+}
+
+struct Attention {
+  const Cache& c;
+  const Batch& b;
+  const float* qkv;
+  float scale;
+  float* y;
+  const int64_t group = c.heads / c.kv_heads, width = value_width(c), floats = Partial::floats(width);
+
+  int64_t token(const Queries& q, int r) const { return b.query_starts[q.sequence] + (q.first + r) / group; }
+  int64_t head(const Queries& q, int r) const { return q.kv_head * group + (q.first + r) % group; }
+
+  // How many keys query r may see.
+  int32_t visible(const Queries& q, int r) const {
+    return b.lengths[q.sequence] - (b.query_starts[q.sequence + 1] - 1 - token(q, r));
+  }
+
+  // A thread's room for packed queries and two sets of partials.
+  float* room() const {
+    return static_cast<float*>(scratch(Scratch::rows, ROWS * (width + 2 * floats) * sizeof(float)));
+  }
+
+  void pack(const Queries& q, float* packed) const {
+    for (int r = 0; r < q.count; ++r) {
+      const float* query = qkv + token(q, r) * qkv_width(c) + head(q, r) * c.head_dim;
+      for (int64_t d = 0; d < c.head_dim; ++d) packed[d * q.count + r] = query[d] * scale;
+    }
+  }
+
+  template <int R, class T>
+  NOINLINE void attend_span_as(const Queries& q, const float* packed, int32_t span, float* partials) const {
+    const int32_t start = span * SPAN, left = visible(q, R - 1) - start, count = least(SPAN, left);
+    const int32_t* table = b.block_tables + q.sequence * b.table_width + start / BLOCK;
+    alignas(64) float scores[R * SPAN];
+    const T* values[SPAN / BLOCK];
+    for (int i = 0; i * BLOCK < count; ++i) {
+      const T* ahead = keys_of<T>(c, table[(i + 1) * BLOCK < left ? i + 1 : i], q.kv_head);
+      score_block<R>(packed, keys_of<T>(c, table[i], q.kv_head), c.head_dim, ahead, scores + i * BLOCK);
+      values[i] = values_of<T>(c, table[i], q.kv_head);
+    }
+    for (int r = 0; r < R; ++r)
+      weigh(scores + r * SPAN, visible(q, r) - start, count, {partials + r * floats, width});
+    constexpr int V = 2 * R <= ROWS ? 4 : 2;
+    int64_t d = 0;
+    for (; d + V * LANES <= width; d += V * LANES) sum_values<R, V>(scores, values, count, d, width, partials);
+    for (; d < width; d += LANES) sum_values<R, 1>(scores, values, count, d, width, partials);
+  }
+
+  void attend_span(const Queries& q, const float* packed, int32_t span, float* partials) const {
+    with_dtype(c.dtype, [&](auto t) {
+      with_rows(q.count, [&](auto r) { attend_span_as<r.value, decltype(t)>(q, packed, span, partials); });
+    });
+  }
+
+  void merge_span(const Queries& q, int32_t span, float* into, float* next) const {
+    for (int r = 0; r < q.count; ++r)
+      if (visible(q, r) > span * SPAN) merge({into + r * floats, width}, {next + r * floats, width});
+  }
+
+  void finish(const Queries& q, float* partials) const {
+    for (int r = 0; r < q.count; ++r) {
+      const Partial partial{partials + r * floats, width};
+      float* out = y + (token(q, r) * c.heads + head(q, r)) * c.head_dim;
+      for (int64_t d = 0; d < c.head_dim; d += LANES)
+        store(out + d, load(partial.values + d) / partial.total(), c.head_dim - d);
+    }
+  }
+
+  void walk_spans(const Queries& q) const {
+    float *packed = room(), *merged = packed + ROWS * width, *next = merged + ROWS * floats;
+    pack(q, packed);
+    attend_span(q, packed, 0, merged);
+    for (int32_t span = 1; span < q.spans; ++span) {
+      attend_span(q, packed, span, next);
+      merge_span(q, span, merged, next);
+    }
+    finish(q, merged);
+  }
+
+  // For too few queries to keep every thread busy, as when one client decodes.
+  void share_spans(const Queries* all, int64_t count, int64_t partial_floats) const {
+    float* partials = static_cast<float*>(scratch(Scratch::partials, partial_floats * sizeof(float)));
+    const auto result = [&](const Queries& q, int32_t span) { return partials + q.partials + span * q.count * floats; };
+    int64_t spans = 0;
+    for (int64_t i = 0; i < count; ++i) spans = most(spans, all[i].spans);
+    parallel_for(count * spans, [&](int64_t task) {
+      const Queries& q = all[task / spans];
+      const int32_t span = task % spans;
+      if (span >= q.spans) return;
+      float* packed = room();
+      pack(q, packed);
+      attend_span(q, packed, span, result(q, span));
+    });
+    parallel_for(count, [&](int64_t i) {
+      const Queries& q = all[i];
+      for (int32_t span = 1; span < q.spans; ++span) merge_span(q, span, result(q, 0), result(q, span));
+      finish(q, result(q, 0));
+    });
+  }
+
+  void run() const {
+    const int64_t bound = c.kv_heads * (b.query_starts[b.sequences] * group / ROWS + b.sequences);
+    Queries* all = static_cast<Queries*>(scratch(Scratch::tasks, bound * sizeof(Queries)));
+    int64_t count = 0, partial_floats = 0;
+    for (int32_t sequence = 0; sequence < b.sequences; ++sequence) {
+      const int32_t queries = (b.query_starts[sequence + 1] - b.query_starts[sequence]) * group;
+      for (int32_t kv_head = 0; kv_head < c.kv_heads; ++kv_head) {
+        for (int32_t first = 0; first < queries; first += ROWS) {
+          Queries q{sequence, kv_head, first, int32_t(least(ROWS, queries - first)), 0, partial_floats};
+          q.spans = ceil_div(visible(q, q.count - 1), SPAN);
+          partial_floats += q.spans * q.count * floats;
+          all[count++] = q;
+        }
+      }
+    }
+    if (threads() > 1 && count < 4 * threads()) return share_spans(all, count, partial_floats);
+    parallel_for(count, [&](int64_t i) { walk_spans(all[i]); });
+  }
+};
+
+void attend(const Cache& c, const Batch& b, const float* qkv, float scale, float* y) {
+  Attention{c, b, qkv, scale, y}.run();
+}
+
+}  // namespace
+}  // namespace trireme

@@ -1,0 +1,60 @@
+// The rotary embedding, and writing keys and values into the paged cache.
+#pragma once
+#include "pool.h"
+#include "simd.h"
+
+namespace trireme {
+namespace {
+
+INLINE int64_t value_width(const Cache& c) { return round_up(c.head_dim, CHUNK); }
+INLINE int64_t qkv_width(const Cache& c) { return (c.heads + 2 * c.kv_heads) * c.head_dim; }
+
+template <class T>
+INLINE T* keys_of(const Cache& c, int64_t block, int64_t kv_head) {
+  return static_cast<T*>(c.data) + block * c.block_stride + kv_head * BLOCK * (c.head_dim + value_width(c));
+}
+
+template <class T>
+INLINE T* values_of(const Cache& c, int64_t block, int64_t kv_head) {
+  return keys_of<T>(c, block, kv_head) + BLOCK * c.head_dim;
+}
+
+INLINE void rotate(float* head, const float* cos, const float* sin, int64_t pairs) {
+  for (int64_t i = 0; i < pairs; i += LANES) {
+    const int64_t left = pairs - i;
+    const Vec a = load(head + i, left), b = load(head + pairs + i, left);
+    const Vec c = load(cos + i, left), s = load(sin + i, left);
+    store(head + i, a * c - b * s, left);
+    store(head + pairs + i, b * c + a * s, left);
+  }
+}
+
+template <class T>
+void cache_token(const Cache& c, const float* qkv, int64_t slot) {
+  for (int64_t head = 0; head < c.kv_heads; ++head) {
+    const float* key = qkv + (c.heads + head) * c.head_dim;
+    const float* value = key + c.kv_heads * c.head_dim;
+    T* keys = keys_of<T>(c, slot / BLOCK, head) + slot % BLOCK;
+    T* values = values_of<T>(c, slot / BLOCK, head) + slot % BLOCK * value_width(c);
+    for (int64_t d = 0; d < value_width(c); d += LANES) {
+      const int64_t left = c.head_dim - d;
+      T narrowed[LANES];
+      store(narrowed, load(key + d, left));
+      for (int64_t i = 0; i < least(LANES, left); ++i) keys[(d + i) * BLOCK] = narrowed[i];
+      store(values + d, load(value + d, left));
+    }
+  }
+}
+
+void rotate_and_cache(const Cache& c, const Batch& b, float* qkv, const float* cos, const float* sin,
+                      int64_t pairs) {
+  parallel_for(b.query_starts[b.sequences], [&](int64_t token) {
+    float* row = qkv + token * qkv_width(c);
+    for (int64_t head = 0; head < c.heads + c.kv_heads; ++head)
+      rotate(row + head * c.head_dim, cos + token * pairs, sin + token * pairs, pairs);
+    with_dtype(c.dtype, [&](auto t) { cache_token<decltype(t)>(c, row, b.slots[token]); });
+  });
+}
+
+}  // namespace
+}  // namespace trireme

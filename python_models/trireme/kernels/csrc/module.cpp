@@ -1,0 +1,91 @@
+// The Python module. Tensors arrive as bare addresses, which keeps it free of libtorch and its
+// calls cheap; cpu.py, the only caller, answers for their shapes and lifetimes.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/vector.h>
+
+#include "pool.h"
+#include "variant.h"
+
+namespace nb = nanobind;
+using namespace trireme;
+
+namespace {
+
+using Address = uintptr_t;
+
+template <class T = float>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+// The variants that this processor can run, fastest first.
+std::vector<const Variant*> variants() {
+  std::vector<const Variant*> found{&portable};
+#if defined(HAS_AVX2)
+#define CPU_HAS __builtin_cpu_supports
+  if (CPU_HAS("avx2") && CPU_HAS("fma")) found.push_back(&avx2);
+  if (CPU_HAS("avx512f") && CPU_HAS("avx512bw") && CPU_HAS("avx512dq") && CPU_HAS("avx512vl")) {
+    found.push_back(&avx512);
+#if defined(HAS_AVX512_BF16)
+    if (CPU_HAS("avx512bf16")) found.push_back(&avx512_bf16);
+#endif
+  }
+#endif
+  return {found.rbegin(), found.rend()};
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  m.attr("CHUNK") = CHUNK;
+  m.attr("BLOCK") = BLOCK;
+  m.def("set_threads", set_threads);
+  m.def("variants", variants, nb::rv_policy::reference);
+
+  nb::enum_<Dtype>(m, "Dtype")
+      .value("float32", Dtype::float32)
+      .value("bfloat16", Dtype::bfloat16)
+      .value("float16", Dtype::float16);
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu);
+
+  nb::class_<Linear>(m, "Linear").def(
+      "__init__", [](Linear* self, Address weight, Address bias, Dtype dtype, int64_t inputs, int64_t outputs,
+                     Activation activation, bool gated) {
+        new (self) Linear{at(weight), at(bias), dtype, inputs, outputs, activation, gated};
+      });
+  nb::class_<Norm>(m, "Norm").def(
+      "__init__", [](Norm* self, Address weight, Address bias, int64_t size, float eps, bool centered) {
+        new (self) Norm{at(weight), at(bias), size, eps, centered};
+      });
+  nb::class_<Cache>(m, "Cache").def(
+      "__init__", [](Cache* self, Address data, int64_t block_stride, Dtype dtype, int64_t heads,
+                     int64_t kv_heads, int64_t head_dim) {
+        new (self) Cache{at(data), block_stride, dtype, heads, kv_heads, head_dim};
+      });
+  nb::class_<Batch>(m, "Batch").def(
+      "__init__", [](Batch* self, Address slots, Address query_starts, Address lengths, Address block_tables,
+                     int64_t sequences, int64_t table_width) {
+        new (self) Batch{at<int64_t>(slots), at<int32_t>(query_starts), at<int32_t>(lengths),
+                         at<int32_t>(block_tables), sequences, table_width};
+      });
+
+  nb::class_<Variant>(m, "Variant")
+      .def_ro("name", &Variant::name)
+      .def_ro("lanes", &Variant::lanes)
+      .def("linear",
+           [](const Variant& v, const Linear& linear, Address x, Address residual, Address y, int64_t rows) {
+             v.linear(linear, at(x), at(residual), at(y), rows);
+           })
+      .def("norm", [](const Variant& v, const Norm& norm, Address x, Address y,
+                      int64_t rows) { v.norm(norm, at(x), at(y), rows); })
+      .def("rotate_and_cache",
+           [](const Variant& v, const Cache& cache, const Batch& batch, Address qkv, Address cos, Address sin,
+              int64_t pairs) { v.rotate_and_cache(cache, batch, at(qkv), at(cos), at(sin), pairs); })
+      .def("attend", [](const Variant& v, const Cache& cache, const Batch& batch, Address qkv, float scale,
+                        Address y) { v.attend(cache, batch, at(qkv), scale, at(y)); });
+}

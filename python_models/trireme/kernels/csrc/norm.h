@@ -1,0 +1,39 @@
+// RMSNorm and LayerNorm.
+#pragma once
+#include "pool.h"
+#include "simd.h"
+
+namespace trireme {
+namespace {
+
+void norm_row(const Norm& n, const float* x, float* y) {
+  float mean = 0;
+  if (n.centered) {
+    Vec sum{};
+    for (int64_t i = 0; i < n.size; i += LANES) sum += load(x + i, n.size - i);
+    mean = sum_lanes(sum) / n.size;
+  }
+  Vec squares{};
+  for (int64_t i = 0; i < n.size; i += LANES) {
+    const int32_t left = n.size - i;
+    const Vec offset = lane_numbers() < left ? load(x + i, left) - mean : Vec{};
+    squares = fma(offset, offset, squares);
+  }
+  const float scale = 1.f / __builtin_sqrtf(sum_lanes(squares) / n.size + n.eps);
+  for (int64_t i = 0; i < n.size; i += LANES) {
+    const int64_t left = n.size - i;
+    const Vec scaled = (load(x + i, left) - mean) * scale * load(n.weight + i, left);
+    store(y + i, n.bias ? scaled + load(n.bias + i, left) : scaled, left);
+  }
+}
+
+void norm(const Norm& n, const float* x, float* y, int64_t rows) {
+  constexpr int64_t ROWS_PER_TASK = 8;
+  parallel_for(ceil_div(rows, ROWS_PER_TASK), [&](int64_t task) {
+    for (int64_t r = task * ROWS_PER_TASK; r < least(rows, (task + 1) * ROWS_PER_TASK); ++r)
+      norm_row(n, x + r * n.size, y + r * n.size);
+  });
+}
+
+}  // namespace
+}  // namespace trireme

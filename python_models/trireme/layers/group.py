@@ -1,0 +1,61 @@
+"""The ranks that hold one model, and the collectives between them."""
+
+import os
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from trireme.layers.partition import share
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def join(cls, rank: int, size: int, rendezvous: str, device: torch.device) -> Self:
+        """`rendezvous` is a path that only these ranks know, so no port needs choosing."""
+        if size > 1:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=dist.FileStore(rendezvous, size), rank=rank, world_size=size)
+        return cls(rank, size)
+
+    def share(self, total: int) -> range:
+        return share(total, self.rank, self.size)
+
+    def sum(self, x: Tensor) -> Tensor:
+        if self.size == 1:
+            return x
+        if x.is_cuda:
+            dist.all_reduce(x)
+            return x
+        # gloo's all-reduce adds in an order that depends on an element's place, and so on the batch.
+        total, *others = self._gather(x)
+        for part in others:
+            total += part
+        return total
+
+    def join_columns(self, x: Tensor, total: int) -> Tensor:
+        """Puts the ranks' shares of `total` columns side by side."""
+        if self.size == 1:
+            return x
+        widths = [len(share(total, rank, self.size)) for rank in range(self.size)]
+        parts = self._gather(F.pad(x, (0, max(widths) - x.shape[1])))
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+
+    def least(self, value: int, device: torch.device) -> int:
+        if self.size == 1:
+            return value
+        return min(int(part) for part in self._gather(torch.tensor([value], device=device)))
+
+    def _gather(self, x: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(x) for _ in range(self.size)]
+        dist.all_gather(parts, x)
+        return parts

@@ -1,0 +1,84 @@
+"""Reads the rotary embedding's settings, in transformers' old and new spellings. No torch here."""
+
+import math
+from dataclasses import dataclass, replace
+
+from trireme.checkpoint.config import Config
+
+KINDS = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
+
+
+@dataclass(frozen=True)
+class Rope:
+    kind: str
+    dim: int
+    theta: float
+    context: int  # The longest sequence that these settings are meant for.
+    trained_context: int  # The longest before scaling.
+    factor: float = 1.0
+    magnitude: float = 1.0  # Multiplies cos and sin.
+    turning_pairs: int | None = None  # proportional: the later pairs stand still.
+    fast_turns: float = 0.0  # yarn, llama3: pairs that turn this often in trained_context are not scaled,
+    slow_turns: float = 0.0  # and pairs that turn this seldom are scaled in full.
+    round_ramp: bool = True  # yarn
+    short_factors: tuple[float, ...] = ()  # longrope
+    long_factors: tuple[float, ...] = ()
+
+
+def read_rope(config: Config, head_dim: int, positions: int) -> Rope:
+    """`positions` is max_position_embeddings."""
+    inner = config.get("rope_scaling", dict, None) or config.get("rope_parameters", dict, {})
+    outer = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    settings = Config(outer | inner, config.path)
+    kind = settings.get(("rope_type", "type"), str, "default")
+    if kind not in KINDS:
+        raise config.error(f"rope type {kind} is not supported. These are: {', '.join(KINDS)}.")
+    if head_dim % 2:
+        raise config.error(f"a rotary embedding needs an even head size, not {head_dim}. Fix the sizes.")
+    rope = Rope(kind, head_dim, settings.get("rope_theta", float, 10000.0), positions, positions)
+    share = settings.get("partial_rotary_factor", float, 1.0)
+    if kind == "default":
+        return rope
+    if kind == "proportional":
+        return replace(rope, factor=settings.get("factor", float, 1.0), turning_pairs=int(share * head_dim // 2))
+    if share != 1:
+        raise config.error(f"partial_rotary_factor {share} is not supported with rope type {kind}. Remove it.")
+    if kind in ("linear", "dynamic"):
+        factor = settings.get("factor", float)
+        # Dynamic scaling only begins past max_position_embeddings.
+        return replace(rope, factor=factor, context=int(positions * max(factor, 1)) if kind == "dynamic" else positions)
+
+    key = "original_max_position_embeddings"
+    trained = config.size(key, settings.size(key, positions))
+    rope = replace(rope, trained_context=trained, factor=settings.get("factor", float, positions / trained))
+    if kind == "llama3":
+        fast, slow = settings.get("high_freq_factor", float), settings.get("low_freq_factor", float)
+        return replace(rope, fast_turns=fast, slow_turns=slow)
+    return _yarn(rope, settings) if kind == "yarn" else _longrope(rope, settings)
+
+
+def _yarn(rope: Rope, settings: Config) -> Rope:
+    def growth(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
+
+    above, below = settings.get("mscale", float, 0), settings.get("mscale_all_dim", float, 0)
+    magnitude = growth(above) / growth(below) if above and below else growth(1)
+    return replace(
+        rope,
+        context=max(rope.context, int(rope.trained_context * rope.factor)),
+        magnitude=settings.get("attention_factor", float, magnitude),
+        fast_turns=settings.get("beta_fast", float, 0) or 32,
+        slow_turns=settings.get("beta_slow", float, 0) or 1,
+        round_ramp=settings.get("truncate", bool, True),
+    )
+
+
+def _longrope(rope: Rope, settings: Config) -> Rope:
+    short, long = (settings.get(key, tuple[float, ...]) for key in ("short_factor", "long_factor"))
+    if not len(short) == len(long) == rope.dim // 2:
+        raise settings.error(
+            f"short_factor and long_factor need {rope.dim // 2} numbers each, not {len(short)} and {len(long)}."
+        )
+    magnitude = math.sqrt(1 + math.log(max(rope.factor, 1)) / math.log(rope.trained_context))
+    magnitude = settings.get("attention_factor", float, magnitude)
+    return replace(rope, magnitude=magnitude, short_factors=short, long_factors=long)

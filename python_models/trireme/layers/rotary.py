@@ -1,0 +1,70 @@
+"""The rotary embedding's angles."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from trireme.kernels.interface import Rotation
+from trireme.layers.rope_config import Rope
+
+
+class Rotary:
+    """Dynamic and longrope scaling depend on the sequence's length.
+
+    transformers rotates a prompt for the prompt's length, and each later token for the length at
+    which it arrived. We take that length for every token, so that chunking a prompt, or computing
+    a preempted sequence again, changes nothing.
+    """
+
+    def __init__(self, rope: Rope, device: torch.device) -> None:
+        self._rope = rope
+        self._device = device
+        self._frequencies = _frequencies(rope, rope.trained_context).to(device)
+
+    def __call__(self, positions: Tensor, prompt_lengths: Tensor) -> Rotation:
+        """Both are [tokens]."""
+        frequencies = self._frequencies
+        if self._rope.kind in ("dynamic", "longrope"):
+            lengths = torch.maximum(prompt_lengths, positions + 1).clamp(min=self._rope.trained_context)
+            distinct, index = lengths.unique(return_inverse=True)
+            table = torch.stack([_frequencies(self._rope, length) for length in distinct.tolist()])
+            frequencies = table.to(self._device)[index]
+        angles = positions[:, None].float() * frequencies
+        return Rotation(angles.cos() * self._rope.magnitude, angles.sin() * self._rope.magnitude)
+
+
+def _frequencies(rope: Rope, length: int) -> Tensor:
+    """Radians per position for each pair; in float32, whose rounding the models were trained with."""
+    theta = rope.theta
+    if rope.kind == "dynamic":
+        theta *= (rope.factor * (length / rope.trained_context - 1) + 1) ** (rope.dim / (rope.dim - 2))
+    periods: Tensor = theta ** (torch.arange(0, rope.dim, 2).float() / rope.dim)
+    plain = periods.reciprocal()
+    if rope.kind in ("linear", "proportional"):
+        if rope.turning_pairs is not None:
+            plain[rope.turning_pairs :] = 0
+        return plain / rope.factor
+    if rope.kind == "longrope":
+        factors = rope.long_factors if length > rope.trained_context else rope.short_factors
+        return (torch.tensor(factors) * periods).reciprocal()
+    if rope.kind == "llama3":
+        turns = plain * (rope.trained_context / math.tau)
+        kept = ((turns - rope.slow_turns) / (rope.fast_turns - rope.slow_turns)).clamp(0, 1)
+        return torch.lerp(plain / rope.factor, plain, kept)
+    if rope.kind == "yarn":
+        return torch.lerp(plain, plain / rope.factor, _yarn_ramp(rope))
+    return plain
+
+
+def _yarn_ramp(rope: Rope) -> Tensor:
+    """How much of the scaling each pair takes."""
+
+    def pair_that_turns(times: float) -> float:
+        return rope.dim / 2 * math.log(rope.trained_context / (times * math.tau), rope.theta)
+
+    first, last = pair_that_turns(rope.fast_turns), pair_that_turns(rope.slow_turns)
+    if rope.round_ramp:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, rope.dim - 1)
+    return ((torch.arange(rope.dim // 2) - first) / ((last - first) or 0.001)).clamp(0, 1)

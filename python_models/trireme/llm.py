@@ -1,0 +1,96 @@
+"""The engine as a Python class, without Triton."""
+
+import json
+import os
+import threading
+import uuid
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from trireme.engine.messages import Update
+from trireme.engine.setup import prepare
+from trireme.engine.supervisor import Supervisor
+from trireme.errors import EngineError, RequestError
+from trireme.options import DEFAULT_MODEL, ModelOptions
+from trireme.request import Fields, Request
+from trireme.text.answer import Answer
+from trireme.text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int] | Sequence[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Generation:
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: str
+    token_details: dict[str, Any] | None
+
+
+class LLM:
+    """Starts engine processes, which live until close(). Keywords are the model flags."""
+
+    def __init__(self, model_id: str | os.PathLike[str] = DEFAULT_MODEL, **flags: Any) -> None:
+        setup = prepare(ModelOptions.parse({"model_id": model_id, **flags}), weights=True, refresh=True)
+        self._tokenizer = Tokenizer(setup.tokenizer)
+        self._engine = Supervisor(setup)
+        self._close = weakref.finalize(self, self._engine.close)
+        self._lock = threading.Lock()
+
+    def generate(self, prompts: str | Sequence[Prompt], **fields: Any) -> list[Generation]:
+        """Answers a batch of prompts: strings, lists of ids, or chats. Keywords are the request fields."""
+        if not self._close.alive:
+            raise EngineError("This LLM is closed. Make a new one.")
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        requests = {uuid.uuid4().hex: self._request(prompt, fields) for prompt in prompts}
+        with self._lock:
+            updates = self._run(requests)
+        return [self._generation(request, updates[id]) for id, request in requests.items()]
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _request(self, prompt: Prompt, fields: dict[str, Any]) -> Request:
+        given: dict[str, Any]
+        if isinstance(prompt, str):
+            given = {"text_input": prompt}
+        elif not hasattr(prompt, "__len__") or isinstance(prompt, dict):
+            raise RequestError("Each prompt must be a string, a list of ids or a list of messages.")
+        elif len(prompt) and isinstance(prompt[0], dict):
+            given = {"messages": json.dumps(prompt)}
+        else:
+            given = {"input_ids": prompt}
+        parsed = Fields.parse({"return_log_probs": True, **fields, **given})
+        return self._engine.admit(self._tokenizer.tokenize(parsed))
+
+    def _run(self, requests: dict[str, Request]) -> dict[str, list[Update]]:
+        updates: dict[str, list[Update]] = {id: [] for id in requests}
+        unfinished = set(requests)
+        try:
+            for id, request in requests.items():
+                self._engine.submit(id, request)
+            while unfinished:
+                for update in self._engine.poll():
+                    if update.error:
+                        raise EngineError(update.error)
+                    updates[update.id].append(update)
+                    if update.finish_reason:
+                        unfinished.remove(update.id)
+        finally:
+            for id in unfinished:
+                self._engine.abort(id)
+        return updates
+
+    def _generation(self, request: Request, updates: list[Update]) -> Generation:
+        tokens = [update.token for update in updates if update.token]
+        piece = Answer(self._tokenizer, request).extend(tokens, updates[0].prompt_logprobs, finished=True)
+        return Generation(piece.text, piece.token_ids, piece.logprobs, updates[-1].finish_reason, piece.details)

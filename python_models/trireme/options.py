@@ -1,0 +1,100 @@
+"""The model flags: one table for the command line, the LLM class and config.pbtxt."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self
+
+import msgspec
+
+from trireme.errors import LoadError, did_you_mean
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Of a generated model repository. Raise it when an older Trireme would misread a new repository.
+FORMAT_VERSION = 1
+
+
+def _flag(default: Any, doc: str, *, variable: str = "", alias: str = "") -> Any:
+    return field(default=default, metadata={"doc": doc, "variable": variable, "alias": alias})
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model_id: str = _flag(DEFAULT_MODEL, "A Hugging Face Hub id, or a folder.")
+    revision: str | None = _flag(None, "A branch, tag or commit on the Hub.")
+    tokenizer: str | None = _flag(
+        None, "A Hub id or folder to take the tokenizer from instead.", variable="TRIREME_TOKENIZER"
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = _flag(
+        "auto", "Of the weights and the cache. auto keeps the checkpoint's; on a GPU float32 becomes 16-bit."
+    )
+    num_shard: int | None = _flag(None, "Tensor-parallel processes. Default: every visible GPU, else 1.")
+    sharded: Literal["true", "false"] | None = _flag(None, "false means one shard; true insists on several.")
+    max_input_tokens: int | None = _flag(
+        None, "The longest prompt. Default: one less than --max-total-tokens.", alias="max_input_length"
+    )
+    max_total_tokens: int | None = _flag(
+        None, "The most tokens in a prompt and its answer together. Default: the model's context."
+    )
+    max_batch_prefill_tokens: int | None = _flag(
+        None, "Tokens computed in one step; longer prompts go in chunks. Default: 256 on CPU, 4096 on GPUs."
+    )
+    max_batch_total_tokens: int | None = _flag(
+        None, "The KV cache's size. Default: what half of the available memory holds, or a GPU's free memory."
+    )
+    max_concurrent_requests: int = _flag(128, "Requests running or waiting; more are refused as overload.")
+    cuda_memory_fraction: float = _flag(1.0, "The share of each GPU's memory to use.")
+    kernels: Literal["auto", "reference", "portable", "avx2", "avx512", "avx512_bf16"] = _flag(
+        "auto", "auto is the fastest; reference is plain torch; others run on CPU.", variable="TRIREME_KERNELS"
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Checks values from any source. Numbers may be strings, as they are in config.pbtxt."""
+        known = {flag.name: flag for flag in fields(cls)}
+        known |= {flag.metadata["alias"]: flag for flag in fields(cls) if flag.metadata["alias"]}
+        parsed = {}
+        for name, value in values.items():
+            if name not in known:
+                raise LoadError(f"There is no option {name}.{did_you_mean(name, known)}")
+            if value is None:
+                continue
+            flag = known[name]
+            if isinstance(value, bool):
+                value = str(value).lower()
+            elif hasattr(value, "__fspath__"):
+                value = str(value)
+            try:
+                parsed[flag.name] = value = msgspec.convert(value, flag.type, strict=False)
+            except msgspec.ValidationError as error:
+                raise LoadError(f"{flag_name(name)} cannot be {value!r}: {error}.") from None
+            if isinstance(value, int | float) and not value > 0:
+                raise LoadError(f"{flag_name(name)} must be above 0, not {value}.")
+        options = cls(**parsed)
+        options._check()
+        return options
+
+    @classmethod
+    def from_parameters(cls, parameters: Mapping[str, str]) -> Self:
+        """Reads the parameters of a config.pbtxt."""
+        values = dict(parameters)
+        version = values.pop("format_version", "none")
+        if version != str(FORMAT_VERSION):
+            raise LoadError(
+                f"This model repository has format version {version}, and this Trireme reads version "
+                f"{FORMAT_VERSION}. Upgrade Trireme, or write the repository again with `trireme build`."
+            )
+        return cls.parse(values)
+
+    def to_parameters(self) -> dict[str, str]:
+        values = {name: str(value) for name, value in vars(self).items() if value is not None}
+        return {"format_version": str(FORMAT_VERSION), **values}
+
+    def _check(self) -> None:
+        if self.cuda_memory_fraction > 1:
+            raise LoadError(f"--cuda-memory-fraction must be at most 1, not {self.cuda_memory_fraction}.")
+        if self.num_shard and self.sharded and (self.num_shard > 1) != (self.sharded == "true"):
+            raise LoadError(f"--sharded {self.sharded} contradicts --num-shard {self.num_shard}. Drop one.")
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,225 @@
+"""The request's fields: one table for validation, the config.pbtxt tensors and the reference page."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field, fields, replace
+from typing import Any, Self
+
+import numpy as np
+
+from trireme.errors import RequestError, did_you_mean
+
+PROMPT_FIELDS = ("text_input", "messages", "input_ids")
+MAX_WORDS = 256
+MAX_WORD_LENGTH = 1024
+_INT32_MAX = 2**31 - 1
+_FP32_MAX = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A field as Triton sees it, and the values that it may take."""
+
+    datatype: str
+    doc: str
+    many: bool = False
+    alias: str = ""
+    low: float | None = None
+    above: float | None = None
+    high: float | None = None
+
+    def bounds(self) -> str:
+        if self.low is not None and self.low == self.high:
+            return f"{self.low}"
+        limits = {"at least": self.low, "above": self.above, "at most": self.high}
+        return " and ".join(f"{words} {limit}" for words, limit in limits.items() if limit is not None)
+
+
+def _field(datatype: str, default: Any, doc: str, **rules: Any) -> Any:
+    return field(default=default, metadata={"tensor": Tensor(datatype, doc, **rules)})
+
+
+@dataclass(frozen=True)
+class Fields:
+    text_input: str | None = _field("STRING", None, "The prompt as text.")
+    messages: str | None = _field("STRING", None, "A chat, as a JSON list, for the chat template.")
+    input_ids: tuple[int, ...] | None = _field("INT32", None, "The prompt as token ids.", many=True, low=0)
+    truncate: int | None = _field("INT32", None, "Keep only the prompt's last so many tokens.", low=1)
+
+    max_tokens: int | None = _field("INT32", None, "Default: what the context has left.", low=1)
+    min_tokens: int = _field("INT32", 0, "No EOS before this many tokens.", low=0, alias="min_length")
+    stop_words: tuple[str, ...] = _field(
+        "STRING", (), "The answer ends before the first of these. Empty strings are ignored.", many=True
+    )
+    end_id: int = _field("INT32", -1, "A further EOS token; -1 is none.", low=-1)
+    ignore_eos: bool = _field("BOOL", False, "Go on after an EOS token.")
+
+    temperature: float = _field("FP32", 0.0, "0 is greedy.", low=0)
+    top_k: int = _field("INT32", 0, "Sample among the k likeliest tokens; 0 is all.", low=0)
+    top_p: float = _field("FP32", 1.0, "Sample among the likeliest tokens with this mass.", above=0, high=1)
+    min_p: float = _field("FP32", 0.0, "Drop tokens under this share of the likeliest's.", low=0, high=1)
+    typical_p: float = _field("FP32", 1.0, "Sample among the most typical with this mass.", above=0, high=1)
+    repetition_penalty: float = _field("FP32", 1.0, "On tokens of the prompt and the answer.", above=0)
+    presence_penalty: float = _field("FP32", 0.0, "Taken once from the logit of a token in the answer.")
+    frequency_penalty: float = _field("FP32", 0.0, "Taken from its logit for each time it is there.")
+    bad_words: tuple[str, ...] = _field(
+        "STRING", (), "Their tokens, with or without a leading space, are never completed.", many=True
+    )
+    seed: int | None = _field("UINT64", None, "The same seed gives the same sample. Default: random.", low=0)
+
+    stream: bool = _field("BOOL", False, "Send the answer as it grows. No effect on `ensemble_unary`.")
+    skip_special_tokens: bool = _field("BOOL", True, "Leave special tokens out of the text.")
+    exclude_input_in_output: bool = _field("BOOL", True, "If false, the text begins with the prompt.")
+    return_log_probs: bool = _field("BOOL", False, "Fill `output_log_probs`.")
+    return_token_details: bool = _field("BOOL", False, "Fill `token_details`.")
+    top_logprobs: int = _field("INT32", 0, "Alternatives for each token in `token_details`.", low=0, high=20)
+    return_prompt_log_probs: bool = _field("BOOL", False, "Score the prompt in `token_details`.")
+
+    return_num_input_tokens: bool = _field("BOOL", False, "No effect: the count is always sent.")
+    return_num_output_tokens: bool = _field("BOOL", False, "No effect: the count is always sent.")
+    pad_id: int | None = _field("INT32", None, "No effect.")
+    beam_width: int = _field("INT32", 1, "There is no beam search.", low=1, high=1)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Checks Python values, or those of tensors. None stands for the default."""
+        parsed: dict[str, Any] = {}
+        for name, value in values.items():
+            if name not in INPUTS:
+                raise RequestError(f"Unknown field {name}.{did_you_mean(name, INPUTS)}")
+            own_name, tensor = INPUTS[name].name, tensor_of(INPUTS[name])
+            if value is None:
+                continue
+            if own_name in parsed:
+                raise RequestError(f"{own_name} and {tensor.alias} are the same field. Send one of them.")
+            parsed[own_name] = (_parse_many if tensor.many else _parse_one)(name, tensor, value)
+        return cls(**parsed)
+
+    @property
+    def wants_details(self) -> bool:
+        return self.return_token_details or self.return_prompt_log_probs or self.top_logprobs > 0
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.return_log_probs or self.wants_details
+
+
+def tensor_of(entry: Field[Any]) -> Tensor:
+    tensor: Tensor = entry.metadata["tensor"]
+    return tensor
+
+
+# Every name that a request may use, aliases included.
+INPUTS = {name: entry for entry in fields(Fields) for name in (entry.name, tensor_of(entry).alias) if name}
+
+OUTPUTS = {
+    "text_output": Tensor("STRING", "The new text."),
+    "output_ids": Tensor("INT32", "The new tokens, an ending EOS included.", many=True),
+    "output_log_probs": Tensor(
+        "FP32", "Theirs, before penalties, temperature and filters; empty unless asked for.", many=True
+    ),
+    "token_details": Tensor("STRING", "JSON, described below; empty unless asked for."),
+    "finish_reason": Tensor("STRING", "Empty until the last response: `length`, `eos_token`, `stop_sequence`."),
+    "num_input_tokens": Tensor("INT32", "The prompt's length."),
+    "num_output_tokens": Tensor("INT32", "How many tokens this response holds."),
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_input_tokens: int
+    max_total_tokens: int
+    vocab_size: int
+
+
+@dataclass(frozen=True)
+class Request:
+    """A tokenized request. Its fields no longer hold the prompt."""
+
+    prompt: list[int]
+    fields: Fields
+    banned: list[list[int]]  # bad_words, as tokens
+
+    def check(self, limits: Limits) -> None:
+        length, max_tokens = len(self.prompt), self.fields.max_tokens
+        if length > limits.max_input_tokens:
+            raise RequestError(
+                f"The prompt (text_input, messages or input_ids) has {length} tokens, and max_input_tokens is "
+                f"{limits.max_input_tokens}. Shorten it, or set truncate."
+            )
+        if length == 0:
+            raise RequestError("The prompt (text_input, messages or input_ids) is empty. Send some text.")
+        room = limits.max_total_tokens - length
+        if max_tokens is not None and max_tokens > room:
+            raise RequestError(
+                f"The prompt's {length} tokens and max_tokens {max_tokens} make {length + max_tokens}, and "
+                f"max_total_tokens is {limits.max_total_tokens}. Set max_tokens to at most {room}."
+            )
+        if self.fields.min_tokens > (max_tokens or room):
+            raise RequestError(
+                f"min_tokens is {self.fields.min_tokens}, but max_tokens is {max_tokens or room}. "
+                "Lower the first or raise the second."
+            )
+        end = [] if self.fields.end_id == -1 else [self.fields.end_id]
+        banned = [token for word in self.banned for token in word]
+        for name, ids in (("input_ids", self.prompt), ("end_id", end), ("bad_words", banned)):
+            for token in (min(ids), max(ids)) if ids else ():
+                if not 0 <= token < limits.vocab_size:
+                    raise RequestError(
+                        f"{name} holds token {token}, and the model's ids run from 0 to {limits.vocab_size - 1}."
+                    )
+
+    def admit(self, limits: Limits) -> Self:
+        """The request as the engine takes it: within its limits, and with nothing left to chance."""
+        self.check(limits)
+        max_tokens = self.fields.max_tokens or limits.max_total_tokens - len(self.prompt)
+        seed = secrets.randbits(64) if self.fields.seed is None else self.fields.seed
+        return replace(self, fields=replace(self.fields, max_tokens=max_tokens, seed=seed))
+
+
+def _parse_many(name: str, tensor: Tensor, values: Any) -> tuple[Any, ...]:
+    if not isinstance(values, list | tuple | np.ndarray):
+        values = [values]
+    parsed = tuple(_parse_one(name, tensor, value) for value in values)
+    if tensor.datatype != "STRING":
+        return parsed
+    words = tuple(word for word in parsed if word)
+    if len(words) > MAX_WORDS:
+        raise RequestError(f"{name} may hold {MAX_WORDS} strings, not {len(words)}.")
+    if (longest := max(map(len, words), default=0)) > MAX_WORD_LENGTH:
+        raise RequestError(f"A string in {name} may have {MAX_WORD_LENGTH} characters, not {longest}.")
+    return words
+
+
+def _parse_one(name: str, tensor: Tensor, value: Any) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    kinds, wanted, largest = {
+        "STRING": ((str, bytes), "a string", 0),
+        "BOOL": ((bool,), "true or false", 0),
+        "INT32": ((int,), "an integer", _INT32_MAX),
+        "UINT64": ((int,), "an integer", 2**64 - 1),
+        "FP32": ((int, float), "a number", _FP32_MAX),
+    }[tensor.datatype]
+    if not isinstance(value, kinds) or isinstance(value, bool) != (tensor.datatype == "BOOL"):
+        raise RequestError(f"{name} must be {wanted}, not {type(value).__name__}.")
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str | bytes):
+        try:
+            return (value.encode() if isinstance(value, str) else value).decode()
+        except UnicodeError as error:
+            raise RequestError(f"{name} is not valid UTF-8: {error}.") from None
+    assert isinstance(value, int | float)
+    if not abs(value) <= largest:
+        raise RequestError(f"{name} must be a finite {tensor.datatype}, not {value}.")
+    shown = f"{value:.7g}" if isinstance(value, float) else value
+    if tensor.datatype == "FP32":
+        value = float(np.float32(value))  # So that the LLM class samples exactly as Triton does.
+    if (
+        (tensor.low is not None and value < tensor.low)
+        or (tensor.above is not None and value <= tensor.above)
+        or (tensor.high is not None and value > tensor.high)
+    ):
+        raise RequestError(f"{name} must be {tensor.bounds()}, not {shown}.")
+    return value

@@ -1,0 +1,70 @@
+"""Builds what a client receives from what the engine generates."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from trireme.request import Request
+from trireme.text.stream import Decoder, StopFilter
+from trireme.text.tokenizer import Tokenizer
+
+
+class Token(msgspec.Struct, frozen=True, array_like=True):
+    id: int
+    logprob: float | None = None
+    top: list[tuple[int, float]] = []  # The likeliest ids at this place, with their log-probabilities.
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One response. `details` is None unless the request asked for it."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    details: dict[str, Any] | None
+
+
+class Answer:
+    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
+        self.request = request
+        self._tokenizer = tokenizer
+        self._decoder = Decoder(tokenizer, request.prompt, request.fields.skip_special_tokens)
+        self._stops = StopFilter(request.fields.stop_words)
+        self._started = False
+
+    def extend(self, tokens: list[Token], prompt_logprobs: list[float], finished: bool) -> Piece:
+        fields, first = self.request.fields, not self._started
+        self._started = True
+        texts = [self._decoder.push(token.id) for token in tokens]
+        text = "".join(map(self._stops.push, texts))
+        if finished:
+            text += self._stops.push(self._decoder.flush()) + self._stops.flush()
+        if first and not fields.exclude_input_in_output:
+            text = self._tokenizer.decode(self.request.prompt, fields.skip_special_tokens) + text
+        details = None
+        if fields.wants_details:
+            details = {"prompt": self._prompt(prompt_logprobs)} if first and fields.return_prompt_log_probs else {}
+            details["tokens"] = [self._detail(token, own) for token, own in zip(tokens, texts, strict=True)]
+        logprobs = [token.logprob for token in tokens if fields.return_log_probs and token.logprob is not None]
+        return Piece(text, [token.id for token in tokens], logprobs, details)
+
+    def _prompt(self, logprobs: list[float]) -> list[dict[str, Any]]:
+        decoder = Decoder(self._tokenizer, [], skip_special_tokens=False)
+        scored = zip(self.request.prompt, [None, *logprobs], strict=True)
+        return [self._describe(id, logprob, decoder.push(id)) for id, logprob in scored]
+
+    def _detail(self, token: Token, text: str) -> dict[str, Any]:
+        top = [self._describe(id, logprob, self._text_of(id)) for id, logprob in token.top]
+        return {**self._describe(token.id, token.logprob, text), "top_logprobs": top}
+
+    def _text_of(self, id: int) -> str:
+        """A token's text in the middle of a sentence: alone, SentencePiece would drop its space."""
+        decoder = Decoder(self._tokenizer, self._tokenizer.encode("a", add_special_tokens=False), False)
+        return decoder.push(id) + decoder.flush()
+
+    def _describe(self, id: int, logprob: float | None, text: str) -> dict[str, Any]:
+        special = id in self._tokenizer.special_ids
+        text = self._tokenizer.decode([id]) if special else text
+        return {"id": id, "text": text, "special": special, "logprob": logprob}
