@@ -11,6 +11,8 @@ from trireme.errors import LoadError, did_you_mean
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Of a generated model repository. Raise it when an older Trireme would misread a new repository.
 FORMAT_VERSION = 1
+# Starts each line that the Triton models log, which tells them from Triton's own.
+LOG_MARK = "[trireme]"
 
 
 def _flag(default: Any, doc: str, *, variable: str = "", alias: str = "") -> Any:

@@ -1,0 +1,61 @@
+"""What the Triton models share: their settings, logging, tensors and errors."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from trireme.engine.setup import Setup, prepare
+from trireme.errors import LoadError, TriremeError
+from trireme.options import LOG_MARK, ModelOptions
+
+log = logging.getLogger("trireme")
+
+FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+# A request parameter by which `ensemble_unary` asks the ensemble for one response, after heartbeats.
+UNARY_PARAMETER = "trireme_unary"
+
+
+@contextmanager
+def starting() -> Iterator[None]:
+    """Sets up logging, and states a failed start in one line before Triton wraps it in a traceback."""
+    if not log.handlers:
+        handler = logging.StreamHandler(sys.stderr)
+        handler.setFormatter(logging.Formatter(f"{LOG_MARK} %(levelname)s %(message)s"))
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        log.propagate = False
+    try:
+        yield
+    except TriremeError as error:
+        log.log(logging.ERROR if isinstance(error, LoadError) else logging.CRITICAL, "%s", error)
+        raise pb_utils.TritonModelException(str(error)) from None
+
+
+def parameters_of(args: dict[str, str]) -> dict[str, str]:
+    parameters = json.loads(args["model_config"]).get("parameters", {})
+    return {name: value["string_value"] for name, value in parameters.items()}
+
+
+def setup_of(args: dict[str, str], *, weights: bool = False) -> Setup:
+    return prepare(ModelOptions.from_parameters(parameters_of(args)), weights=weights)
+
+
+def bytes_response(name: str, data: bytes) -> Any:
+    return pb_utils.InferenceResponse([pb_utils.Tensor(name, np.frombuffer(data, np.uint8)[None].copy())])
+
+
+def input_bytes(request: Any, name: str) -> bytes:
+    data: bytes = pb_utils.get_input_tensor_by_name(request, name).as_numpy().tobytes()
+    return data
+
+
+def error_response(message: str, code: str) -> Any:
+    """`code` names one of TritonError's, such as INVALID_ARG."""
+    error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
+    return pb_utils.InferenceResponse([], error=error)

@@ -1,0 +1,80 @@
+"""What a workload runs on: a server over gRPC, or transformers in this process."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, Protocol
+
+from trireme.bench.workloads import Timing
+from trireme.client import Client
+
+
+class Target(Protocol):
+    name: str
+
+    def run(self, prompts: list[list[int]], new_tokens: int, clients: int) -> list[Timing]:
+        """Generates greedily, ignoring EOS."""
+
+
+class ServerTarget:
+    name = "trireme"
+
+    def __init__(self, address: str, clients: int) -> None:
+        self._idle: SimpleQueue[Client] = SimpleQueue()
+        for _ in range(clients):
+            self._idle.put(Client(address))
+
+    def run(self, prompts: list[list[int]], new_tokens: int, clients: int) -> list[Timing]:
+        with ThreadPoolExecutor(clients) as threads:
+            return list(threads.map(lambda prompt: self._request(prompt, new_tokens), prompts))
+
+    def _request(self, prompt: list[int], new_tokens: int) -> Timing:
+        client, times, tokens = self._idle.get(), [], 0
+        try:
+            sent = time.perf_counter()
+            for response in client.stream(input_ids=prompt, max_tokens=new_tokens, ignore_eos=True, stream=True):
+                times.append(time.perf_counter() - sent)
+                tokens += len(response["output_ids"])
+        finally:
+            self._idle.put(client)
+        return Timing(times[0], times[-1], tokens)
+
+
+class TransformersTarget:
+    """`generate` on one batch of `clients` prompts after another: its best case, as none needs padding."""
+
+    def __init__(self, folder: Path, dtype: str) -> None:
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        self.name = f"transformers {dtype}"
+        model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+        self._model = model.to("cuda" if torch.cuda.is_available() else "cpu")
+        self._model.generation_config.eos_token_id = None
+
+    def run(self, prompts: list[list[int]], new_tokens: int, clients: int) -> list[Timing]:
+        import torch
+
+        timings = []
+        for start in range(0, len(prompts), clients):
+            ids, clock = torch.tensor(prompts[start : start + clients], device=self._model.device), _Clock()
+            output = self._model.generate(
+                ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, do_sample=False, streamer=clock
+            )
+            timings += [Timing(clock.times[1], clock.times[-1], output.shape[1] - ids.shape[1])] * len(ids)
+        return timings
+
+
+class _Clock:
+    """A streamer, which `generate` calls with the prompt and then with each step's tokens."""
+
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+        self.times: list[float] = []
+
+    def put(self, _: object) -> None:
+        self.times.append(time.perf_counter() - self._start)
+
+    def end(self) -> None:
+        pass

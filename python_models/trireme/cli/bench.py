@@ -1,0 +1,87 @@
+"""trireme bench."""
+
+import json
+import logging
+from contextlib import closing
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from trireme.cli.flags import GrpcPort, Hostname, endpoint
+from trireme.errors import LoadError
+from trireme.options import ModelOptions
+
+if TYPE_CHECKING:
+    from trireme.bench.run import Figures
+
+log = logging.getLogger(__name__)
+
+
+def bench(
+    workloads: Annotated[str, typer.Option(help="Which to run, with commas between.")] = "W1,W2,W3,W4",
+    baseline: Annotated[
+        str, typer.Option(help="The dtypes to run transformers' generate in, with commas between, or none.")
+    ] = "bfloat16",
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of each, whose median is shown.")] = 3,
+    output: Annotated[
+        typer.FileTextWrite | None, typer.Option("--json", lazy=False, help="Also write the figures to this file.")
+    ] = None,
+    hostname: Hostname = "127.0.0.1",
+    grpc_port: GrpcPort = 8001,
+) -> None:
+    """Measure a running server, side by side with transformers on the same prompts."""
+    from trireme.bench.run import measure
+    from trireme.bench.targets import ServerTarget, Target, TransformersTarget
+    from trireme.bench.workloads import WORKLOADS
+    from trireme.client import Client
+    from trireme.engine.setup import prepare
+
+    chosen = [WORKLOADS[name] for name in _choices("--workloads", workloads, list(WORKLOADS))]
+    dtypes = [] if baseline == "none" else _choices("--baseline", baseline, ["bfloat16", "float16", "float32"])
+    address = endpoint(hostname, grpc_port)
+    with closing(Client(address)) as client:
+        options = ModelOptions.from_parameters(client.parameters)
+    setup = prepare(options, weights=bool(dtypes))
+    targets: list[Target] = [ServerTarget(address, max(workload.clients for workload in chosen))]
+    targets += [TransformersTarget(setup.folder, dtype) for dtype in dtypes]
+    ids = list(range(setup.spec.vocab_size))
+    figures = []
+    for workload in chosen:
+        if workload.total_tokens > setup.limits.max_total_tokens:
+            limit = setup.limits.max_total_tokens
+            log.warning("Skipping %s: it needs %d tokens, and the server allows %d.", workload.name, workload.total_tokens, limit)
+            continue
+        figures += measure(workload, targets, ids, repeats)
+    Console(width=110).print(_table(options.model_id, figures))
+    if output:
+        json.dump({"model_id": options.model_id, "repeats": repeats, "results": [*map(asdict, figures)]}, output, indent=2)
+
+
+def _choices(flag: str, given: str, known: list[str]) -> list[str]:
+    names = list(dict.fromkeys(name.strip() for name in given.split(",")))
+    for name in names:
+        if name not in known:
+            raise LoadError(f"{flag} cannot be {name!r}. Choose among {', '.join(known)}.")
+    return names
+
+
+def _table(title: str, figures: list["Figures"]) -> Table:
+    from trireme.bench.workloads import WORKLOADS
+
+    table = Table("Workload", "Target", title=title)
+    for heading in ("Tokens/s", "First token, ms", "Per token, ms", "Trireme's lead"):
+        table.add_column(heading, justify="right")
+    ours = {row.workload: row.tokens_per_second for row in figures if row.target == "trireme"}
+    for row in figures:
+        table.add_row(
+            f"{row.workload} {WORKLOADS[row.workload].purpose}",
+            row.target,
+            f"{row.tokens_per_second:.1f}",
+            f"{row.first_token_ms:.0f}",
+            "" if row.per_token_ms is None else f"{row.per_token_ms:.1f}",
+            "" if row.target == "trireme" else f"{ours[row.workload] / row.tokens_per_second:.2f}x",
+        )
+    return table

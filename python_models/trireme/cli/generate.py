@@ -1,0 +1,33 @@
+"""trireme generate."""
+
+import json
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from trireme.cli.flags import GrpcPort, Hostname, endpoint
+
+
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The text to continue, or with --chat the user's message.")],
+    chat: Annotated[bool, typer.Option("--chat", help="Apply the model's chat template.")] = False,
+    max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 128,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float, typer.Option(help="Sample among the likeliest tokens with this mass.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same sample.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="A stop string; may be repeated.")] = None,
+    hostname: Hostname = "127.0.0.1",
+    grpc_port: GrpcPort = 8001,
+) -> None:
+    """Stream an answer from a running server."""
+    from trireme.client import Client
+
+    given = {"messages": json.dumps([{"role": "user", "content": prompt}])} if chat else {"text_input": prompt}
+    with closing(Client(endpoint(hostname, grpc_port))) as client:
+        responses = client.stream(
+            **given, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, stop_words=stop, stream=True
+        )
+        for response in responses:
+            print(response["text_output"], end="", flush=True)
+    print()
