@@ -32,7 +32,9 @@ class Client:
         Fields.parse(values)
         results: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
         # With this header a failure ends the stream with a status, which tells whose fault it was.
-        self._triton.start_stream(lambda result, error: results.put((result, error)), headers={"triton_grpc_error": "true"})
+        self._triton.start_stream(
+            lambda result, error: results.put((result, error)), headers={"triton_grpc_error": "true"}
+        )
         finished = False
         try:
             inputs = [_input(name, value) for name, value in values.items() if value is not None]

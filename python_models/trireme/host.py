@@ -9,8 +9,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from trireme.errors import LoadError
 
 PYTHON_VARIABLE = "TRIREME_PYTHON"
@@ -23,16 +21,15 @@ def python() -> str:
 
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can still be used without swapping or meeting a control group's limit."""
-    available: int = psutil.virtual_memory().available
+    meminfo = _read(root / "proc/meminfo").split()
+    available = int(meminfo[meminfo.index("MemAvailable:") + 1]) * 1024
     for group in _control_groups("memory", root):
         limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
         used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
         if limit and used:
             stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             # The page cache, which holds the checkpoint just read, is given back on demand.
-            files = sum(
-                int(stats.get(f"total_{key}", stats.get(key, 0))) for key in ("inactive_file", "active_file")
-            )
+            files = sum(int(stats.get(f"total_{key}", stats.get(key, 0))) for key in ("inactive_file", "active_file"))
             available = min(available, limit[0] - used[0] + files)
     return max(available, 0)
 

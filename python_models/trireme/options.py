@@ -46,7 +46,9 @@ class ModelOptions:
     max_concurrent_requests: int = _flag(128, "Requests running or waiting; more are refused as overload.")
     cuda_memory_fraction: float = _flag(1.0, "The share of each GPU's memory to use.")
     kernels: Literal["auto", "reference", "portable", "avx2", "avx512", "avx512_bf16"] = _flag(
-        "auto", "auto is the fastest; reference is plain torch; others run on CPU.", variable="TRIREME_KERNELS"
+        "auto",
+        "auto is the fastest; reference is plain torch; others run on CPU.",
+        variable="TRIREME_KERNELS",
     )
 
     @classmethod

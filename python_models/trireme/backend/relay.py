@@ -22,7 +22,8 @@ from trireme.errors import EngineError, RequestError
 
 log = logging.getLogger(__name__)
 
-_MERGE_SECONDS = 0.04  # A response costs Triton half a millisecond, so tokens this close share one.
+_MERGE_SECONDS = 0.045  # A response costs Triton about a millisecond, so a token waits for company,
+_SLOW_SECONDS = 0.15  # unless it came so long after the last that none can be expected.
 _HEARTBEAT_SECONDS = 0.25  # Only by responding do we learn that a client has left.
 _METRICS_SECONDS = 0.05
 
@@ -33,15 +34,10 @@ class _Stream:
     tokenized: Tokenized
     unsent: Progress
     arrived: float = field(default_factory=time.monotonic)
-    sent: float = field(default_factory=time.monotonic)
+    due: float = field(default_factory=lambda: time.monotonic() + _HEARTBEAT_SECONDS)  # The next response.
     first_token: float = 0.0
+    last_token: float = -math.inf
     tokens: int = 0
-
-    @property
-    def due(self) -> float:
-        if not (self.tokenized.request.fields.stream and self.unsent.tokens):
-            return self.sent + _HEARTBEAT_SECONDS
-        return self.sent + _MERGE_SECONDS if self.tokens > len(self.unsent.tokens) else 0.0
 
 
 class Relay:
@@ -128,6 +124,9 @@ class Relay:
             return self._fail(stream, update.error, "INTERNAL")
         stream.unsent.tokens.append(update.token)
         stream.unsent.prompt_logprobs += update.prompt_logprobs
+        if stream.tokenized.request.fields.stream:
+            stream.due = min(stream.due, now + (_MERGE_SECONDS if now - stream.last_token < _SLOW_SECONDS else 0))
+        stream.last_token = now
         stream.tokens += 1
         self._tokens += 1
         if update.queue_seconds is not None:
@@ -148,7 +147,7 @@ class Relay:
         else:
             progress, stream.unsent.start = Progress(id, progress.start), None
         stream.sender.send(bytes_response("progress", msgspec.msgpack.encode(progress)))
-        stream.sent = time.monotonic()
+        stream.due = time.monotonic() + _HEARTBEAT_SECONDS
 
     def _fail(self, stream: _Stream, message: str, code: Any) -> None:
         stream.unsent.error, stream.unsent.error_code = message, code

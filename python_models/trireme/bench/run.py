@@ -31,7 +31,13 @@ def measure(workload: Workload, targets: list[Target], ids: list[int], repeats: 
         prompts = workload.prompts(ids, seed=time.time_ns())
         for target in targets:
             runs[target.name].append(_run(workload, target, prompts))
-            log.info("%s, run %d, %s: %.1f tokens/s", workload.name, repeat + 1, target.name, runs[target.name][-1][0])
+            log.info(
+                "%s, run %d, %s: %.1f tokens/s",
+                workload.name,
+                repeat + 1,
+                target.name,
+                runs[target.name][-1][0],
+            )
     figures = []
     for name, results in runs.items():
         rate, first, gap = (median(column) for column in zip(*results, strict=True))

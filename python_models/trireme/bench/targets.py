@@ -60,7 +60,11 @@ class TransformersTarget:
         for start in range(0, len(prompts), clients):
             ids, clock = torch.tensor(prompts[start : start + clients], device=self._model.device), _Clock()
             output = self._model.generate(
-                ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, do_sample=False, streamer=clock
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=new_tokens,
+                do_sample=False,
+                streamer=clock,
             )
             timings += [Timing(clock.times[1], clock.times[-1], output.shape[1] - ids.shape[1])] * len(ids)
         return timings

@@ -1,6 +1,7 @@
 """A checkpoint's JSON settings, read with their types checked."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -51,6 +52,12 @@ class Config:
         if size < 1:
             raise self.error(f"{keys if isinstance(keys, str) else keys[0]} cannot be {size}. Fix that value.")
         return size
+
+    def positive(self, key: str, default: Any = _REQUIRED) -> float:
+        number: float = self.get(key, float, default)
+        if not 0 < number < math.inf:
+            raise self.error(f"{key} cannot be {number}. Fix that value.")
+        return number
 
     def error(self, problem: str) -> LoadError:
         return LoadError(f"Cannot use {self.path}: {problem}")

@@ -44,7 +44,10 @@ def locate(source: str, revision: str | None = None, *, weights: bool = False, r
         return folder
     if not refresh and (cached := _cached(source, revision)):
         return cached
-    folder = _download(source, revision, _SMALL_FILES)
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    with disable_progress_bars():
+        folder = _download(source, revision, _SMALL_FILES)
     missing = [file.name for file in weight_files(folder) if not file.exists()]
     if weights and missing:
         log.info("Downloading the weights of %s", source)

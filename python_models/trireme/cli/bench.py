@@ -27,7 +27,8 @@ def bench(
     ] = "bfloat16",
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each, whose median is shown.")] = 3,
     output: Annotated[
-        typer.FileTextWrite | None, typer.Option("--json", lazy=False, help="Also write the figures to this file.")
+        typer.FileTextWrite | None,
+        typer.Option("--json", lazy=False, help="Also write the figures to this file."),
     ] = None,
     hostname: Hostname = "127.0.0.1",
     grpc_port: GrpcPort = 8001,
@@ -52,12 +53,21 @@ def bench(
     for workload in chosen:
         if workload.total_tokens > setup.limits.max_total_tokens:
             limit = setup.limits.max_total_tokens
-            log.warning("Skipping %s: it needs %d tokens, and the server allows %d.", workload.name, workload.total_tokens, limit)
+            log.warning(
+                "Skipping %s: it needs %d tokens, and the server allows %d.",
+                workload.name,
+                workload.total_tokens,
+                limit,
+            )
             continue
         figures += measure(workload, targets, ids, repeats)
     Console(width=110).print(_table(options.model_id, figures))
     if output:
-        json.dump({"model_id": options.model_id, "repeats": repeats, "results": [*map(asdict, figures)]}, output, indent=2)
+        json.dump(
+            {"model_id": options.model_id, "repeats": repeats, "results": [*map(asdict, figures)]},
+            output,
+            indent=2,
+        )
 
 
 def _choices(flag: str, given: str, known: list[str]) -> list[str]:

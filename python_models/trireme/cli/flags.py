@@ -30,7 +30,9 @@ def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
             rich_help_panel="Model",
         )
         annotation = Annotated[flag.type, option]  # type: ignore[name-defined]
-        flags.append(inspect.Parameter(flag.name, inspect.Parameter.KEYWORD_ONLY, default=flag.default, annotation=annotation))
+        flags.append(
+            inspect.Parameter(flag.name, inspect.Parameter.KEYWORD_ONLY, default=flag.default, annotation=annotation)
+        )
 
     @functools.wraps(command)
     def wrapper(**values: Any) -> None:

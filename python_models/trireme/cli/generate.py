@@ -26,7 +26,13 @@ def generate(
     given = {"messages": json.dumps([{"role": "user", "content": prompt}])} if chat else {"text_input": prompt}
     with closing(Client(endpoint(hostname, grpc_port))) as client:
         responses = client.stream(
-            **given, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, stop_words=stop, stream=True
+            **given,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+            stop_words=stop,
+            stream=True,
         )
         for response in responses:
             print(response["text_output"], end="", flush=True)

@@ -18,7 +18,9 @@ app = typer.Typer(
 )
 for command in (serve, build, generate, bench):
     app.command()(command)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)(tritonserver)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)(
+    tritonserver
+)
 
 
 class _Formatter(logging.Formatter):

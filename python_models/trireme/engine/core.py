@@ -20,7 +20,11 @@ _NO_CHOICE = (
 
 class Engine:
     def __init__(
-        self, scheduler: Scheduler, run: Callable[[list[Chunk]], Result], sampler: Sampler, tokenizer: Tokenizer
+        self,
+        scheduler: Scheduler,
+        run: Callable[[list[Chunk]], Result],
+        sampler: Sampler,
+        tokenizer: Tokenizer,
     ) -> None:
         self._scheduler = scheduler
         self._run = run

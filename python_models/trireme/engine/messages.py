@@ -92,9 +92,6 @@ class Channel(Generic[Incoming]):
         self.connection = Connection(descriptor)
         self._decoder = msgspec.msgpack.Decoder(incoming)
 
-    def fileno(self) -> int:
-        return self.connection.fileno()
-
     def send(self, message: object) -> None:
         self.connection.send_bytes(msgspec.msgpack.encode(message))
 

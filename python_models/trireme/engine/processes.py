@@ -69,10 +69,10 @@ class EngineProcesses:
                 end.close()
 
     def _receive(self, timeout: float | None, also: Sequence[Any]) -> list[Report]:
-        readable = wait([*self._channels, *also], timeout)
-        reports = []
+        readable = wait([*(channel.connection for channel in self._channels), *also], timeout)
+        reports: list[Report] = []
         for rank, channel in enumerate(self._channels):
-            if channel in readable:
+            if channel.connection in readable:
                 try:
                     report = channel.receive()
                 except EOFError:

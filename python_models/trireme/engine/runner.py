@@ -23,13 +23,13 @@ class Result:
 class Runner:
     def __init__(self, model: Decoder, blocks: int) -> None:
         self._model = model
-        self._caches = model.allocate_cache(blocks)
+        self._forward = model.with_cache(blocks)
 
     @torch.inference_mode()
     def run(self, chunks: list[Chunk]) -> Result:
         model = self._model
         starts = [0, *accumulate(len(chunk.tokens) for chunk in chunks)]
-        hidden = model.forward(*self._lay_out(chunks, starts), self._caches)
+        hidden = self._forward(*self._lay_out(chunks, starts))
         sampled = [end - 1 for chunk, end in zip(chunks, starts[1:], strict=True) if chunk.samples]
         logits = torch.empty(0, model.spec.vocab_size)
         if sampled:

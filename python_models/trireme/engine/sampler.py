@@ -54,7 +54,9 @@ class Sampler:
             logits, seen = all_logits[row], torch.tensor(list(counts), device=all_logits.device)
             cost = logits.new_tensor(list(counts.values())) * fields.frequency_penalty + fields.presence_penalty
             logits[seen] = (logits[seen] - cost).clamp(-_LARGEST, _LARGEST)
-        banned = [word[-1] for word in sequence.request.banned if len(word) == 1 or tokens[1 - len(word) :] == word[:-1]]
+        banned = [
+            word[-1] for word in sequence.request.banned if len(word) == 1 or tokens[1 - len(word) :] == word[:-1]
+        ]
         if sequence.generated < fields.min_tokens:
             banned += self.ending_ids(fields)
         if banned:
@@ -83,7 +85,7 @@ def candidates(logits: Tensor, fields: Fields) -> tuple[Tensor, Tensor]:
         mass, order = mass.sort(descending=True, stable=True)
         ids, scores = _keep(_within(mass, fields.top_p), ids[order], scores[order])
     if fields.min_p > 0:
-        ids, scores = _keep(scores >= math.log(fields.min_p), ids, scores)
+        ids, scores = _keep(scores >= scores.max() + math.log(fields.min_p), ids, scores)
     if fields.typical_p < 1:
         logprobs = scores.log_softmax(0)
         entropy = -(logprobs * logprobs.exp()).nansum()

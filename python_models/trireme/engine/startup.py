@@ -53,7 +53,14 @@ def start_rank(launch: Launch, rank: int) -> Rank:
     torch.set_num_threads(threads)
     group = Group.join(rank, launch.ranks, launch.rendezvous, device)
     kernels = choose_kernels(options.kernels, device, getattr(torch, dtype), spec.head_dim, threads)
-    log.info("Loading %s: %s, %s, %d shard%s", options.model_id, spec.family, dtype, group.size, "s" * (group.size > 1))
+    log.info(
+        "Loading %s: %s, %s, %d shard%s",
+        options.model_id,
+        spec.family,
+        dtype,
+        group.size,
+        "s" * (group.size > 1),
+    )
     log.info("Kernels: %s", kernels.description)
     model = load_decoder(spec, weights, kernels, group, _progress())
     if not isinstance(kernels, ReferenceKernels):
@@ -81,9 +88,16 @@ def fit_cache(model: Decoder, launch: Launch) -> Rank:
         raise LoadError(f"Beside the weights there is memory for a KV cache of {fits * size} tokens. {fix}.")
     if blocks * size < limits.max_total_tokens:
         limits = Limits(min(limits.max_input_tokens, blocks * size - 1), blocks * size, limits.vocab_size)
-        log.warning("Memory is short: a request may have %d tokens, not %d.", blocks * size, launch.limits.max_total_tokens)
+        log.warning(
+            "Memory is short: a request may have %d tokens, not %d.",
+            blocks * size,
+            launch.limits.max_total_tokens,
+        )
     elif limits.max_total_tokens > model.spec.context:
-        log.warning("--max-total-tokens is past the model's context of %d; answers will degrade there.", model.spec.context)
+        log.warning(
+            "--max-total-tokens is past the model's context of %d; answers will degrade there.",
+            model.spec.context,
+        )
     log.info("KV cache: %d tokens, %.2f GB a shard when full", blocks * size, blocks * model.block_bytes() / 1e9)
     return Rank(model, Runner(model, blocks), blocks, limits)
 

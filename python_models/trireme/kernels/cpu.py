@@ -8,7 +8,8 @@ from torch import Tensor
 
 from trireme.host import lazy_memory
 from trireme.kernels import _native
-from trireme.kernels.interface import Batch, Heads, Rotation
+from trireme.kernels.interface import Batch, Heads, Recorded, Rotation, Stack
+from trireme.kernels.program import Program
 
 VARIANTS = {variant.name: variant for variant in _native.variants()}  # Fastest first.
 _ARENA_BYTES = 64 << 20
@@ -71,9 +72,7 @@ class CpuKernels:
             target.squeeze(3).copy_(part.unflatten(0, (-1, width)).transpose(1, 2))
         bias = None if bias is None else F.pad(self._widen(bias), (0, rows - len(bias)))
         function = _native.Activation[activation]
-        native = _native.Linear(
-            panels.data_ptr(), _address(bias), self._dtype, inputs, outputs, function, gated
-        )
+        native = _native.Linear(panels.data_ptr(), _address(bias), self._dtype, inputs, outputs, function, gated)
         return Matrix(native, panels, bias, inputs, outputs)
 
     def prepare_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Norm:
@@ -107,29 +106,20 @@ class CpuKernels:
         self._variant.norm(norm.native, x.data_ptr(), y.data_ptr(), x.shape[0])
         return y
 
-    def attention(
-        self, qkv: Tensor, rotation: Rotation | None, cache: Cache, batch: Batch, scale: float
-    ) -> Tensor:
-        layout = _native.Batch(
-            batch.slots.data_ptr(),
-            batch.query_starts.data_ptr(),
-            batch.lengths.data_ptr(),
-            batch.block_tables.data_ptr(),
-            *batch.block_tables.shape,
-        )
-        cos, sin, pairs = 0, 0, 0
-        if rotation is not None:
-            cos, sin, pairs = rotation.cos.data_ptr(), rotation.sin.data_ptr(), rotation.cos.shape[1]
+    def attention(self, qkv: Tensor, rotation: Rotation | None, cache: Cache, batch: Batch, scale: float) -> Tensor:
         y = qkv.new_empty((qkv.shape[0], cache.heads.query * cache.heads.dim))
-        self._variant.rotate_and_cache(cache.native, layout, qkv.data_ptr(), cos, sin, pairs)
-        self._variant.attend(cache.native, layout, qkv.data_ptr(), scale, y.data_ptr())
+        self._variant.attention(cache.native, _layout(batch, rotation), qkv.data_ptr(), scale, y.data_ptr())
         return y
+
+    def record(self, stack: Stack, width: int) -> Recorded:
+        program = Program(self._variant, stack, width)
+        return lambda x, rotation, batch: program.run(x, _layout(batch, rotation))
 
     def _alternate_halves(self, rows: Tensor) -> Tensor:
         """Reorders [gate rows, up rows] so that each panel has one vector of each."""
         lanes, halves = self._variant.lanes, rows.reshape(2, len(rows) // 2, -1)
         halves = F.pad(halves, (0, 0, 0, -halves.shape[1] % lanes))
-        return halves.unflatten(1, (-1, lanes)).transpose(0, 1).reshape(-1, *rows.shape[1:])
+        return halves.reshape(2, -1, lanes, halves.shape[2]).transpose(0, 1).reshape(-1, *rows.shape[1:])
 
     def _allocate(self, count: int) -> Tensor:
         """Weights are laid end to end in large mappings, which the kernel can back with huge pages."""
@@ -141,6 +131,14 @@ class CpuKernels:
 
     def _widen(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.dtype).to(torch.float32, copy=True).contiguous()
+
+
+def _layout(batch: Batch, rotation: Rotation | None) -> _native.Batch:
+    tensors = (batch.slots, batch.query_starts, batch.lengths, batch.block_tables)
+    slots, starts, lengths, tables = (tensor.data_ptr() for tensor in tensors)
+    sequences, table_width = batch.block_tables.shape
+    angles = (rotation.cos.data_ptr(), rotation.sin.data_ptr(), rotation.cos.shape[1]) if rotation else (0, 0, 0)
+    return _native.Batch(slots, starts, lengths, tables, sequences, table_width, *angles)
 
 
 def _address(tensor: Tensor | None) -> int:

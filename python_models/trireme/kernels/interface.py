@@ -1,7 +1,8 @@
 """What the model asks of a device. Weights and caches are laid out as each implementation likes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -40,6 +41,11 @@ class Rotation:
     sin: Tensor
 
 
+# A function of hidden states that does nothing but call the given kernels' linear, norm and attention.
+Stack = Callable[["Kernels[Any, Any, Any]", Tensor, Rotation | None, Batch], Tensor]
+Recorded = Callable[[Tensor, Rotation | None, Batch], Tensor]
+
+
 class Kernels(Protocol[Matrix, Norm, Cache]):
     """Activations are contiguous [tokens, features] tensors in a dtype of the implementation's choice."""
 
@@ -68,7 +74,8 @@ class Kernels(Protocol[Matrix, Norm, Cache]):
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
-    def attention(
-        self, qkv: Tensor, rotation: Rotation | None, cache: Cache, batch: Batch, scale: float
-    ) -> Tensor:
+    def attention(self, qkv: Tensor, rotation: Rotation | None, cache: Cache, batch: Batch, scale: float) -> Tensor:
         """Rotates queries and keys, caches keys and values, and attends causally. May overwrite qkv."""
+
+    def record(self, stack: Stack, width: int) -> Recorded:
+        """The same function of [tokens, width] hidden states, as cheap to call as it can be made."""

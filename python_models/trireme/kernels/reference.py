@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from trireme.host import lazy_memory
-from trireme.kernels.interface import Batch, Heads, Rotation
+from trireme.kernels.interface import Batch, Heads, Recorded, Rotation, Stack
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -89,9 +90,7 @@ class ReferenceKernels:
         y = F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
         return y if norm.bias is None else y + norm.bias
 
-    def attention(
-        self, qkv: Tensor, rotation: Rotation | None, cache: Cache, batch: Batch, scale: float
-    ) -> Tensor:
+    def attention(self, qkv: Tensor, rotation: Rotation | None, cache: Cache, batch: Batch, scale: float) -> Tensor:
         heads = cache.heads
         q, k, v = qkv.unflatten(1, (-1, heads.dim)).split([heads.query, heads.kv, heads.kv], dim=1)
         if rotation is not None:
@@ -99,6 +98,9 @@ class ReferenceKernels:
         cache.keys.flatten(0, 1)[batch.slots] = k
         cache.values.flatten(0, 1)[batch.slots] = v
         return self._attend(q, cache, batch, scale).flatten(1)
+
+    def record(self, stack: Stack, width: int) -> Recorded:
+        return partial(stack, self)
 
     def _attend(self, q: Tensor, cache: Cache, batch: Batch, scale: float) -> Tensor:
         """Takes and returns [tokens, heads, head_dim]."""

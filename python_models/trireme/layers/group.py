@@ -24,7 +24,7 @@ class Group:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             backend = "nccl" if device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, store=dist.FileStore(rendezvous, size), rank=rank, world_size=size)
+            dist.init_process_group(backend, init_method=f"file://{rendezvous}", rank=rank, world_size=size)
         return cls(rank, size)
 
     def share(self, total: int) -> range:

@@ -35,24 +35,24 @@ def read_rope(config: Config, head_dim: int, positions: int) -> Rope:
         raise config.error(f"rope type {kind} is not supported. These are: {', '.join(KINDS)}.")
     if head_dim % 2:
         raise config.error(f"a rotary embedding needs an even head size, not {head_dim}. Fix the sizes.")
-    rope = Rope(kind, head_dim, settings.get("rope_theta", float, 10000.0), positions, positions)
+    rope = Rope(kind, head_dim, settings.positive("rope_theta", 10000.0), positions, positions)
     share = settings.get("partial_rotary_factor", float, 1.0)
     if kind == "default":
         return rope
     if kind == "proportional":
-        return replace(rope, factor=settings.get("factor", float, 1.0), turning_pairs=int(share * head_dim // 2))
+        return replace(rope, factor=settings.positive("factor", 1.0), turning_pairs=int(share * head_dim // 2))
     if share != 1:
         raise config.error(f"partial_rotary_factor {share} is not supported with rope type {kind}. Remove it.")
     if kind in ("linear", "dynamic"):
-        factor = settings.get("factor", float)
+        factor = settings.positive("factor")
         # Dynamic scaling only begins past max_position_embeddings.
         return replace(rope, factor=factor, context=int(positions * max(factor, 1)) if kind == "dynamic" else positions)
 
     key = "original_max_position_embeddings"
     trained = config.size(key, settings.size(key, positions))
-    rope = replace(rope, trained_context=trained, factor=settings.get("factor", float, positions / trained))
+    rope = replace(rope, trained_context=trained, factor=settings.positive("factor", positions / trained))
     if kind == "llama3":
-        fast, slow = settings.get("high_freq_factor", float), settings.get("low_freq_factor", float)
+        fast, slow = settings.positive("high_freq_factor"), settings.positive("low_freq_factor")
         return replace(rope, fast_turns=fast, slow_turns=slow)
     return _yarn(rope, settings) if kind == "yarn" else _longrope(rope, settings)
 

@@ -1,11 +1,13 @@
 """The one decoder-only transformer, as one rank computes it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from trireme.kernels.interface import Batch, Heads, Kernels
+from trireme.kernels.interface import Batch, Heads, Kernels, Rotation
 from trireme.layers.group import Group
 from trireme.layers.rotary import Rotary
 from trireme.models.spec import Spec
@@ -33,7 +35,7 @@ class Layer:
     mlp_output: Any
 
 
-@dataclass
+@dataclass(frozen=True)
 class Decoder:
     spec: Spec
     kernels: Kernels[Any, Any, Any]
@@ -44,28 +46,24 @@ class Decoder:
     layers: list[Layer]
     final_norm: Any
     head: Any
-    _rotary: Rotary | None = field(init=False)
-
-    def __post_init__(self) -> None:
-        self._rotary = Rotary(self.spec.rope, self.kernels.device) if self.spec.rope else None
 
     def block_bytes(self) -> int:
         return self.kernels.block_bytes(len(self.layers), self.heads)
 
-    def allocate_cache(self, blocks: int) -> list[Any]:
-        return self.kernels.allocate_cache(len(self.layers), self.heads, blocks)
+    def with_cache(self, blocks: int) -> Callable[[Tokens, Batch], Tensor]:
+        """Allocates a cache, and returns the forward pass over it: [tokens, hidden], alike on every rank."""
+        stack = partial(self._stack, self.kernels.allocate_cache(len(self.layers), self.heads, blocks))
+        # The collectives between ranks are no kernel calls, and cannot be recorded.
+        run = (
+            self.kernels.record(stack, self.spec.hidden_size) if self.group.size == 1 else partial(stack, self.kernels)
+        )
+        rotary = Rotary(self.spec.rope, self.kernels.device) if self.spec.rope else None
 
-    def forward(self, tokens: Tokens, batch: Batch, caches: list[Any]) -> Tensor:
-        """Returns hidden states, [tokens, hidden], the same on every rank."""
-        k = self.kernels
-        x = self._embed(tokens)
-        rotation = self._rotary(tokens.positions, tokens.prompt_lengths) if self._rotary else None
-        for layer, cache in zip(self.layers, caches, strict=True):
-            qkv = k.linear(k.norm(x, layer.attention_norm), layer.qkv)
-            attended = k.attention(qkv, rotation, cache, batch, layer.attention_scale)
-            x = self._add(x, attended, layer.attention_output)
-            x = self._add(x, k.linear(k.norm(x, layer.mlp_norm), layer.mlp_input), layer.mlp_output)
-        return x
+        def forward(tokens: Tokens, batch: Batch) -> Tensor:
+            rotation = rotary(tokens.positions, tokens.prompt_lengths) if rotary else None
+            return run(self._embed(tokens), rotation, batch)
+
+        return forward
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary] in float32."""
@@ -82,6 +80,15 @@ class Decoder:
             x = self.group.sum(rows.masked_fill_((ids != tokens.ids)[:, None], 0))
         return x if self.positions is None else x + self.kernels.embed(tokens.positions, self.positions)
 
-    def _add(self, residual: Tensor, x: Tensor, matrix: Any) -> Tensor:
-        """residual + x @ matrix, where each rank has some of x's columns."""
-        return self.group.sum(self.kernels.linear(x, matrix, residual if self.group.rank == 0 else None))
+    def _stack(
+        self, caches: list[Any], k: Kernels[Any, Any, Any], x: Tensor, rotation: Rotation | None, batch: Batch
+    ) -> Tensor:
+        def add(residual: Tensor, inputs: Tensor, matrix: Any) -> Tensor:
+            """residual + inputs @ matrix, where each rank has some of the inputs' columns."""
+            return self.group.sum(k.linear(inputs, matrix, residual if self.group.rank == 0 else None))
+
+        for layer, cache in zip(self.layers, caches, strict=True):
+            qkv = k.linear(k.norm(x, layer.attention_norm), layer.qkv)
+            x = add(x, k.attention(qkv, rotation, cache, batch, layer.attention_scale), layer.attention_output)
+            x = add(x, k.linear(k.norm(x, layer.mlp_norm), layer.mlp_input), layer.mlp_output)
+        return x

@@ -70,7 +70,10 @@ def _llama(config: Config) -> Spec:
 
 
 def _gpt2(config: Config) -> Spec:
-    hidden, heads = config.size(("hidden_size", "n_embd"), 768), config.size(("num_attention_heads", "n_head"), 12)
+    hidden, heads = (
+        config.size(("hidden_size", "n_embd"), 768),
+        config.size(("num_attention_heads", "n_head"), 12),
+    )
     layers = config.size(("num_hidden_layers", "n_layer"), 12)
     scale = (hidden // heads) ** -0.5 if config.get("scale_attn_weights", bool, True) else 1.0
     by_layer = config.get("scale_attn_by_inverse_layer_idx", bool, False)

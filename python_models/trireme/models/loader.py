@@ -78,9 +78,7 @@ class _Loader:
             attention_norm=self.norm(prefix + names.attention_norm),
             qkv=self.split_outputs(qkv, spec.attention_bias),
             attention_scale=spec.attention_scales[number],
-            attention_output=self.split_inputs(
-                prefix + names.attention_output, query_size, query, spec.attention_bias
-            ),
+            attention_output=self.split_inputs(prefix + names.attention_output, query_size, query, spec.attention_bias),
             mlp_norm=self.norm(prefix + names.mlp_norm),
             mlp_input=self.split_outputs(mlp_input, spec.mlp_bias, spec.activation, len(mlp_input) == 2),
             mlp_output=self.split_inputs(prefix + names.mlp_output, spec.mlp_size, mlp, spec.mlp_bias),

@@ -58,7 +58,9 @@ def _configs(setup: Setup) -> list[Any]:
     configs = [ensemble]
     for name, (inputs, outputs) in _STEPS.items():
         config = _python(_config(name, inputs, outputs), setup.options.to_parameters())
-        if name != "tokenizer":
+        if name == "tokenizer":
+            _spell_out_batch(config)
+        else:
             config.model_transaction_policy.decoupled = True
         configs.append(config)
         step = ensemble.ensemble_scheduling.step.add(model_name=name, model_version=-1)
@@ -71,9 +73,17 @@ def _configs(setup: Setup) -> list[Any]:
 def _config(name: str, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Any:
     # A batch dimension of 1, as TensorRT-LLM's clients send. The engine batches across requests.
     config = pb.ModelConfig(name=name, max_batch_size=1)
-    for tensors, side, extra in ((inputs, config.input, {"optional": inputs is _INPUTS}), (outputs, config.output, {})):
+    for tensors, side, extra in (
+        (inputs, config.input, {"optional": inputs is _INPUTS}),
+        (outputs, config.output, {}),
+    ):
         for tensor_name, tensor in tensors.items():
-            side.add(name=tensor_name, data_type=f"TYPE_{tensor.datatype}", dims=[-1 if tensor.many else 1], **extra)
+            side.add(
+                name=tensor_name,
+                data_type=f"TYPE_{tensor.datatype}",
+                dims=[-1 if tensor.many else 1],
+                **extra,
+            )
     return config
 
 
@@ -84,3 +94,10 @@ def _python(config: Any, parameters: Mapping[str, str]) -> Any:
     for name, value in parameters.items():
         config.parameters[name].string_value = value
     return config
+
+
+def _spell_out_batch(config: Any) -> None:
+    """For a model that batches, Triton refuses a request with no known input before we can name the typo."""
+    config.max_batch_size = 0
+    for tensor in (*config.input, *config.output):
+        tensor.dims.insert(0, -1)

@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 10
-_TRITON_LINE = re.compile(r"([IWEF])\d{4} [\d:.]+ +\d+ \S+\] \"?(.*?)\"?$")
+_TRITON_LINE = re.compile(r"([IWEF])\d{4} [\d:.]+ ")
 # Triton's own use of GPUs, which none of our models needs.
-_NO_GPU_NOISE = re.compile(r"CUDA|cuda|NVML|DCGM|dcgm|pinned (system )?memory|GPU metrics|GPU devices|nvidia-smi")
+_NO_GPU_NOISE = re.compile(r"^(?=[WE]\d{4} |Error: ).*(cuda|nvml|dcgm|pinned.*memory|GPU metrics)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

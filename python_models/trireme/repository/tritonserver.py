@@ -68,7 +68,11 @@ def _backend_folder(root: Path) -> Path:
     stub = root / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub"
     if not stub.exists():
         raise LoadError(f"The embedded tritonserver does not support Python {_PYTHON}. {_OTHER_PYTHON}")
-    files = [stub, root / "backends/python/libtriton_python.so", root / "backends/python/triton_python_backend_utils.py"]
+    files = [
+        stub,
+        root / "backends/python/libtriton_python.so",
+        root / "backends/python/triton_python_backend_utils.py",
+    ]
     return link_farm("backends", {f"python/{file.name}": file for file in files})
 
 
@@ -81,7 +85,11 @@ def _check_numpy() -> None:
 def _libpython_folder() -> Path:
     library = f"libpython{_PYTHON}.so.1.0"
     libdir = Path(sysconfig.get_config_var("LIBDIR") or "")
-    for folder in (Path(sys.base_prefix, "lib"), libdir, libdir / (sysconfig.get_config_var("MULTIARCH") or "")):
+    for folder in (
+        Path(sys.base_prefix, "lib"),
+        libdir,
+        libdir / (sysconfig.get_config_var("MULTIARCH") or ""),
+    ):
         if (folder / library).exists():
             return folder
     raise LoadError(

@@ -89,6 +89,8 @@ class Tokenizer:
             prompt = list(fields.input_ids or ())
         if fields.truncate:
             prompt = prompt[-fields.truncate :]
-        spellings = sorted({text for word in fields.bad_words for text in (word, " " + word.lstrip() if word.strip() else word)})
+        spellings = sorted(
+            {text for word in fields.bad_words for text in (word, " " + word.lstrip() if word.strip() else word)}
+        )
         banned = [ids for text in spellings if (ids := self.encode(text, add_special_tokens=False))]
         return Request(prompt, replace(fields, text_input=None, messages=None, input_ids=None), banned)

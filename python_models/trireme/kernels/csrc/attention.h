@@ -138,7 +138,7 @@ struct Attention {
 
   void attend_span(const Queries& q, const float* packed, int32_t span, float* partials) const {
     with_dtype(c.dtype, [&](auto t) {
-      with_rows(q.count, [&](auto r) { attend_span_as<r.value, decltype(t)>(q, packed, span, partials); });
+      with_count<ROWS>(q.count, [&](auto r) { attend_span_as<r.value, decltype(t)>(q, packed, span, partials); });
     });
   }
 
@@ -208,7 +208,8 @@ struct Attention {
   }
 };
 
-void attend(const Cache& c, const Batch& b, const float* qkv, float scale, float* y) {
+void attention(const Cache& c, const Batch& b, float* qkv, float scale, float* y) {
+  rotate_and_cache(c, b, qkv);
   Attention{c, b, qkv, scale, y}.run();
 }
 

@@ -46,12 +46,11 @@ void cache_token(const Cache& c, const float* qkv, int64_t slot) {
   }
 }
 
-void rotate_and_cache(const Cache& c, const Batch& b, float* qkv, const float* cos, const float* sin,
-                      int64_t pairs) {
+void rotate_and_cache(const Cache& c, const Batch& b, float* qkv) {
   parallel_for(b.query_starts[b.sequences], [&](int64_t token) {
     float* row = qkv + token * qkv_width(c);
     for (int64_t head = 0; head < c.heads + c.kv_heads; ++head)
-      rotate(row + head * c.head_dim, cos + token * pairs, sin + token * pairs, pairs);
+      rotate(row + head * c.head_dim, b.cos + token * b.pairs, b.sin + token * b.pairs, b.pairs);
     with_dtype(c.dtype, [&](auto t) { cache_token<decltype(t)>(c, row, b.slots[token]); });
   });
 }

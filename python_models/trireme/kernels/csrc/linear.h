@@ -12,7 +12,7 @@ namespace {
 constexpr int PANEL = 2 * LANES;
 constexpr int64_t LINE = 64;
 constexpr int64_t ROW_BLOCK_BYTES = 384 << 10;  // Of packed rows, kept in L2 while the weights stream by.
-constexpr int64_t PREFETCH_BYTES = 2048;
+constexpr int64_t PREFETCH_BYTES = 1024;
 
 // The type that rows are packed in for weights of type W.
 template <class W>
@@ -63,18 +63,24 @@ struct Prefetch {
   int64_t step;
 };
 
-// R packed rows times one panel.
-template <int R, class X, class W>
+// R packed rows times P panels. Prefetches into L1 if NEAR, else into L2.
+template <int R, int P, bool NEAR, class X, class W>
 NOINLINE void multiply_tile(const X* x, const W* w, int64_t depth, Prefetch ahead, Vec* out) {
   constexpr int LINES = ceil_div(2 * PANEL * sizeof(W), LINE);
-  Vec sums[R][2] = {};
-  for (const W* end = w + depth * PANEL; w < end; x += R * CHUNK) {
+  const int64_t stride = depth * PANEL;
+  Vec sums[P][R][2] = {};
+  for (const W* end = w + stride; w < end; x += R * CHUNK) {
     _Pragma("GCC unroll 1") for (int k = 0; k < CHUNK; k += 2, w += 2 * PANEL, ahead.from += ahead.step) {
-      UNROLL for (int line = 0; line < LINES; ++line) __builtin_prefetch(ahead.from + line * LINE, 0, 2);
-      multiply_pair<R>(x + k, w, sums);
+      UNROLL for (int p = 0; p < P; ++p) {
+        UNROLL for (int line = 0; line < LINES; ++line)
+          __builtin_prefetch(ahead.from + p * stride * sizeof(W) + line * LINE, 0, NEAR ? 3 : 2);
+        multiply_pair<R>(x + k, w + p * stride, sums[p]);
+      }
     }
   }
-  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < 2; ++v) out[2 * r + v] = sums[r][v];
+  UNROLL for (int p = 0; p < P; ++p)
+    UNROLL for (int r = 0; r < R; ++r)
+      UNROLL for (int v = 0; v < 2; ++v) *out++ = sums[p][r][v];
 }
 
 NOINLINE void finish_tile(const Linear& m, int64_t panel, const Vec* sums, int64_t rows,
@@ -107,37 +113,65 @@ void pack_rows(const float* x, int64_t rows, int64_t inputs, int64_t depth, X* p
 }
 
 template <class W>
-void linear_as(const Linear& m, const float* x, const float* residual, float* y, int64_t rows) {
+struct Product {
   using X = typename Operand<W>::type;
-  const int64_t depth = round_up(m.inputs, CHUNK), panel_bytes = depth * PANEL * sizeof(W);
-  const int64_t panels = ceil_div(m.outputs, m.gated ? LANES : PANEL), tiles = ceil_div(rows, ROWS);
-  const auto first_row = [&](int64_t tile) { return rows * tile / tiles; };
+  const Linear& m;
+  const float* residual;
+  float* y;
+  int64_t rows;
+  const int64_t depth = round_up(m.inputs, CHUNK), tiles = ceil_div(rows, ROWS);
+  const int64_t panels = ceil_div(m.outputs, m.gated ? LANES : PANEL);
+  X* const packed = static_cast<X*>(scratch(Scratch::rows, rows * depth * sizeof(X)));
 
-  X* packed = static_cast<X*>(scratch(Scratch::rows, rows * depth * sizeof(X)));
-  parallel_for(tiles, [&](int64_t tile) {
-    const int64_t row = first_row(tile);
-    pack_rows(x + row * m.inputs, first_row(tile + 1) - row, m.inputs, depth, packed + row * depth);
-  });
+  int64_t first_row(int64_t tile) const { return rows * tile / tiles; }
+  const W* weights(int64_t panel) const { return static_cast<const W*>(m.weight) + panel * depth * PANEL; }
 
-  const int64_t blocks = ceil_div(tiles, most(4, ROW_BLOCK_BYTES / (ROWS * depth * sizeof(X))));
-  parallel_for(blocks * panels, [&](int64_t task) {
-    const int64_t block = task / panels, panel = task % panels;
-    const int64_t begin = tiles * block / blocks, count = tiles * (block + 1) / blocks - begin;
-    const W* w = static_cast<const W*>(m.weight) + panel * depth * PANEL;
-    // A lone tile fetches just ahead of itself. Several share out the panel that comes next.
-    Prefetch ahead{reinterpret_cast<const char*>(w) + (count == 1 ? PREFETCH_BYTES : panel_bytes),
-                   ceil_div(2 * PANEL * sizeof(W), count)};
-    for (int64_t tile = begin; tile < begin + count; ++tile, ahead.from += ahead.step * depth / 2) {
-      const int64_t row = first_row(tile), height = first_row(tile + 1) - row, at = row * m.outputs;
+  // Few rows wait on memory, which serves a core faster in several streams than in one.
+  template <int R>
+  void stream_panels() const {
+    constexpr int STREAMS = least(4, ROWS / R);
+    const int64_t tasks = least(panels, round_up(ceil_div(panels, STREAMS), threads()));
+    parallel_for(tasks, [&](int64_t task) {
+      const int64_t first = panels * task / tasks, count = panels * (task + 1) / tasks - first;
+      const Prefetch ahead{reinterpret_cast<const char*>(weights(first)) + PREFETCH_BYTES, 2 * PANEL * sizeof(W)};
       Vec sums[2 * ROWS];
-      with_rows(height, [&](auto r) { multiply_tile<r.value>(packed + row * depth, w, depth, ahead, sums); });
-      finish_tile(m, panel, sums, height, residual ? residual + at : nullptr, y + at);
-    }
-  });
-}
+      with_count<STREAMS>(count, [&](auto p) {
+        multiply_tile<R, p.value, true>(packed, weights(first), depth, ahead, sums);
+      });
+      for (int64_t p = 0; p < count; ++p) finish_tile(m, first + p, sums + 2 * R * p, R, residual, y);
+    });
+  }
+
+  // Many rows wait on arithmetic. A panel's tiles share out the fetching of the next panel.
+  void reuse_panels() const {
+    const int64_t blocks = ceil_div(tiles, most(4, ROW_BLOCK_BYTES / (ROWS * depth * sizeof(X))));
+    parallel_for(blocks * panels, [&](int64_t task) {
+      const int64_t block = task / panels, panel = task % panels;
+      const int64_t begin = tiles * block / blocks, count = tiles * (block + 1) / blocks - begin;
+      Prefetch ahead{reinterpret_cast<const char*>(weights(panel + 1)), ceil_div(2 * PANEL * sizeof(W), count)};
+      for (int64_t tile = begin; tile < begin + count; ++tile, ahead.from += ahead.step * depth / 2) {
+        const int64_t row = first_row(tile), height = first_row(tile + 1) - row, at = row * m.outputs;
+        Vec sums[2 * ROWS];
+        with_count<ROWS>(height, [&](auto r) {
+          multiply_tile<r.value, 1, false>(packed + row * depth, weights(panel), depth, ahead, sums);
+        });
+        finish_tile(m, panel, sums, height, residual ? residual + at : nullptr, y + at);
+      }
+    });
+  }
+
+  void run(const float* x) const {
+    parallel_for(tiles, [&](int64_t tile) {
+      const int64_t row = first_row(tile);
+      pack_rows(x + row * m.inputs, first_row(tile + 1) - row, m.inputs, depth, packed + row * depth);
+    });
+    if (rows > ROWS / 2) return reuse_panels();
+    with_count<ROWS / 2>(rows, [&](auto r) { stream_panels<r.value>(); });
+  }
+};
 
 void linear(const Linear& m, const float* x, const float* residual, float* y, int64_t rows) {
-  if (rows > 0) with_dtype(m.dtype, [&](auto w) { linear_as<decltype(w)>(m, x, residual, y, rows); });
+  if (rows > 0) with_dtype(m.dtype, [&](auto w) { Product<decltype(w)>{m, residual, y, rows}.run(x); });
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "pool.h"
-#include "variant.h"
+#include "program.h"
 
 namespace nb = nanobind;
 using namespace trireme;
@@ -37,6 +37,7 @@ std::vector<const Variant*> variants() {
 }  // namespace
 
 NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // The variants live as long as the process.
   m.attr("CHUNK") = CHUNK;
   m.attr("BLOCK") = BLOCK;
   m.def("set_threads", set_threads);
@@ -69,9 +70,9 @@ NB_MODULE(_native, m) {
       });
   nb::class_<Batch>(m, "Batch").def(
       "__init__", [](Batch* self, Address slots, Address query_starts, Address lengths, Address block_tables,
-                     int64_t sequences, int64_t table_width) {
+                     int64_t sequences, int64_t table_width, Address cos, Address sin, int64_t pairs) {
         new (self) Batch{at<int64_t>(slots), at<int32_t>(query_starts), at<int32_t>(lengths),
-                         at<int32_t>(block_tables), sequences, table_width};
+                         at<int32_t>(block_tables), sequences, table_width, at(cos), at(sin), pairs};
       });
 
   nb::class_<Variant>(m, "Variant")
@@ -83,9 +84,18 @@ NB_MODULE(_native, m) {
            })
       .def("norm", [](const Variant& v, const Norm& norm, Address x, Address y,
                       int64_t rows) { v.norm(norm, at(x), at(y), rows); })
-      .def("rotate_and_cache",
-           [](const Variant& v, const Cache& cache, const Batch& batch, Address qkv, Address cos, Address sin,
-              int64_t pairs) { v.rotate_and_cache(cache, batch, at(qkv), at(cos), at(sin), pairs); })
-      .def("attend", [](const Variant& v, const Cache& cache, const Batch& batch, Address qkv, float scale,
-                        Address y) { v.attend(cache, batch, at(qkv), scale, at(y)); });
+      .def("attention", [](const Variant& v, const Cache& cache, const Batch& batch, Address qkv, float scale,
+                           Address y) { v.attention(cache, batch, at(qkv), scale, at(y)); });
+
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<const Variant&>())
+      .def("linear", &Program::linear)
+      .def("norm", &Program::norm)
+      .def("attention", &Program::attention)
+      .def(
+          "run",
+          [](const Program& program, Address workspace, int64_t rows, const Batch& batch) {
+            program.run({at(workspace), rows, batch});
+          },
+          nb::call_guard<nb::gil_scoped_release>());
 }

@@ -178,11 +178,11 @@ struct Count {
   static constexpr int value = N;
 };
 
-// Calls f(Count<rows>), so that a tile's accumulators can be registers.
-template <int MAX = ROWS, class F>
-INLINE void with_rows(int64_t rows, const F& f) {
+// Calls f(Count<count>), for a count from 1 to MAX, so that a tile's accumulators can be registers.
+template <int MAX, class F>
+INLINE void with_count(int64_t count, const F& f) {
   if constexpr (MAX > 1)
-    if (rows < MAX) return with_rows<MAX - 1>(rows, f);
+    if (count < MAX) return with_count<MAX - 1>(count, f);
   f(Count<MAX>{});
 }
 

@@ -7,5 +7,5 @@
 #define NAME(name) QUOTE(name)
 
 namespace trireme {
-const Variant VARIANT{NAME(VARIANT), LANES, linear, norm, rotate_and_cache, attend};
+const Variant VARIANT{NAME(VARIANT), LANES, linear, norm, attention};
 }

@@ -45,6 +45,8 @@ struct Batch {
   const int32_t* lengths;       // [sequences]
   const int32_t* block_tables;  // [sequences][table_width]
   int64_t sequences, table_width;
+  const float *cos, *sin;  // [tokens][pairs]
+  int64_t pairs;           // Of each head's dimensions that are rotated; may be 0.
 };
 
 struct Variant {
@@ -52,9 +54,7 @@ struct Variant {
   int lanes;
   void (*linear)(const Linear&, const float* x, const float* residual, float* y, int64_t rows);
   void (*norm)(const Norm&, const float* x, float* y, int64_t rows);
-  void (*rotate_and_cache)(const Cache&, const Batch&, float* qkv, const float* cos, const float* sin,
-                           int64_t pairs);
-  void (*attend)(const Cache&, const Batch&, const float* qkv, float scale, float* y);
+  void (*attention)(const Cache&, const Batch&, float* qkv, float scale, float* y);
 };
 
 extern const Variant portable, avx2, avx512, avx512_bf16;

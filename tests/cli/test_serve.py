@@ -1,0 +1,109 @@
+import json
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import tiny
+from tests.support.server import TRIREME, Server, alive, free_ports, run, wait_for
+from trireme.kernels.cpu import VARIANTS
+
+
+def port_flags():
+    return [f"--{name}-port={port}" for name, port in zip(("http", "grpc", "metrics"), free_ports(3), strict=True)]
+
+
+def test_the_log_is_short_and_its_request_works(smollm2):
+    lines = smollm2.log.splitlines()
+    assert f"Kernels: CPU ({next(iter(VARIANTS))}, " in smollm2.log
+    assert "Loading weights: 100%" in lines
+    assert not any(word in smollm2.log.lower() for word in ("cuda", "nvml", "dcgm", "error", "warning"))
+    _, _, url, _, body = shlex.split(next(line for line in lines if "curl" in line))
+    assert url == f"127.0.0.1:{smollm2.http_port}/v2/models/ensemble/generate_stream"
+    assert len(smollm2.events(**json.loads(body))) > 1
+
+
+def test_it_listens_on_loopback_and_only_ranks_load_torch(smollm2):
+    sockets = [s for process in smollm2.descendants() for s in process.net_connections() if s.status == "LISTEN"]
+    assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} == {"127.0.0.1"}
+    with_torch = [p for p in smollm2.descendants() if any("libtorch" in region.path for region in p.memory_maps())]
+    assert with_torch == smollm2.ranks()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_is_left_behind(llama, tmp_path, number):
+    with Server.serve(
+        "--model-id", llama.folder, "--num-shard", 2, env=os.environ | {"TMPDIR": str(tmp_path)}
+    ) as server:
+        processes = server.descendants()
+        assert all("trireme" in " ".join(rank.cmdline()) for rank in server.ranks())
+        server.process.send_signal(number)
+        code = server.process.wait(60)
+        if number == signal.SIGKILL:
+            wait_for(lambda: not any(map(alive, processes)))
+        else:
+            assert (code, list(tmp_path.glob("trireme*"))) == (0, [])
+        assert not any(map(alive, processes))
+        assert not list(Path("/dev/shm").glob(f"trireme_{server.process.pid}_*"))
+
+
+def test_an_interrupt_while_loading_leaves_no_process(llama):
+    server = Server([TRIREME, "serve", "--model-id", llama.folder])
+    wait_for(server.ranks)
+    processes = server.descendants()
+    server.process.send_signal(signal.SIGINT)
+    assert server.process.wait(60) == 0
+    assert not any(map(alive, processes))
+
+
+def test_a_killed_tritonserver_ends_the_command(llama):
+    with Server.serve("--model-id", llama.folder) as server:
+        processes = server.descendants()
+        processes[0].kill()
+        assert server.process.wait(60) == 1
+        assert "tritonserver exited" in server.log
+        assert not any(map(alive, processes))
+
+
+def assert_refused(result, words):
+    assert result.returncode == 2, result.stderr
+    assert words in " ".join(result.stderr.replace("│", "").split())
+    assert "Traceback" not in result.stderr
+
+
+def test_mistakes_exit_2_with_the_fix(llama, tmp_path):
+    assert_refused(run("serve", *port_flags(), "--model-id", tmp_path / "absent"), "volume is mounted")
+    assert_refused(run("serve", *port_flags(), "--dtype", "int3"), "bfloat16")
+    twins = os.environ | {"MODEL_ID": str(llama.folder), "NUM_SHARD": "7", "HOSTNAME": "container"}
+    assert_refused(run("serve", *port_flags(), env=twins), "only 6 attention heads")
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    assert_refused(run("serve", *port_flags(), "--model-id", "nobody/nothing", env=offline), "set HF_TOKEN")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert_refused(run("serve", *port_flags(), "--grpc-port", taken.getsockname()[1]), "another --grpc-port")
+    assert_refused(run("generate", "Hi", "--grpc-port", *free_ports(1)), "trireme serve")
+
+
+def test_a_shard_s_refusal_reaches_the_user(llama, tmp_path):
+    tiny.Checkpoint(shutil.copytree(llama.folder, tmp_path / "copy"), None).edit(mlp_bias=True)
+    assert_refused(
+        run("serve", *port_flags(), "--model-id", tmp_path / "copy"), "no tensor layers.0.mlp.gate_proj.bias"
+    )
+
+
+def test_a_tritonserver_on_path_is_preferred(tmp_path):
+    (tmp_path / "tritonserver").write_text('#!/bin/sh\necho "$@" "$(command -v python3)"')
+    (tmp_path / "tritonserver").chmod(0o755)
+    result = run("tritonserver", "--help", "--log-verbose=1", env=os.environ | {"PATH": str(tmp_path)})
+    assert result.stdout == f"--help --log-verbose=1 {Path(sys.executable).with_name('python3')}\n"
+
+
+def test_help_lists_the_model_flags():
+    assert "--max-input-length" in subprocess.check_output(
+        [TRIREME, "serve", "--help"], text=True, env={"COLUMNS": "200"}
+    )

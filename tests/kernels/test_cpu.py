@@ -1,0 +1,130 @@
+"""Every instruction-set variant that this machine can run, against the reference."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.attention import attend, random_qkv
+from trireme.kernels.cpu import VARIANTS, CpuKernels
+from trireme.kernels.interface import Heads
+from trireme.kernels.reference import ACTIVATIONS, ReferenceKernels
+
+CPU = torch.device("cpu")
+EXACT = ReferenceKernels(CPU, torch.float64)
+
+
+@pytest.fixture(params=VARIANTS)
+def variant(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture(params=["float32", "bfloat16", "float16"])
+def kernels(request, variant):
+    return CpuKernels(variant, getattr(torch, request.param), threads=3)
+
+
+def representable(kernels, *shape):
+    """Values that the dtype holds exactly, so that only the arithmetic is compared."""
+    return torch.randn(*shape).to(kernels.dtype).float()
+
+
+def test_every_variant_that_the_processor_has_is_offered_fastest_first():
+    flags = set(re.split(r"\s+", Path("/proc/cpuinfo").read_text()))
+    needs = {"avx512_bf16": {"avx512_bf16"}, "avx512": {"avx512f", "avx512bw"}, "avx2": {"avx2"}, "portable": set()}
+    assert list(VARIANTS) == [name for name, needed in needs.items() if needed <= flags]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs"), [(1, 1), (17, 5), (64, 32), (139, 97), (576, 200), (8200, 40), (8, 4200)]
+)
+def test_linear(kernels, inputs, outputs):
+    weight, bias = representable(kernels, outputs, inputs), representable(kernels, outputs)
+    matrix, exact = kernels.prepare_matrix(weight, bias), EXACT.prepare_matrix(weight, bias)
+    for rows in [*range(1, 15), 25, 131]:
+        x, residual = representable(kernels, rows, inputs), torch.randn(rows, outputs)
+        expected = EXACT.linear(x.double(), exact, residual.double()).float()
+        torch.testing.assert_close(kernels.linear(x, matrix, residual), expected, rtol=1e-5, atol=2e-5 * inputs**0.5)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations(kernels, activation, gated):
+    weight, bias = representable(kernels, 74, 3), representable(kernels, 74)
+    x = representable(kernels, 40, 3) * 2.0 ** torch.arange(-4, 6).repeat(4)[:, None]
+    actual = kernels.linear(x, kernels.prepare_matrix(weight, bias, activation, gated))
+    expected = EXACT.linear(x.double(), EXACT.prepare_matrix(weight, bias, activation, gated))
+    torch.testing.assert_close(actual, expected.float(), rtol=1e-4, atol=1e-4)
+
+
+def test_embedding_rows_come_back_exactly(kernels):
+    weight, ids = representable(kernels, 101, 37), torch.tensor([0, 100, 31, 32, 31])
+    assert torch.equal(kernels.embed(ids, kernels.prepare_matrix(weight)), weight[ids])
+
+
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("size", [3, 64, 579])
+def test_norm(kernels, size, centered):
+    weight, bias = representable(kernels, size), representable(kernels, size) if centered else None
+    x = torch.randn(19, size) * 5 + 3
+    expected = EXACT.norm(x.double(), EXACT.prepare_norm(weight, bias, 1e-2, centered)).float()
+    torch.testing.assert_close(kernels.norm(x, kernels.prepare_norm(weight, bias, 1e-2, centered)), expected)
+
+
+@pytest.mark.parametrize(
+    ("heads", "pairs"),
+    [
+        (Heads(9, 3, 64), 32),
+        (Heads(2, 2, 10), 0),
+        (Heads(17, 1, 24), 5),
+        (Heads(4, 2, 80), 40),
+        (Heads(1, 1, 256), 128),
+    ],
+)
+def test_attention(kernels, heads, pairs):
+    steps = [(1, 130, 0), (1, 170, 31), (1, 1, 1), (0, 1, 0), (40, 1, 97)]
+    sequences = random_qkv(heads, [sum(counts) for counts in zip(*steps, strict=True)])
+    expected = attend(ReferenceKernels(CPU, torch.float32), heads, sequences, steps, pairs)
+    # Only the cached keys and values are rounded.
+    tolerance = max(1e-5, 3 * torch.finfo(kernels.dtype).eps)
+    for actual, wanted in zip(attend(kernels, heads, sequences, steps, pairs), expected, strict=True):
+        torch.testing.assert_close(actual, wanted, rtol=0, atol=tolerance)
+
+
+def test_cached_values_are_rounded_as_torch_rounds(kernels):
+    """A sequence's first token attends only to itself, so its output is its cached value."""
+    values = torch.randn(60, 64) * 2.0 ** torch.arange(-30, 30)[:, None]
+    values[0, :4] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 3 * 2**-11])  # Ties.
+    sequences = [torch.cat([torch.zeros(128), value])[None] for value in values]
+    outputs = attend(kernels, Heads(1, 1, 64), sequences, [[1] * 60], pairs=0)
+    assert torch.equal(torch.cat(outputs), values.to(kernels.dtype).float())
+
+
+def test_a_product_s_bits_do_not_depend_on_the_batch_or_threads(kernels, variant):
+    weight, x = torch.randn(150, 203), torch.randn(70, 203)
+    matrix = kernels.prepare_matrix(weight, torch.randn(150), "silu", gated=True)
+    together = kernels.linear(x, matrix)
+    CpuKernels(variant, kernels.dtype, threads=1)
+    for rows in range(1, 15):
+        assert torch.equal(torch.cat([kernels.linear(part, matrix) for part in x.split(rows)]), together)
+
+
+def test_attention_s_bits_do_not_depend_on_chunks_neighbours_or_threads(kernels, variant):
+    heads = Heads(6, 2, 40)
+    sequences = random_qkv(heads, [300, 60])
+    [whole] = attend(kernels, heads, sequences[:1], [[300]], pairs=20)
+    assert torch.equal(attend(kernels, heads, sequences[:1], [[1]] * 300, pairs=20)[0], whole)
+    CpuKernels(variant, kernels.dtype, threads=1)
+    assert torch.equal(attend(kernels, heads, sequences, [[7, 2], [23, 4]] * 10, pairs=20)[0], whole)
+
+
+def test_one_sequence_s_nan_does_not_reach_another(kernels):
+    heads = Heads(2, 1, 16)
+    sequences = random_qkv(heads, [40, 40])
+    clean = attend(kernels, heads, sequences, [[40, 40]], pairs=8)
+    sequences[0][:] = torch.nan
+    spoiled, beside = attend(kernels, heads, sequences, [[40, 40]], pairs=8)
+    assert spoiled.isnan().all()
+    assert torch.equal(beside, clean[1])

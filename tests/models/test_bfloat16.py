@@ -1,0 +1,37 @@
+"""In bfloat16 every variant is at least as near to float32 as transformers is."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support import tiny
+from tests.support.engine import LocalEngine
+from trireme.kernels.cpu import VARIANTS
+
+TEXT = (
+    "A trireme was a warship of the ancient Mediterranean, driven by three banks of oars. It carried about 170 "
+    "rowers, a few marines and a bronze ram at the waterline. Because the hull was light and soaked up water, "
+    "crews hauled it ashore at night, and fleets seldom strayed far from a friendly coast.\n\ndef speed(oars):\n"
+)
+
+
+@pytest.fixture(scope="module", params=[tiny.SMOLLM2, tiny.GPT2])
+def oracle(request):
+    exact, narrow = (AutoModelForCausalLM.from_pretrained(request.param, dtype=d) for d in ("float32", "bfloat16"))
+    prompt = AutoTokenizer.from_pretrained(request.param)(TEXT).input_ids
+    return request.param, prompt, exact, narrow
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_log_probabilities(oracle, variant):
+    model_id, prompt, exact, narrow = oracle
+    engine = LocalEngine(model_id, dtype="bfloat16", kernels=variant)
+    [output] = engine.generate([prompt], max_tokens=16, ignore_eos=True, return_prompt_log_probs=True)
+    truth, theirs = (tiny.scores(model, prompt + output.token_ids) for model in (exact, narrow))
+    our_error = (torch.tensor(output.prompt_logprobs + output.logprobs) - truth).abs()
+    their_error = (theirs - truth).abs()
+    print(
+        f"mean {our_error.mean():.4f} against {their_error.mean():.4f}, most {our_error.max():.4f} against {their_error.max():.4f}"
+    )
+    assert our_error.mean() <= their_error.mean()
+    assert our_error.max() <= their_error.max()

@@ -1,0 +1,106 @@
+"""Tiny random checkpoints, made by transformers, and transformers as the oracle."""
+
+import json
+import random
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+VOCABULARY = 331  # A prime, so that it never splits evenly.
+EOS = 0
+CORPUS = ["The quick brown fox jumps over the lazy dog, café. 你好世界，三列桨座战船 🚀🌊 こんにちは\n\nStop here!"] * 2
+CORPUS += ["Rowers sat in three banks; each pulled one oar while the piper kept time for them."] * 2
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:"
+
+transformers.logging.disable_progress_bar()
+
+
+@dataclass
+class Checkpoint:
+    folder: Path
+    model: transformers.PreTrainedModel
+
+    def edit(self, file="config.json", drop=(), **values):
+        path = self.folder / file
+        config = json.loads(path.read_text()) | values
+        path.write_text(json.dumps({key: value for key, value in config.items() if key not in drop}))
+
+
+@cache
+def byte_level_tokenizer():
+    """Many of its tokens begin or end inside a character."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=VOCABULARY, special_tokens=["<eos>", "<x>"], initial_alphabet=alphabet)
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    assert tokenizer.get_vocab_size() == VOCABULARY
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>", chat_template=TEMPLATE)
+
+
+def sentencepiece_tokenizer():
+    """Llama 2's kind: a space is part of the next token, and rare characters fall back to bytes."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdehlortw.é"]
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "a"), ("l", "l"), ("▁", "w"), ("▁", "▁")]
+    vocabulary = {piece: id for id, piece in enumerate([*pieces, *map("".join, merges)])}
+    return transformers.LlamaTokenizer(vocab=vocabulary, merges=merges, add_bos_token=True)
+
+
+def save(folder, config, **saving):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():  # Norms and biases too, or a missing one would go unseen.
+        for name, parameter in model.named_parameters():
+            is_scale = parameter.dim() == 1 and name.endswith("weight")
+            parameter.normal_(mean=float(is_scale), std=0.2)
+    model.save_pretrained(folder, **saving)
+    byte_level_tokenizer().save_pretrained(folder)
+    return Checkpoint(Path(folder), model)
+
+
+def llama(folder, saving=None, **settings):
+    sizes = {"hidden_size": 96, "intermediate_size": 139, "num_hidden_layers": 2, "max_position_embeddings": 512}
+    sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "vocab_size": VOCABULARY, "eos_token_id": EOS}
+    return save(folder, transformers.LlamaConfig(**sizes | settings), **saving or {})
+
+
+def gpt2(folder, **settings):
+    sizes = {"n_embd": 50, "n_head": 5, "n_layer": 3, "n_positions": 128, "vocab_size": VOCABULARY}
+    return save(folder, transformers.GPT2Config(**sizes | {"bos_token_id": EOS, "eos_token_id": EOS} | settings))
+
+
+def prompts(*lengths, seed=0):
+    generator = random.Random(seed)
+    return [[generator.randrange(2, VOCABULARY) for _ in range(length)] for length in lengths]
+
+
+def greedy(model, prompt, count, **settings):
+    """transformers' tokens, and their log-probabilities under the model's own distribution."""
+    ids = torch.tensor([prompt], device=model.device)
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=count,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+        pad_token_id=0,
+        **settings,
+    )
+    tokens = output.sequences[0, len(prompt) :].tolist()
+    steps = zip(output.logits, tokens, strict=True)
+    return tokens, [logits[0].float().log_softmax(0)[token].item() for logits, token in steps]
+
+
+@torch.no_grad()
+def scores(model, ids):
+    """The log-probability of each token but the first."""
+    ids = torch.tensor(ids, device=model.device)
+    return model(ids[None]).logits[0, :-1].float().log_softmax(-1).gather(1, ids[1:, None])[:, 0].cpu()

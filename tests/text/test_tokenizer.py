@@ -1,0 +1,73 @@
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support import tiny
+from trireme import RequestError
+from trireme.engine.setup import prepare
+from trireme.options import ModelOptions
+from trireme.request import Fields
+from trireme.text.chat import ChatTemplate
+from trireme.text.tokenizer import Tokenizer
+
+CHAT = [
+    {"role": "user", "content": "Is 1 <   22 & 你好?", "name": None},
+    {"role": "assistant", "content": "Yes.", "reasoning": "Hm.", "tool_calls": [{"z": "<é>", "a": 1}]},
+    {"role": "user", "content": "Why? 🚀"},
+]
+TEMPLATE = """\
+{{ eos_token }}{{ bos_token }}{{ strftime_now('%Y') }}{% if tools is none %} no tools{% endif %}
+{% set state = namespace(turns=0) %}
+{% for message in messages %}
+    {% if message.role == 'tool' %}{{ raise_exception('No tools here') }}{% endif %}
+    {% if loop.index > 9 %}{% break %}{% endif %}
+    {% set state.turns = state.turns + 1 %}
+    {% generation %}{{ message.name }}{{ message.reasoning_content }}{{ message.content }}{% endgeneration %}
+    {% if message.tool_calls %}{{ message.tool_calls | tojson }}{{ message.tool_calls | tojson(indent=1) }}{% endif %}
+
+{% endfor %}
+{% if add_generation_prompt %}{{ state.turns }}:{% endif %}
+"""
+
+
+def load(model_id):
+    return Tokenizer(prepare(ModelOptions.parse({"model_id": model_id})).tokenizer)
+
+
+@pytest.mark.parametrize("model_id", [tiny.SMOLLM2, tiny.GPT2])
+def test_text_gives_transformers_ids(model_id):
+    text = "In  1999,   42 rowers\n\n\t你好 🚀<|endoftext|> end " * 200
+    expected = AutoTokenizer.from_pretrained(model_id)(text).input_ids
+    assert load(model_id).tokenize(Fields(text_input=text)).prompt == expected
+    assert load(model_id).tokenize(Fields(text_input=text, truncate=5)).prompt == expected[-5:]
+
+
+def test_a_chat_gives_transformers_ids():
+    expected = AutoTokenizer.from_pretrained(tiny.SMOLLM2).apply_chat_template(CHAT, add_generation_prompt=True)
+    assert load(tiny.SMOLLM2).tokenize(Fields(messages=json.dumps(CHAT))).prompt == expected["input_ids"]
+
+
+def test_a_template_renders_as_in_transformers():
+    theirs = tiny.byte_level_tokenizer()
+    expected = theirs.apply_chat_template(CHAT, chat_template=TEMPLATE, add_generation_prompt=True, tokenize=False)
+    assert ChatTemplate(TEMPLATE, theirs.special_tokens_map).render(json.dumps(CHAT)) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "error"),
+    [
+        (None, json.dumps(CHAT), "this model has none"),
+        (TEMPLATE, "hello", "messages must be JSON"),
+        (TEMPLATE, "[" * 100000, "messages must be JSON"),
+        (TEMPLATE, '{"role": "user"}', "messages must be JSON"),
+        (TEMPLATE, "[]", "at least one message"),
+        (TEMPLATE, '[{"content": "x"}]', "each with a role"),
+        (TEMPLATE, '[{"role": "tool"}]', "No tools here"),
+        ("{{ messages.append(1) }}", json.dumps(CHAT), "unsafe"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_chats_are_refused(template, messages, error):
+    with pytest.raises(RequestError, match=error):
+        ChatTemplate(template, {}).render(messages)
