@@ -1,9 +1,11 @@
 """A full cache, too many requests and a dead shard."""
 
 import pytest
+import tritonclient.http
+from tritonclient.utils import InferenceServerException
 
 from tests.support import tiny
-from tests.support.server import Server, wait_for
+from tests.support.server import Server, Stream, tensors, wait_for
 
 LONG = {"input_ids": [5, 6, 7], "max_tokens": 60000, "ignore_eos": True}
 
@@ -26,9 +28,13 @@ def test_a_full_cache_preempts_without_changing_answers(llama):
 def test_overload_is_unavailable(server):
     streams = [server.stream(**LONG) for _ in range(4)]
     wait_for(lambda: server.metric("requests_running") == 4)
-    for model in ("ensemble", "ensemble_unary"):
-        status, body = server.post(f"{model}/generate", {"text_input": "Hi"})
-        assert (status, "max_concurrent_requests of 4" in body["error"]) == (503, True)
+    assert "max_concurrent_requests of 4" in server.post("ensemble/generate", {"text_input": "Hi"})[1]["error"]
+    with tritonclient.http.InferenceServerClient(f"127.0.0.1:{server.http_port}") as client:
+        with pytest.raises(InferenceServerException, match="max_concurrent_requests of 4") as caught:
+            client.infer("ensemble_unary", tensors(tritonclient.http, {"text_input": "Hi"}))
+        assert caught.value.status() == "503"
+    with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
+        Stream(server.grpc_port, {"text_input": "Hi"}, headers={"triton_grpc_error": "true"}).finish()
     for stream in streams:
         stream.cancel()
     wait_for(lambda: server.metric("requests_running") == 0)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,7 +56,15 @@ def input_bytes(request: Any, name: str) -> bytes:
     return data
 
 
-def error_response(message: str, code: str) -> Any:
+def error_response(message: str, code: str, *, for_unary: bool = False) -> Any:
     """`code` names one of TritonError's, such as INVALID_ARG."""
+    if for_unary:  # A call from one model to another keeps an error's text, but not its code.
+        message = f"<{code}>{message}"
     error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
     return pb_utils.InferenceResponse([], error=error)
+
+
+def unary_error_response(message: str) -> Any:
+    """Restores the code that error_response put in the text."""
+    match = re.search("<(INVALID_ARG|UNAVAILABLE|INTERNAL|CANCELLED)>", message)
+    return error_response(message[match.end() :], match[1]) if match else error_response(message, "INTERNAL")

@@ -24,7 +24,7 @@ _DTYPES: dict[str, Any] = {"STRING": np.object_, "INT32": np.int32, "FP32": np.f
 @dataclass(frozen=True)
 class _Stream:
     answer: Answer
-    show_heartbeats: bool
+    unary: bool
 
 
 class TritonPythonModel:
@@ -50,7 +50,7 @@ class TritonPythonModel:
         id, ended = progress.id, bool(progress.finish_reason or progress.error)
         if progress.start:
             answer = Answer(self._tokenizer, progress.start.request)
-            self._streams[id] = _Stream(answer, progress.start.show_heartbeats)
+            self._streams[id] = _Stream(answer, progress.start.unary)
         if id not in self._streams or (not ended and request.is_cancelled()):
             self._streams.pop(id, None)
             if not ended:
@@ -61,10 +61,10 @@ class TritonPythonModel:
         if progress.tokens and (stream.answer.request.fields.stream or not progress.error):
             piece = stream.answer.extend(progress.tokens, progress.prompt_logprobs, ended)
             responses.append(_response(stream.answer, piece, progress.finish_reason))
-        elif stream.show_heartbeats and not ended:
+        elif stream.unary and not ended:
             responses.append(_response(stream.answer, Piece(id, [], [], None), ""))
         if progress.error:
-            responses.append(error_response(progress.error, progress.error_code))
+            responses.append(error_response(progress.error, progress.error_code, for_unary=stream.unary))
         return responses
 
 

@@ -115,7 +115,7 @@ class Relay:
             return self._fail(stream, str(error), "INVALID_ARG")
         self._streams[stream.unsent.id] = stream
         self._engine.submit(stream.unsent.id, request)
-        if stream.tokenized.show_heartbeats:
+        if stream.tokenized.unary:
             self._send(stream)  # Until its first response, a call between models holds one of Triton's threads.
 
     def _record(self, update: Update) -> None:

@@ -23,17 +23,17 @@ class TritonPythonModel:
         return [self._answer(request) for request in requests]
 
     def _answer(self, request: Any) -> Any:
+        # /generate turns a JSON key that is no input into a parameter, so a typo shows up there.
+        parameters = json.loads(request.parameters() or "{}")
+        unary = bool(parameters.pop(UNARY_PARAMETER, False))
         try:
-            # /generate turns a JSON key that is no input into a parameter, so a typo shows up there.
-            parameters = json.loads(request.parameters() or "{}")
-            unary = bool(parameters.pop(UNARY_PARAMETER, False))
             for name in parameters.keys() & INPUTS.keys():
                 raise RequestError(f"{name} was sent as a request parameter. Send it as an input tensor.")
             values = parameters | {tensor.name(): _value(tensor) for tensor in request.inputs()}
             tokenized = self._tokenizer.tokenize(Fields.parse(values | ({"stream": False} if unary else {})))
             tokenized.check(self._limits)
         except RequestError as error:
-            return error_response(str(error), "INVALID_ARG")
+            return error_response(str(error), "INVALID_ARG", for_unary=unary)
         return bytes_response("request", msgspec.msgpack.encode(Tokenized(tokenized, unary)))
 
 

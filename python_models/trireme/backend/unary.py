@@ -7,7 +7,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from trireme.backend.cancel import cancel
-from trireme.backend.common import FINAL, UNARY_PARAMETER, error_response, parameters_of
+from trireme.backend.common import FINAL, UNARY_PARAMETER, error_response, parameters_of, unary_error_response
 from trireme.request import OUTPUTS
 
 
@@ -18,11 +18,13 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> list[None]:
         """Answers from threads: waiting here would leave the engine one request at a time."""
         for request in requests:
+            # Only the parameters' names matter, for the tokenizer to refuse; and a float could not be passed on.
+            parameters = dict.fromkeys([*json.loads(request.parameters() or "{}"), UNARY_PARAMETER], True)
             call = pb_utils.InferenceRequest(
                 model_name=self._ensemble,
                 inputs=request.inputs(),
                 requested_output_names=list(OUTPUTS),
-                parameters={**json.loads(request.parameters() or "{}"), UNARY_PARAMETER: True},
+                parameters=parameters,
             )
             threading.Thread(target=_answer, args=(call, request.get_response_sender()), daemon=True).start()
         return [None] * len(requests)
@@ -33,7 +35,7 @@ def _answer(call: Any, sender: Any) -> None:
     try:
         for response in call.exec(decoupled=True):
             if response.has_error():
-                answer = pb_utils.InferenceResponse([], error=response.error())
+                answer = unary_error_response(response.error().message())
             elif not response.output_tensors():
                 continue
             elif _text(response, "finish_reason"):

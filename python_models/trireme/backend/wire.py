@@ -12,7 +12,7 @@ class Tokenized(Struct):
     """From `tokenizer` to `llm`."""
 
     request: Request
-    show_heartbeats: bool
+    unary: bool  # From `ensemble_unary`, which is shown the heartbeats so that it can cancel.
 
 
 class Progress(Struct, omit_defaults=True):

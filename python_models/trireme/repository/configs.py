@@ -59,7 +59,7 @@ def _configs(setup: Setup) -> list[Any]:
     for name, (inputs, outputs) in _STEPS.items():
         config = _python(_config(name, inputs, outputs), setup.options.to_parameters())
         if name == "tokenizer":
-            _spell_out_batch(config)
+            _spell_out_batch(config, -1)  # An ensemble wants this for a step's batch dimension.
         else:
             config.model_transaction_policy.decoupled = True
         configs.append(config)
@@ -67,7 +67,9 @@ def _configs(setup: Setup) -> list[Any]:
         step.input_map.update({tensor: tensor for tensor in inputs})
         step.output_map.update({tensor: tensor for tensor in outputs})
     parameters = {"format_version": str(FORMAT_VERSION), "ensemble": ensemble.name}
-    return [*configs, _python(_config("ensemble_unary", _INPUTS, OUTPUTS), parameters)]
+    unary = _python(_config("ensemble_unary", _INPUTS, OUTPUTS), parameters)
+    _spell_out_batch(unary, 1)
+    return [*configs, unary]
 
 
 def _config(name: str, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Any:
@@ -96,8 +98,8 @@ def _python(config: Any, parameters: Mapping[str, str]) -> Any:
     return config
 
 
-def _spell_out_batch(config: Any) -> None:
+def _spell_out_batch(config: Any, size: int) -> None:
     """For a model that batches, Triton refuses a request with no known input before we can name the typo."""
     config.max_batch_size = 0
     for tensor in (*config.input, *config.output):
-        tensor.dims.insert(0, -1)
+        tensor.dims.insert(0, size)

@@ -78,6 +78,7 @@ class Server:
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
         )
         self._verbose = verbose
+        self._stopping = False
         self._failure: TriremeError | None = None
         self._recent: deque[str] = deque(maxlen=15)
         self._ready = threading.Event()
@@ -97,8 +98,10 @@ class Server:
 
     def stop(self) -> None:
         """Lets live requests finish for a while, unless interrupted again, then ends every process."""
+        self._stopping = True
         try:
             if self._ready.is_set():
+                log.info("Stopping")
                 self._process.terminate()
                 with suppress(subprocess.TimeoutExpired):
                     self._process.wait(_GRACE_SECONDS + 3)
@@ -132,9 +135,10 @@ class Server:
                 continue
             if match := _TRITON_LINE.match(line):
                 showing = match[1] != "I"
-            if self._verbose or (showing and line and not self._failure and not _NO_GPU_NOISE.search(line)):
+            noise = not line or _NO_GPU_NOISE.search(line)
+            if self._verbose or (showing and not (noise or self._failure or self._stopping)):
                 log.info("%s", line)
-            if not _NO_GPU_NOISE.search(line):
+            if not noise:
                 self._recent.append(line)
             if "Started Metrics Service" in line:  # The last of the three.
                 self._ready.set()
