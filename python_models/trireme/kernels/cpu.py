@@ -70,13 +70,13 @@ class CpuKernels:
             if step == 2:
                 part, target = part.view(torch.int32), target.view(torch.int32)
             target.squeeze(3).copy_(part.unflatten(0, (-1, width)).transpose(1, 2))
-        bias = None if bias is None else F.pad(self._widen(bias), (0, rows - len(bias)))
+        bias = None if bias is None else F.pad(_widen(bias), (0, rows - len(bias)))
         function = _native.Activation[activation]
         native = _native.Linear(panels.data_ptr(), _address(bias), self._dtype, inputs, outputs, function, gated)
         return Matrix(native, panels, bias, inputs, outputs)
 
     def prepare_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Norm:
-        weight, bias = self._widen(weight), None if bias is None else self._widen(bias)
+        weight, bias = _widen(weight), None if bias is None else _widen(bias)
         return Norm(_native.Norm(weight.data_ptr(), _address(bias), len(weight), eps, centered), weight, bias)
 
     def block_bytes(self, layers: int, heads: Heads) -> int:
@@ -129,8 +129,10 @@ class CpuKernels:
         taken, self._arena = self._arena[:count], self._arena[count:]
         return taken
 
-    def _widen(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.dtype).to(torch.float32, copy=True).contiguous()
+
+def _widen(tensor: Tensor) -> Tensor:
+    """Norms and biases are small, so they keep the checkpoint's precision."""
+    return tensor.to(torch.float32, copy=True).contiguous()
 
 
 def _layout(batch: Batch, rotation: Rotation | None) -> _native.Batch:

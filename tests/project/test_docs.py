@@ -1,0 +1,14 @@
+import re
+
+from scripts.generate_reference import PAGE, rewrite
+from tests.support.server import ROOT
+
+
+def test_the_reference_page_is_current():
+    assert PAGE.read_text() == rewrite(PAGE.read_text()), "run: scripts/setup python scripts/generate_reference.py"
+
+
+def test_links_lead_to_files():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
