@@ -71,7 +71,8 @@ def test_a_long_prompt_is_chunked_beside_decoding_sequences():
 def test_used_blocks_are_handed_out_before_untouched_ones(lengths):
     pool, touched = BlockPool(1000, BLOCK_SIZE), set()
     for length in lengths:
-        assert pool.grow(table := [], length)
+        table = []
+        assert pool.grow(table, length)
         touched.update(table)
         pool.release(table)
     assert touched == set(range(-(-max(lengths) // BLOCK_SIZE)))

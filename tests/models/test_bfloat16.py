@@ -30,8 +30,6 @@ def test_log_probabilities(oracle, variant):
     truth, theirs = (tiny.scores(model, prompt + output.token_ids) for model in (exact, narrow))
     our_error = (torch.tensor(output.prompt_logprobs + output.logprobs) - truth).abs()
     their_error = (theirs - truth).abs()
-    print(
-        f"mean {our_error.mean():.4f} against {their_error.mean():.4f}, most {our_error.max():.4f} against {their_error.max():.4f}"
-    )
+    print("mean and largest errors:", [(f"{e.mean():.3f}", f"{e.max():.3f}") for e in (our_error, their_error)])
     assert our_error.mean() <= their_error.mean()
     assert our_error.max() <= their_error.max()
