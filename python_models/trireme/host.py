@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import mmap
 import os
 import sys
 import tempfile
@@ -59,12 +58,15 @@ def visible_gpus() -> int:
     return 0 if failed else count.value
 
 
-def lazy_memory(size: int) -> mmap.mmap:
-    """Zeroed memory that costs nothing until it is written, on huge pages where the kernel has them."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if Path("/sys/kernel/mm/transparent_hugepage").exists():
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+def free_gpu_memory(gpu: int) -> int:
+    """For a GPU that visible_gpus() counted."""
+    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    if driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), gpu) == 0:
+        driver.cuCtxSetCurrent(context)
+        driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+        driver.cuDevicePrimaryCtxRelease_v2(gpu)
+    return free.value
 
 
 def cache_folder(name: str) -> Path:

@@ -5,18 +5,17 @@ import os
 import threading
 import uuid
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from trireme.engine.check import fetch
 from trireme.engine.messages import Update
-from trireme.engine.setup import prepare
 from trireme.engine.supervisor import Supervisor
 from trireme.errors import EngineError, RequestError
 from trireme.options import DEFAULT_MODEL, ModelOptions
 from trireme.request import Fields, Request
 from trireme.text.answer import Answer
-from trireme.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[dict[str, Any]]
 
@@ -34,24 +33,29 @@ class LLM:
     """Starts engine processes, which live until close(). Keywords are the model flags."""
 
     def __init__(self, model_id: str | os.PathLike[str] = DEFAULT_MODEL, **flags: Any) -> None:
-        setup = prepare(ModelOptions.parse({"model_id": model_id, **flags}), weights=True, refresh=True)
-        self._tokenizer = Tokenizer(setup.tokenizer)
+        setup = fetch(ModelOptions.parse({"model_id": model_id, **flags}), refresh=True)
+        self._tokenizer = setup.tokenizer()
+        self._limits = setup.limits
         self._engine = Supervisor(setup)
         self._close = weakref.finalize(self, self._engine.close)
         self._lock = threading.Lock()
 
     def generate(self, prompts: str | Sequence[Prompt], **fields: Any) -> list[Generation]:
         """Answers a batch of prompts: strings, lists of ids, or chats. Keywords are the request fields."""
-        if not self._close.alive:
-            raise EngineError("This LLM is closed. Make a new one.")
         prompts = [prompts] if isinstance(prompts, str) else prompts
+        if not isinstance(prompts, Iterable):
+            raise RequestError("prompts must be a string or a list of prompts.")
         requests = {uuid.uuid4().hex: self._request(prompt, fields) for prompt in prompts}
         with self._lock:
+            if not self._close.alive:
+                raise EngineError("This LLM is closed. Make a new one.")
             updates = self._run(requests)
         return [self._generation(request, updates[id]) for id, request in requests.items()]
 
     def close(self) -> None:
-        self._close()
+        """Waits for a generate() that another thread has begun."""
+        with self._lock:
+            self._close()
 
     def __enter__(self) -> Self:
         return self
@@ -63,14 +67,14 @@ class LLM:
         given: dict[str, Any]
         if isinstance(prompt, str):
             given = {"text_input": prompt}
-        elif not hasattr(prompt, "__len__") or isinstance(prompt, dict):
+        elif not hasattr(prompt, "__getitem__") or isinstance(prompt, dict):
             raise RequestError("Each prompt must be a string, a list of ids or a list of messages.")
         elif len(prompt) and isinstance(prompt[0], dict):
             given = {"messages": json.dumps(prompt)}
         else:
             given = {"input_ids": prompt}
         parsed = Fields.parse({"return_log_probs": True, **fields, **given})
-        return self._engine.admit(self._tokenizer.tokenize(parsed))
+        return self._engine.admit(self._tokenizer.tokenize(parsed, self._limits))
 
     def _run(self, requests: dict[str, Request]) -> dict[str, list[Update]]:
         updates: dict[str, list[Update]] = {id: [] for id in requests}

@@ -45,6 +45,9 @@ class ModelOptions:
     )
     max_concurrent_requests: int = _flag(128, "Requests running or waiting; more are refused as overload.")
     cuda_memory_fraction: float = _flag(1.0, "The share of each GPU's memory to use.")
+    trust_remote_code: bool = _flag(
+        False, "Run a checkpoint's own code, if neither Trireme nor transformers has its model."
+    )
     kernels: Literal["auto", "reference", "portable", "avx2", "avx512", "avx512_bf16"] = _flag(
         "auto",
         "auto is the fastest; reference is plain torch; others run on CPU.",
@@ -71,8 +74,8 @@ class ModelOptions:
                 parsed[flag.name] = value = msgspec.convert(value, flag.type, strict=False)
             except msgspec.ValidationError as error:
                 raise LoadError(f"{flag_name(name)} cannot be {value!r}: {error}.") from None
-            if isinstance(value, int | float) and not value > 0:
-                raise LoadError(f"{flag_name(name)} must be above 0, not {value}.")
+            if type(value) in (int, float) and not 0 < value < 2**31:
+                raise LoadError(f"{flag_name(name)} must be above 0 and below 2**31, not {value}.")
         options = cls(**parsed)
         options._check()
         return options
@@ -90,7 +93,7 @@ class ModelOptions:
         return cls.parse(values)
 
     def to_parameters(self) -> dict[str, str]:
-        values = {name: str(value) for name, value in vars(self).items() if value is not None}
+        values = {name: str(value) for name, value in vars(self).items() if value not in (None, False)}
         return {"format_version": str(FORMAT_VERSION), **values}
 
     def _check(self) -> None:

@@ -130,6 +130,7 @@ class Limits:
     max_input_tokens: int
     max_total_tokens: int
     vocab_size: int
+    encoder: bool = False  # The prompt is an encoder's input, not the start of the answer.
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,8 @@ class Request:
             )
         if length == 0:
             raise RequestError("The prompt (text_input, messages or input_ids) is empty. Send some text.")
+        if limits.encoder and self.fields.return_prompt_log_probs:
+            raise RequestError("return_prompt_log_probs has no meaning for an encoder-decoder model. Leave it out.")
         room = limits.max_total_tokens - length
         if max_tokens is not None and max_tokens > room:
             raise RequestError(
@@ -211,7 +214,7 @@ def _parse_one(name: str, tensor: Tensor, value: Any) -> Any:
         except UnicodeError as error:
             raise RequestError(f"{name} is not valid UTF-8: {error}.") from None
     assert isinstance(value, int | float)
-    if not abs(value) <= largest:
+    if not -largest - 1 <= value <= largest:
         raise RequestError(f"{name} must be a finite {tensor.datatype}, not {value}.")
     shown = f"{value:.7g}" if isinstance(value, float) else value
     if tensor.datatype == "FP32":

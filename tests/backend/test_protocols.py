@@ -81,6 +81,8 @@ def test_a_chat_ends_with_eos(smollm2):
     ids = AutoTokenizer.from_pretrained(tiny.SMOLLM2).apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     special = smollm2.generate(input_ids=ids, skip_special_tokens=False)
     assert special["text_output"] == body["text_output"] + "<|im_end|>"
+    stopped = smollm2.generate(input_ids=ids, ignore_eos=True, stop_words="<|im_end|>", max_tokens=99)
+    assert (stopped["text_output"], stopped["finish_reason"]) == (body["text_output"], "stop_sequence")
 
 
 def test_token_details(smollm2):
@@ -121,6 +123,16 @@ def test_a_short_request_overtakes_a_long_one(smollm2):
     assert long.next().as_numpy("output_ids").shape == (1, 1), "the first token waited for others"
     assert smollm2.generate(text_input="1, 2, 3,", max_tokens=4)["num_output_tokens"] == 4
     wait_for(lambda: smollm2.metric("requests_running") == 1)
+    long.cancel()
+    wait_for(lambda: smollm2.metric("requests_running") == 0)
+
+
+def test_a_short_request_overtakes_a_long_prompt(smollm2):
+    first_tokens = smollm2.metric("time_to_first_token_seconds_count")
+    long = smollm2.stream(text_input=" a" * 8000, max_tokens=1)
+    wait_for(lambda: smollm2.metric("requests_running") == 1)
+    assert smollm2.generate(text_input="1, 2, 3,", max_tokens=2)["num_output_tokens"] == 2
+    assert smollm2.metric("time_to_first_token_seconds_count") == first_tokens + 1
     long.cancel()
     wait_for(lambda: smollm2.metric("requests_running") == 0)
 
@@ -171,6 +183,8 @@ def test_bad_requests_get_a_400_and_harm_no_other(smollm2, route):
         ({"messages": "Hi"}, "messages must be JSON"),
         ({"text_input": ""}, "is empty"),
         ({"max_tokens": 5}, "Send exactly one of text_input"),
+        ({"text_input": "row " * 2_000_000}, "8000000 characters"),  # Form-encoded, as by plain curl.
+        ({"text_input": "Hi", "\udc00": 1}, "not valid UTF-8"),
         ({"prompt": "Hi"}, "Unknown field prompt"),
     ]:
         status, body = smollm2.post(route, fields)

@@ -18,7 +18,7 @@ def copy(llama, tmp_path):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"model_type": "bert"}, "model_type bert is not supported"),
+        ({"model_type": "vit"}, "Cannot serve the vit model .* not a decoder-only language model"),
         ({"model_type": None}, "model_type is missing"),
         ({"hidden_size": "wide"}, "hidden_size cannot be 'wide'"),
         ({"num_attention_heads": 0}, "num_attention_heads cannot be 0"),
@@ -44,10 +44,8 @@ def test_configs(copy, values, message):
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("config.json", None, "Cannot read .*config.json"),
         ("config.json", b'{\n"a": 1,,}', "not valid JSON: .*line 2"),
         ("generation_config.json", b"[", "generation_config.json is not valid JSON"),
-        ("model.safetensors", None, "model.safetensors does not exist"),
         ("model.safetensors", b"cut", "Download or copy it again"),
         ("tokenizer.json", None, "has no tokenizer.*--tokenizer"),
         ("tokenizer.json", b"{}", "cannot load the tokenizer"),
@@ -69,7 +67,7 @@ def test_files(copy, file, content, message):
         ({"num_shard": 6}, "only 5 attention heads"),
         ({"num_shard": 2, "sharded": False}, "--sharded false contradicts --num-shard 2"),
         ({"dtype": "int8"}, "--dtype cannot be 'int8'"),
-        ({"max_total_tokens": 129}, "position table has 128 rows"),
+        ({"max_total_tokens": 129}, "position table has room for 128 tokens"),
         ({"max_input_length": 128}, "--max-input-tokens 128 leaves no room"),
         ({"max_total_tokens": 100, "max_batch_total_tokens": 64}, "cannot hold one request"),
         ({"tokenizer": "./nowhere"}, "nowhere does not exist"),

@@ -24,7 +24,7 @@ def test_the_log_is_short_and_its_request_works(smollm2):
     assert f"Kernels: CPU ({next(iter(VARIANTS))}, " in smollm2.log
     assert "Loading weights: 100%" in lines
     assert not any(word in smollm2.log.lower() for word in ("cuda", "nvml", "dcgm", "error", "warning"))
-    _, _, url, _, body = shlex.split(next(line for line in lines if "curl" in line))
+    _, _, url, *_, body = shlex.split(next(line for line in lines if "curl" in line))
     assert url == f"127.0.0.1:{smollm2.http_port}/v2/models/ensemble/generate_stream"
     assert len(smollm2.events(**json.loads(body))) > 1
 
@@ -51,6 +51,17 @@ def test_no_process_is_left_behind(llama, tmp_path, number):
             assert (code, list(tmp_path.glob("trireme*"))) == (0, [])
         assert not any(map(alive, processes))
         assert not list(Path("/dev/shm").glob(f"trireme_{server.process.pid}_*"))
+
+
+def test_sigterm_lets_a_live_stream_finish(tmp_path):
+    tiny.llama(tmp_path, max_position_embeddings=4096)
+    with Server.serve("--model-id", tmp_path) as server:
+        stream = server.stream(input_ids=[5], max_tokens=2000, ignore_eos=True, stream=True)
+        stream.next()
+        wait_for(lambda: server.metric("generated_tokens_total"))
+        server.process.terminate()
+        assert len(stream.finish().joined("output_ids")) == 2000
+        assert server.process.wait(60) == 0
 
 
 def test_an_interrupt_while_loading_leaves_no_process(llama):

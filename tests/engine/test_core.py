@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -98,7 +100,8 @@ def test_a_nan_fails_only_its_own_request(tmp_path, answer):
 
 def test_the_cache_fits_the_memory_and_lowers_the_limits(llama, monkeypatch, caplog):
     block = 2 * 2 * 32 * 2 * 16 * 4  # Layers, K and V, tokens, KV heads, head size, bytes.
-    monkeypatch.setattr(host, "available_memory", lambda: 8 * block)
+    left = itertools.cycle([2**30, 8 * block])  # Before and after the weights are loaded.
+    monkeypatch.setattr(host, "available_memory", lambda: next(left))
     engine = LocalEngine(llama.folder)
     assert "a request may have 128 tokens, not 512" in caplog.text
     assert len(engine.generate([PROMPT], ignore_eos=True)[0].token_ids) == 128 - len(PROMPT)

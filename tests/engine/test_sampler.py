@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from trireme.engine.sampler import Sampler, candidates
 from trireme.engine.sequence import Sequence
+from trireme.models.spec import State
 from trireme.request import Fields, Request
 
 WARPERS = {
@@ -19,7 +20,7 @@ SHARE = st.floats(0.01, 0.99)
 
 
 def sample(logits, generated=(), prompt=(0,), undecodable=(), **fields):
-    sequence = Sequence("", Request(list(prompt), Fields.parse(fields), []), generated)
+    sequence = Sequence("", Request(list(prompt), Fields.parse(fields), []), State(), generated)
     [token] = Sampler(set(), list(undecodable), torch.device("cpu")).sample(torch.tensor([logits]), [sequence])
     return token
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.attention import attend, random_qkv
+from tests.support.attention import attend, features, feed, random_qkv
 from trireme.kernels.cpu import VARIANTS, CpuKernels
-from trireme.kernels.interface import Heads
+from trireme.kernels.interface import Heads, Mixer
 from trireme.kernels.reference import ACTIVATIONS, ReferenceKernels
 
 CPU = torch.device("cpu")
@@ -83,13 +83,15 @@ def test_norm(kernels, size, centered):
         (Heads(1, 1, 256), 128),
     ],
 )
-def test_attention(kernels, heads, pairs):
+@pytest.mark.parametrize("feature", features(Heads(1, 1, 1)))
+def test_attention(kernels, heads, pairs, feature):
+    settings = features(heads)[feature]
     steps = [(1, 130, 0), (1, 170, 31), (1, 1, 1), (0, 1, 0), (40, 1, 97)]
     sequences = random_qkv(heads, [sum(counts) for counts in zip(*steps, strict=True)])
-    expected = attend(ReferenceKernels(CPU, torch.float32), heads, sequences, steps, pairs)
+    expected = attend(ReferenceKernels(CPU, torch.float32), heads, sequences, steps, pairs, **settings)
     # Only the cached keys and values are rounded.
     tolerance = max(1e-5, 3 * torch.finfo(kernels.dtype).eps)
-    for actual, wanted in zip(attend(kernels, heads, sequences, steps, pairs), expected, strict=True):
+    for actual, wanted in zip(attend(kernels, heads, sequences, steps, pairs, **settings), expected, strict=True):
         torch.testing.assert_close(actual, wanted, rtol=0, atol=tolerance)
 
 
@@ -111,13 +113,38 @@ def test_a_product_s_bits_do_not_depend_on_the_batch_or_threads(kernels, variant
         assert torch.equal(torch.cat([kernels.linear(part, matrix) for part in x.split(rows)]), together)
 
 
-def test_attention_s_bits_do_not_depend_on_chunks_neighbours_or_threads(kernels, variant):
+@pytest.mark.parametrize("feature", ["plain", "window", "wide window", "relative"])
+def test_attention_s_bits_do_not_depend_on_chunks_neighbours_or_threads(kernels, variant, feature):
     heads = Heads(6, 2, 40)
-    sequences = random_qkv(heads, [300, 60])
-    [whole] = attend(kernels, heads, sequences[:1], [[300]], pairs=20)
-    assert torch.equal(attend(kernels, heads, sequences[:1], [[1]] * 300, pairs=20)[0], whole)
+    sequences, settings = random_qkv(heads, [300, 60]), features(heads)[feature]
+    [whole] = attend(kernels, heads, sequences[:1], [[300]], 20, **settings)
+    assert torch.equal(attend(kernels, heads, sequences[:1], [[1]] * 300, 20, **settings)[0], whole)
     CpuKernels(variant, kernels.dtype, threads=1)
-    assert torch.equal(attend(kernels, heads, sequences, [[7, 2], [23, 4]] * 10, pairs=20)[0], whole)
+    assert torch.equal(attend(kernels, heads, sequences, [[7, 2], [23, 4]] * 10, 20, **settings)[0], whole)
+
+
+@pytest.mark.parametrize(("channels", "taps", "states"), [(5, 1, 1), (150, 4, 16), (32, 2, 3)])
+def test_mamba(variant, channels, taps, states):
+    mixer = Mixer(
+        torch.randn(channels, taps), torch.randn(channels), -torch.rand(channels, states), torch.randn(channels)
+    )
+    sequences = [torch.randn(length, 3 * channels + 3 + 2 * states) for length in (20, 9)]
+
+    def mix(kernels, steps):
+        _, prepared = kernels.prepare_mixers([mixer] * 2, 2)
+
+        def operation(rows, batch):
+            x, step, gate, selection = (part.contiguous() for part in rows.split([channels] * 3 + [3 + 2 * states], 1))
+            return kernels.scan(kernels.convolve(x, prepared, batch), 8 * step, selection, gate, prepared, batch)
+
+        feed(kernels, operation, [rows + 1 for rows in sequences], steps)  # Leaves states that must not be read.
+        return torch.cat(feed(kernels, operation, sequences, steps))
+
+    kernels, chunked = CpuKernels(variant, torch.float32, threads=3), [(1, 0), (2, 8), (16, 0), (1, 1)]
+    torch.testing.assert_close(
+        mix(kernels, chunked), mix(ReferenceKernels(CPU, torch.float32), chunked), rtol=1e-4, atol=1e-3
+    )
+    assert torch.equal(mix(kernels, chunked), mix(kernels, [(20, 9)]))
 
 
 def test_one_sequence_s_nan_does_not_reach_another(kernels):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import fake_flash_attn, tiny
-from tests.support.attention import attend, random_qkv
+from tests.support.attention import attend, features, random_qkv
 from tests.support.engine import LocalEngine
 from trireme import LLM
 from trireme.kernels.interface import Heads
@@ -40,19 +40,22 @@ def assert_near_float32(checkpoint, prompts, outputs, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(4, 4, 128), Heads(7, 1, 24)])
-def test_attention_agrees_with_the_reference(cuda_kernels, device, dtype, heads):
+@pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(4, 4, 128), Heads(7, 1, 24), Heads(2, 1, 10)])
+@pytest.mark.parametrize("feature", features(Heads(1, 1, 1)))
+def test_attention_agrees_with_the_reference(cuda_kernels, device, dtype, heads, feature):
+    settings = features(heads)[feature]
     steps = [(1, 255, 0), (1, 1, 1), (1, 300, 31), (1, 1, 1), (0, 1, 0), (40, 1, 297)]
     sequences = random_qkv(heads, [sum(counts) for counts in zip(*steps, strict=True)])
-    expected = attend(ReferenceKernels(device, torch.float32), heads, sequences, steps, heads.dim // 2)
-    actual = attend(cuda_kernels(device, dtype), heads, sequences, steps, heads.dim // 2, dtype)
+    expected = attend(ReferenceKernels(device, torch.float32), heads, sequences, steps, heads.dim // 2, **settings)
+    actual = attend(cuda_kernels(device, dtype), heads, sequences, steps, heads.dim // 2, dtype, **settings)
     torch.testing.assert_close(torch.cat(actual), torch.cat(expected), rtol=0, atol=6 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom", "gemma2"])
 def test_the_engine_agrees_with_transformers(cuda_kernels, device, tmp_path, family, dtype):
-    checkpoint = tiny.llama(tmp_path) if family == "llama" else tiny.gpt2(tmp_path, n_embd=80, n_positions=512)
+    sizes = {"hidden_size": 96, "num_attention_heads": 6, "max_position_embeddings": 512}
+    checkpoint = tiny.model(tmp_path, family, **sizes, **{"head_dim": 16} if family == "gemma2" else {})
     engine = LocalEngine(tmp_path, dtype=dtype, max_batch_prefill_tokens=200, max_batch_total_tokens=2048)
     assert isinstance(engine.rank.model.kernels, cuda_kernels)
     fake_flash_attn.calls.clear()

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.support import tiny
@@ -68,20 +67,6 @@ def test_rope(tmp_path, name, spelling):
 )
 def test_settings(tmp_path, family, settings, kernels):
     assert_served(family(tmp_path, **settings), kernels=kernels)
-
-
-@pytest.mark.parametrize(
-    "rename",
-    [
-        lambda name: name.removeprefix("model."),
-        lambda name: "module._orig_mod." + name,
-        lambda name: name.replace("model.embed_tokens", "lm_head"),
-    ],
-)
-def test_prefixes_and_either_name_of_a_tied_pair(tmp_path, rename):
-    checkpoint, path = tiny.llama(tmp_path, tie_word_embeddings=True), tmp_path / "model.safetensors"
-    save_file({rename(name): tensor.clone() for name, tensor in load_file(path).items()}, path)
-    assert_served(checkpoint)
 
 
 @pytest.mark.parametrize(

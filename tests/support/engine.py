@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from trireme.engine.check import fetch
 from trireme.engine.messages import Launch, Submit
-from trireme.engine.setup import prepare
 from trireme.engine.startup import make_engine, start_rank
 from trireme.options import ModelOptions
 from trireme.request import Fields
-from trireme.text.tokenizer import Tokenizer
 
 
 @dataclass
@@ -19,25 +18,23 @@ class Output:
     error: str = ""
 
 
-def launch_of(folder, **flags):
-    setup = prepare(ModelOptions.parse({"model_id": folder, **flags}), weights=True)
-    return Launch(setup.options, setup.limits, str(setup.folder), str(setup.tokenizer), 1, "", [])
-
-
 class LocalEngine:
     def __init__(self, folder, **flags):
-        launch = launch_of(folder, **flags)
+        setup = fetch(ModelOptions.parse({"model_id": folder, **flags}))
+        launch = Launch(
+            setup.options, setup.limits, str(setup.source.folder), str(setup.converted_tokenizer), 1, "", []
+        )
         self.rank = start_rank(launch, 0)
         self.steps = []
         self.engine = make_engine(launch, self.rank, self._run)
-        self.tokenizer = Tokenizer(prepare(launch.options).tokenizer)
+        self.tokenizer = setup.tokenizer()
 
     def generate(self, prompts, each=None, **fields):
         """`each` holds further fields for each prompt."""
         outputs = {}
         for number, prompt in enumerate(prompts):
             values = {"input_ids": prompt, "return_log_probs": True, **fields, **(each[number] if each else {})}
-            request = self.tokenizer.tokenize(Fields.parse(values)).admit(self.rank.limits)
+            request = self.tokenizer.tokenize(Fields.parse(values), self.rank.limits).admit(self.rank.limits)
             self.engine.submit(Submit(str(number), request))
             outputs[str(number)] = Output()
         while not self.engine.idle:

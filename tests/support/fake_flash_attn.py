@@ -31,7 +31,7 @@ def flash_attn_varlen_func(
     block_table=None,
 ):
     calls["varlen"] += 1
-    assert (dropout_p, window_size, softcap, alibi_slopes, return_attn_probs) == (0, (-1, -1), 0, None, False)
+    assert (dropout_p, return_attn_probs) == (0, False)
     assert q.dim() == 3
     _check(q, k, v, block_table)
     for offsets, longest in ((cu_seqlens_q, max_seqlen_q), (cu_seqlens_k, max_seqlen_k)):
@@ -40,7 +40,9 @@ def flash_attn_varlen_func(
         assert isinstance(longest, int) and longest >= offsets.diff().max()
     assert cu_seqlens_q[-1] == len(q)
     sequences = zip(q.split(cu_seqlens_q.diff().tolist()), block_table, cu_seqlens_k.diff().tolist(), strict=True)
-    return torch.cat([_attend(k, v, *sequence, softmax_scale, causal) for sequence in sequences])
+    return torch.cat(
+        [_attend(k, v, *sequence, softmax_scale, causal, window_size, softcap, alibi_slopes) for sequence in sequences]
+    )
 
 
 def flash_attn_with_kvcache(
@@ -66,12 +68,17 @@ def flash_attn_with_kvcache(
 ):
     calls["kvcache"] += 1
     assert all(unused is None for unused in (k, v, rotary_cos, rotary_sin, cache_batch_idx, cache_leftpad))
-    assert (window_size, softcap, alibi_slopes, return_softmax_lse) == ((-1, -1), 0, None, False)
+    assert not return_softmax_lse
     assert q.dim() == 4 and len(q) == len(block_table)
     _check(q, k_cache, v_cache, block_table)
     _check_int32(cache_seqlens, len(q))
     sequences = zip(q, block_table, cache_seqlens.tolist(), strict=True)
-    return torch.stack([_attend(k_cache, v_cache, *sequence, softmax_scale, causal) for sequence in sequences])
+    return torch.stack(
+        [
+            _attend(k_cache, v_cache, *sequence, softmax_scale, causal, window_size, softcap, alibi_slopes)
+            for sequence in sequences
+        ]
+    )
 
 
 def _check(q, k, v, block_table):
@@ -90,11 +97,17 @@ def _check_int32(tensor, length):
     assert tensor.dtype == torch.int32 and tensor.is_contiguous() and tensor.shape == (length,)
 
 
-def _attend(k, v, q, table, length, scale, causal):
+def _attend(k, v, q, table, length, scale, causal, window, softcap, slopes):
     places = torch.arange(length)
     blocks, offsets = table[places // k.shape[1]], places % k.shape[1]
     keys, values = (x[blocks, offsets].float().repeat_interleave(q.shape[1] // k.shape[2], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.float(), keys) * (q.shape[-1] ** -0.5 if scale is None else scale)
-    if causal:  # Aligned bottom-right.
-        scores.masked_fill_(places > torch.arange(length - len(q), length)[:, None], -torch.inf)
+    ahead = places - torch.arange(length - len(q), length)[:, None]  # Aligned bottom-right.
+    if softcap > 0:
+        scores = (scores / softcap).tanh() * softcap
+    if slopes is not None:
+        assert slopes.dtype == torch.float32 and slopes.stride(-1) == 1 and slopes.shape == (q.shape[1],)
+        scores -= slopes[:, None, None] * ahead.abs()
+    left, right = window[0], 0 if causal else window[1]
+    scores.masked_fill_((ahead < -left) & (left >= 0) | (ahead > right) & (right >= 0), -torch.inf)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).to(q.dtype)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -18,6 +19,25 @@ CORPUS = ["The quick brown fox jumps over the lazy dog, café. 你好世界，�
 CORPUS += ["Rowers sat in three banks; each pulled one oar while the piper kept time for them."] * 2
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:"
 
+GATED = {"intermediate_size": 99, "num_key_value_heads": 3, "max_position_embeddings": 256}
+SIZES = {
+    **{family: {} for family in ("bloom", "falcon", "gpt2", "gpt_bigcode", "mamba")},
+    "opt": {"ffn_dim": 99},
+    "gpt_neox": {"intermediate_size": 99, "hidden_size": 96},
+    "t5": {
+        "num_attention_heads": 3,
+        "d_kv": 10,
+        "d_ff": 99,
+        "num_hidden_layers": 3,
+        "num_decoder_layers": 2,
+        "decoder_start_token_id": 1,
+    },
+    "qwen3": GATED | {"head_dim": 20},
+    "gemma": GATED | {"head_dim": 20},
+    "gemma2": GATED | {"head_dim": 20, "sliding_window": 9, "query_pre_attn_scalar": 30, "attn_logit_softcapping": 2.0},
+    "gemma3_text": GATED | {"head_dim": 20, "sliding_window": 9, "sliding_window_pattern": 2},
+}
+
 transformers.logging.disable_progress_bar()
 
 
@@ -26,10 +46,30 @@ class Checkpoint:
     folder: Path
     model: transformers.PreTrainedModel
 
+    def resave(self, change=lambda tensors: tensors, *, drop=(), prefix=("", ""), form="model.safetensors", **saving):
+        """Stores the model's whole state dict, tied copies included, in another way."""
+        for old in (*self.folder.glob("*.safetensors*"), *self.folder.glob("*.bin*")):
+            old.unlink()
+        tensors = {name: tensor for name, tensor in self.model.state_dict().items() if name not in drop}
+        tensors = change({prefix[1] + name.removeprefix(prefix[0]): tensor for name, tensor in tensors.items()})
+        files = {form: tensors}
+        if form.endswith(".index.json"):
+            stem, suffix = form.split(".")[:2]
+            files = {f"{stem}-{n}.{suffix}": dict(list(tensors.items())[n::2]) for n in (0, 1)}
+            index = {name: file for file, part in files.items() for name in part}
+            (self.folder / form).write_text(json.dumps({"metadata": {}, "weight_map": index}))
+        for file, part in files.items():
+            if file.endswith(".bin"):
+                torch.save(part, self.folder / file, **saving)
+            else:
+                save_file({name: tensor.clone() for name, tensor in part.items()}, self.folder / file)
+        return self
+
     def edit(self, file="config.json", drop=(), **values):
         path = self.folder / file
         config = json.loads(path.read_text()) | values
         path.write_text(json.dumps({key: value for key, value in config.items() if key not in drop}))
+        return self
 
 
 @cache
@@ -55,7 +95,8 @@ def sentencepiece_tokenizer():
 
 def save(folder, config, **saving):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    model = auto.from_config(config, attn_implementation="eager").eval()  # The faster ones drop Gemma 2's cap.
     with torch.no_grad():  # Norms and biases too, or a missing one would go unseen.
         for name, parameter in model.named_parameters():
             is_scale = parameter.dim() == 1 and name.endswith("weight")
@@ -76,6 +117,13 @@ def gpt2(folder, **settings):
     return save(folder, transformers.GPT2Config(**sizes | {"bos_token_id": EOS, "eos_token_id": EOS} | settings))
 
 
+def model(folder, family, **settings):
+    """Of any family. Its sizes split evenly over nothing."""
+    values = {"vocab_size": VOCABULARY, "eos_token_id": EOS, "bos_token_id": 1, "pad_token_id": 1}
+    values |= {"hidden_size": 72, "num_hidden_layers": 2, "num_attention_heads": 6} | SIZES.get(family, GATED)
+    return save(folder, transformers.AutoConfig.for_model(family, **values | settings))
+
+
 def prompts(*lengths, seed=0):
     generator = random.Random(seed)
     return [[generator.randrange(2, VOCABULARY) for _ in range(length)] for length in lengths]
@@ -94,7 +142,7 @@ def greedy(model, prompt, count, **settings):
         pad_token_id=0,
         **settings,
     )
-    tokens = output.sequences[0, len(prompt) :].tolist()
+    tokens = output.sequences[0, -len(output.logits) :].tolist()
     steps = zip(output.logits, tokens, strict=True)
     return tokens, [logits[0].float().log_softmax(0)[token].item() for logits, token in steps]
 

@@ -7,10 +7,10 @@ from tests.support import tiny
 from trireme import RequestError
 from trireme.engine.setup import prepare
 from trireme.options import ModelOptions
-from trireme.request import Fields
+from trireme.request import Fields, Limits
 from trireme.text.chat import ChatTemplate
-from trireme.text.tokenizer import Tokenizer
 
+LIMITS = Limits(8191, 8192, 50257)
 CHAT = [
     {"role": "user", "content": "Is 1 <   22 & 你好?", "name": None},
     {"role": "assistant", "content": "Yes.", "reasoning": "Hm.", "tool_calls": [{"z": "<é>", "a": 1}]},
@@ -32,20 +32,20 @@ TEMPLATE = """\
 
 
 def load(model_id):
-    return Tokenizer(prepare(ModelOptions.parse({"model_id": model_id})).tokenizer)
+    return prepare(ModelOptions.parse({"model_id": model_id})).tokenizer()
 
 
 @pytest.mark.parametrize("model_id", [tiny.SMOLLM2, tiny.GPT2])
 def test_text_gives_transformers_ids(model_id):
     text = "In  1999,   42 rowers\n\n\t你好 🚀<|endoftext|> end " * 200
     expected = AutoTokenizer.from_pretrained(model_id)(text).input_ids
-    assert load(model_id).tokenize(Fields(text_input=text)).prompt == expected
-    assert load(model_id).tokenize(Fields(text_input=text, truncate=5)).prompt == expected[-5:]
+    assert load(model_id).tokenize(Fields(text_input=text), LIMITS).prompt == expected
+    assert load(model_id).tokenize(Fields(text_input=text, truncate=5), LIMITS).prompt == expected[-5:]
 
 
 def test_a_chat_gives_transformers_ids():
     expected = AutoTokenizer.from_pretrained(tiny.SMOLLM2).apply_chat_template(CHAT, add_generation_prompt=True)
-    assert load(tiny.SMOLLM2).tokenize(Fields(messages=json.dumps(CHAT))).prompt == expected["input_ids"]
+    assert load(tiny.SMOLLM2).tokenize(Fields(messages=json.dumps(CHAT)), LIMITS).prompt == expected["input_ids"]
 
 
 def test_a_template_renders_as_in_transformers():
@@ -71,3 +71,11 @@ def test_a_template_renders_as_in_transformers():
 def test_bad_chats_are_refused(template, messages, error):
     with pytest.raises(RequestError, match=error):
         ChatTemplate(template, {}).render(messages)
+
+
+def test_a_huge_prompt_is_refused_or_cut_before_it_is_encoded():
+    tokenizer, text = load(tiny.SMOLLM2), "row the boat " * 1_000_000
+    with pytest.raises(RequestError, match="13000000 characters, more than max_input_tokens 8191"):
+        tokenizer.tokenize(Fields(text_input=text), LIMITS)
+    expected = AutoTokenizer.from_pretrained(tiny.SMOLLM2)(text[-130:]).input_ids[-9:]
+    assert tokenizer.tokenize(Fields(text_input=text, truncate=9), LIMITS).prompt == expected

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from trireme.engine.setup import Setup, prepare
 from trireme.errors import LoadError, TriremeError
 from trireme.options import LOG_MARK, ModelOptions
 
@@ -43,8 +42,16 @@ def parameters_of(args: dict[str, str]) -> dict[str, str]:
     return {name: value["string_value"] for name, value in parameters.items()}
 
 
-def setup_of(args: dict[str, str], *, weights: bool = False) -> Setup:
-    return prepare(ModelOptions.from_parameters(parameters_of(args)), weights=weights)
+def options_of(args: dict[str, str]) -> ModelOptions:
+    return ModelOptions.from_parameters(parameters_of(args))
+
+
+def request_parameters(request: Any) -> dict[str, Any]:
+    """/generate turns a JSON key that is no input into a parameter, so a typo shows up here."""
+    try:
+        return dict(json.loads(request.parameters() or "{}"))
+    except ValueError:
+        return {"whose name or value is not valid UTF-8": True}
 
 
 def bytes_response(name: str, data: bytes) -> Any:

@@ -12,11 +12,11 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from trireme.backend.cancel import cancel
-from trireme.backend.common import FINAL, error_response, input_bytes, setup_of, starting
+from trireme.backend.common import FINAL, error_response, input_bytes, options_of, starting
 from trireme.backend.wire import Progress
+from trireme.engine.setup import prepare
 from trireme.request import OUTPUTS
 from trireme.text.answer import Answer, Piece
-from trireme.text.tokenizer import Tokenizer
 
 _DTYPES: dict[str, Any] = {"STRING": np.object_, "INT32": np.int32, "FP32": np.float32}
 
@@ -30,7 +30,7 @@ class _Stream:
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with starting():
-            self._tokenizer = Tokenizer(setup_of(args).tokenizer)
+            self._tokenizer = prepare(options_of(args)).tokenizer()
         self._streams: dict[str, _Stream] = {}
 
     def execute(self, requests: list[Any]) -> None:

@@ -4,10 +4,11 @@ from typing import Any
 
 import msgspec
 
-from trireme.backend.common import FINAL, error_response, input_bytes, setup_of, starting
+from trireme.backend.common import FINAL, error_response, input_bytes, options_of, starting
 from trireme.backend.metrics import Metrics
 from trireme.backend.relay import Relay
 from trireme.backend.wire import Tokenized
+from trireme.engine.check import fetch
 from trireme.engine.supervisor import Supervisor
 from trireme.errors import RequestError
 from trireme.request import Fields
@@ -16,7 +17,7 @@ from trireme.request import Fields
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with starting():
-            setup = setup_of(args, weights=True)
+            setup = fetch(options_of(args))
             engine = Supervisor(setup)
         self._relay = Relay(engine, Metrics(args["model_name"]), setup.options.max_concurrent_requests)
 

@@ -1,13 +1,19 @@
 """The `ensemble_unary` model: a front for clients that cannot call a decoupled model."""
 
-import json
 import threading
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
 from trireme.backend.cancel import cancel
-from trireme.backend.common import FINAL, UNARY_PARAMETER, error_response, parameters_of, unary_error_response
+from trireme.backend.common import (
+    FINAL,
+    UNARY_PARAMETER,
+    error_response,
+    parameters_of,
+    request_parameters,
+    unary_error_response,
+)
 from trireme.request import OUTPUTS
 
 
@@ -19,7 +25,7 @@ class TritonPythonModel:
         """Answers from threads: waiting here would leave the engine one request at a time."""
         for request in requests:
             # Only the parameters' names matter, for the tokenizer to refuse; and a float could not be passed on.
-            parameters = dict.fromkeys([*json.loads(request.parameters() or "{}"), UNARY_PARAMETER], True)
+            parameters = dict.fromkeys([*request_parameters(request), UNARY_PARAMETER], True)
             call = pb_utils.InferenceRequest(
                 model_name=self._ensemble,
                 inputs=request.inputs(),

@@ -2,12 +2,13 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import Protocol
 
 from trireme.bench.workloads import Timing
 from trireme.client import Client
+from trireme.engine.setup import Setup
+from trireme.oracle import load_oracle
 
 
 class Target(Protocol):
@@ -44,13 +45,9 @@ class ServerTarget:
 class TransformersTarget:
     """`generate` on one batch of `clients` prompts after another: its best case, as none needs padding."""
 
-    def __init__(self, folder: Path, dtype: str) -> None:
-        import torch
-        from transformers import AutoModelForCausalLM
-
+    def __init__(self, setup: Setup, dtype: str) -> None:
         self.name = f"transformers {dtype}"
-        model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
-        self._model = model.to("cuda" if torch.cuda.is_available() else "cpu")
+        self._model = load_oracle(setup, dtype, exact=False)
         self._model.generation_config.eos_token_id = None
 
     def run(self, prompts: list[list[int]], new_tokens: int, clients: int) -> list[Timing]:
@@ -59,14 +56,14 @@ class TransformersTarget:
         timings = []
         for start in range(0, len(prompts), clients):
             ids, clock = torch.tensor(prompts[start : start + clients], device=self._model.device), _Clock()
-            output = self._model.generate(
+            self._model.generate(
                 ids,
                 attention_mask=torch.ones_like(ids),
                 max_new_tokens=new_tokens,
                 do_sample=False,
                 streamer=clock,
             )
-            timings += [Timing(clock.times[1], clock.times[-1], output.shape[1] - ids.shape[1])] * len(ids)
+            timings += [Timing(clock.times[1], clock.times[-1], len(clock.times) - 1)] * len(ids)
         return timings
 
 

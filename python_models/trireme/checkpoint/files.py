@@ -1,26 +1,32 @@
-"""Finds a checkpoint's folder, downloading from the Hub only what is needed."""
+"""Finds a checkpoint's folder, and the files in it that count."""
 
-import logging
+import codecs
 import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from trireme.checkpoint.config import read_json
 from trireme.errors import LoadError
 
-log = logging.getLogger(__name__)
-
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+# In order of preference. An index decides which files hold the weights, whatever else lies beside it.
+WEIGHT_FORMS = (
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+)
+VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model")
 TOKENIZER_FILES = (
-    *_VOCABULARIES,
+    *VOCABULARIES,
     "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
     "chat_template.jinja",
 )
-_SMALL_FILES = ["config.json", "generation_config.json", WEIGHTS_INDEX, *TOKENIZER_FILES]
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def is_local(source: str) -> bool:
@@ -28,75 +34,105 @@ def is_local(source: str) -> bool:
     return Path(source).expanduser().exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source)
 
 
-def locate(source: str, revision: str | None = None, *, weights: bool = False, refresh: bool = False) -> Path:
-    """The folder with the configs and tokenizer, and the weights if asked for.
-
-    Without `refresh`, a complete copy in the Hub's cache is used with no network call.
-    """
-    if is_local(source):
-        folder = Path(source).expanduser().absolute()
-        if not folder.is_dir():
-            problem = "is a file" if folder.exists() else "does not exist"
-            raise LoadError(
-                f"{folder} {problem}. Give a checkpoint's folder or a Hub id; in a container, "
-                "check that the volume is mounted."
-            )
+def local_folder(source: str, revision: str | None) -> Path:
+    """The folder itself, or the right snapshot if it is one of the Hub cache's models--org--name folders."""
+    folder = Path(source).expanduser().absolute()
+    if not folder.is_dir():
+        problem = "is a file" if folder.exists() else "does not exist"
+        raise LoadError(
+            f"{folder} {problem}. Give a checkpoint's folder or a Hub id; in a container, "
+            "check that the volume is mounted (docker run -v HOST_FOLDER:FOLDER)."
+        )
+    if not (folder / "snapshots").is_dir() or present(folder / "config.json"):
         return folder
-    if not refresh and (cached := _cached(source, revision)):
-        return cached
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+    snapshots = sorted(path.name for path in (folder / "snapshots").iterdir())
+    ref = folder / "refs" / (revision or "main")
+    commit = ref.read_text().strip() if ref.is_file() else revision or ""
+    matching = [name for name in snapshots if name.startswith(commit)]
+    if len(matching) != 1:
+        raise LoadError(
+            f"Cannot tell which snapshot in {folder} is {revision or 'main'}. "
+            f"Set --revision to one of: {', '.join(snapshots) or '(there are none)'}."
+        )
+    return folder / "snapshots" / matching[0]
 
-    with disable_progress_bars():
-        folder = _download(source, revision, _SMALL_FILES)
-    missing = [file.name for file in weight_files(folder) if not file.exists()]
-    if weights and missing:
-        log.info("Downloading the weights of %s", source)
-        _download(source, folder.name, missing)  # A snapshot's folder is named after its commit.
-    return folder
+
+def present(path: Path) -> bool:
+    """A dangling link counts, so that it is reported and not passed over."""
+    return path.exists() or path.is_symlink()
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """The files that should hold the weights. They need not exist."""
-    if not (folder / WEIGHTS_INDEX).exists():
-        return [folder / WEIGHTS]
-    names = read_json(folder / WEIGHTS_INDEX).get("weight_map")
-    if not isinstance(names, dict) or not names:
-        raise LoadError(f"{folder / WEIGHTS_INDEX} has no weight_map. Save or download the checkpoint again.")
-    return [folder / name for name in sorted(set(map(str, names.values())))]
+def require(path: Path) -> Path:
+    """Refuses a file that is not really there."""
+    if not path.exists():
+        if path.is_symlink():
+            raise LoadError(
+                f"{path} is a link to {path.readlink()}, which does not exist. Copy the checkpoint with its links "
+                "followed (cp -rL), or copy or mount the whole models--… folder, blobs included."
+            )
+        raise LoadError(f"{path} does not exist. Copy or download the whole checkpoint.")
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise LoadError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+    if start == _LFS_POINTER:
+        raise LoadError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}.")
+    return path
+
+
+def weight_form(folder: Path) -> str | None:
+    return next((name for name in WEIGHT_FORMS if present(folder / name)), None)
+
+
+def weight_map(folder: Path, form: str) -> dict[str, list[str] | None]:
+    """The name of each file with weights, and of the tensors to take from it; None is all."""
+    if not form.endswith(".json"):
+        return {form: None}
+    index = read_json(require(folder / form)).get("weight_map")
+    if not isinstance(index, dict) or not index:
+        raise LoadError(f"{folder / form} has no weight_map. Save or download the checkpoint again.")
+    files: dict[str, list[str]] = {}
+    for tensor, file in index.items():
+        files.setdefault(str(file), []).append(tensor)
+    return dict(files)
+
+
+def has_weights(folder: Path) -> bool:
+    form = weight_form(folder)
+    return form is not None and all((folder / name).exists() for name in weight_map(folder, form))
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(present(folder / name) for name in VOCABULARIES)
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    if not _has_vocabulary(folder):
+    if not has_tokenizer(folder):
         raise LoadError(
-            f"{folder} has no tokenizer (none of {', '.join(_VOCABULARIES)}). "
+            f"{folder} has no tokenizer (none of {', '.join(VOCABULARIES)}). "
             "Pass --tokenizer with the Hub id or folder of the model that it was trained from."
         )
-    return [folder / name for name in TOKENIZER_FILES if (folder / name).exists()]
+    names = [name for name in TOKENIZER_FILES if present(folder / name)]
+    if "tokenizer.json" in names:  # Then the older forms are not read, and may well be LFS pointers.
+        names = [name for name in names if name not in (*VOCABULARIES[1:], "merges.txt")]
+    elif "vocab.json" in names:
+        require(folder / "merges.txt")
+    return [require(folder / name) for name in names]
 
 
-def _has_vocabulary(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _VOCABULARIES)
+@contextmanager
+def clean_view(folder: Path, names: Iterable[str] | None = None) -> Iterator[Path]:
+    """A passing folder of links to a checkpoint's files, for transformers to read as we do.
 
-
-def _cached(repo: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    config = try_to_load_from_cache(repo, "config.json", revision=revision)
-    if not isinstance(config, str):
-        return None
-    # The weights come last, so with them there, no other process is still fetching the small files.
-    folder = Path(config).parent
-    return folder if _has_vocabulary(folder) and all(map(Path.exists, weight_files(folder))) else None
-
-
-def _download(repo: str, revision: str | None, names: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=names))
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise LoadError(
-            f"{repo} is not a folder here, and cannot be fetched from the Hugging Face Hub ({cause}). "
-            "Check the id, the revision and the network; for a private or gated model, set HF_TOKEN."
-        ) from None
+    It has one form of weights, as transformers prefers a stale single file to an index, and no byte-order marks.
+    """
+    passed_over = set(WEIGHT_FORMS) - {form := weight_form(folder), *(weight_map(folder, form) if form else ())}
+    with tempfile.TemporaryDirectory(prefix="trireme-") as view:
+        for name in {path.name for path in folder.iterdir()} - passed_over if names is None else names:
+            source, target = folder / name, Path(view, name)
+            if source.suffix in (".json", ".py") and source.is_file():
+                target.write_bytes(source.read_bytes().removeprefix(codecs.BOM_UTF8))
+            else:
+                target.symlink_to(source)
+        yield Path(view)

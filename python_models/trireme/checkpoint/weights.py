@@ -1,83 +1,135 @@
-"""Finds tensors in safetensors files by the names that a family uses, and reads slices of them."""
+"""The one resolver: finds the tensors that a family asks for, and accounts for the rest."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING
+import logging
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from difflib import get_close_matches
 
-from safetensors import SafetensorError, safe_open
+from trireme.checkpoint.headers import Stored
+from trireme.errors import LoadError
 
-from trireme.checkpoint.files import weight_files
-from trireme.errors import LoadError, did_you_mean
-
-if TYPE_CHECKING:
-    from torch import Tensor
+log = logging.getLogger(__name__)
 
 _DTYPES = {"F64": "float32", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 # What saving the LM class, or a training wrapper around it, puts before the base model's names.
-_PREFIXES = ("module.", "_orig_mod.", "base_model.", "model.", "transformer.")
-
-
-@dataclass(frozen=True)
-class Stored:
-    file: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
+_PREFIXES = (
+    "module.",
+    "base_model.",
+    "pretrained_model.",
+    "language_model.",
+    "model.",
+    "transformer.",
+    "gpt_neox.",
+    "backbone.",
+)
+# What wrappers around single layers put inside the names.
+_INFIXES = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_HARMLESS = {
+    r".*\.(inv_freq|masked_bias|position_ids)|.*\.(attn|attention)\.bias|bias": "a buffer that is computed, not learnt",
+    r"v_head\..*": "a value head from reinforcement learning",
+}
 
 
 class Weights:
-    """An index made from the files' headers alone."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._tensors = {_bare(tensor.name): tensor for file in weight_files(folder) for tensor in _list(file)}
+    def __init__(self, place: str, tensors: Sequence[Stored]) -> None:
+        self._place = place
+        self._tensors: dict[str, Stored] = {}
+        self.notes: list[str] = []  # What was done to match the checkpoint to its family.
+        for tensor in tensors:
+            if (other := self._tensors.setdefault(_bare(tensor.name), tensor)) is not tensor:
+                raise LoadError(
+                    f"{place} has both {other.name} and {tensor.name}, and either may be meant. Remove one."
+                )
+        self._unused = dict(self._tensors)
+        prefixes = {
+            tensor.name.removesuffix(name) for name, tensor in self._tensors.items() if tensor.name.endswith(name)
+        }
+        self.notes += [f"prefix {prefix} removed" for prefix in sorted(prefixes - {""})]
+        self.notes += sorted({f"wrapper {match} removed" for t in tensors for match in _INFIXES.findall(t.name)})
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def elements(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self._tensors.values())
+
     def dtype(self) -> str:
         """That of most matrices: norms and embeddings are often kept wider than the rest."""
-        matrices = [tensor.dtype for tensor in self._tensors.values() if len(tensor.shape) == 2]
-        return _DTYPES.get(max(matrices, key=matrices.count, default=""), "float32")
+        matrices = Counter(tensor.dtype for tensor in self._tensors.values() if len(tensor.shape) == 2)
+        return _DTYPES.get(max(matrices, key=matrices.__getitem__, default=""), "float32")
 
-    def read(self, name: str, shape: tuple[int, ...], *slices: slice) -> "Tensor":
-        """A view of the mapped file, so only the pages under the slices are ever read."""
-        if name not in self._tensors:
+    def find(self, name: str, shape: tuple[int, ...], *others: str) -> Stored:
+        """The tensor with this name, or else the first with one of the other names."""
+        found = next((each for each in (name, *others) if each in self._tensors), None)
+        if found is None:
+            nearest = [
+                self._tensors[each].name for each in get_close_matches(name, self._unused or self._tensors, cutoff=0.4)
+            ]
             raise LoadError(
-                f"{self._folder} has no tensor {name}, which its config.json calls for."
-                f"{did_you_mean(name, self._tensors)} Check that the config and the weights belong together."
+                f"{self._place} has no tensor {name}, which its config.json calls for. The nearest names are: "
+                f"{', '.join(nearest) or '(none)'}. Check that the config and the weights belong together."
             )
-        stored = self._tensors[name]
-        if stored.shape != shape:
-            raise LoadError(
-                f"{stored.name} in {stored.file} has shape {list(stored.shape)}, but config.json calls for "
-                f"{list(shape)}. Check that the config and the weights belong together."
-            )
+        stored = self._tensors[found]
         if stored.dtype not in _DTYPES:
             raise LoadError(
                 f"{stored.name} in {stored.file} is {stored.dtype}, and quantized weights are not supported. "
                 "Use the unquantized checkpoint."
             )
-        with safe_open(stored.file, framework="pt") as file:
-            tensor: Tensor = file.get_slice(stored.name)[slices or slice(None)]
-        return tensor
+        if stored.shape != shape:
+            raise LoadError(
+                f"{stored.name} in {stored.file} has shape {list(stored.shape)}, but config.json calls for "
+                f"{list(shape)}. Check that the config and the weights belong together."
+            )
+        if found != name:
+            self.notes.append(f"{stored.name} stands for {name}")
+        self._unused.pop(found, None)
+        return stored
+
+    def find_tied(
+        self, embedding: Sequence[str], head: Sequence[str], shape: tuple[int, int], tied: bool
+    ) -> tuple[Stored, Stored]:
+        """The embedding and the head, each of which may go by several names.
+
+        Of a tied pair either may be the only one saved. If both are, transformers uses both.
+        """
+        table = self.find(embedding[0], shape, *embedding[1:], *(head if tied else ()))
+        for name in embedding:
+            if (copy := self._unused.pop(name, None)) and not _same(copy, table):
+                log.warning("Using %s and ignoring %s, which should be a copy of it.", table.name, copy.name)
+                self.notes.append(f"{copy.name} ignored in favour of {table.name}")
+        if any(name in self for name in head):
+            own = self.find(next(name for name in head if name in self), shape)
+            return table, table if _same(own, table) else own
+        if not tied:
+            raise LoadError(
+                f"{self._place} has no tensor {head[0]}, and its config.json does not tie the head to the embedding. "
+                'Save the model with its language-model head; if the two are tied, set "tie_word_embeddings": true.'
+            )
+        self.notes.append(f"{head[0]} is tied to {table.name}")
+        return table, table
+
+    def account_for_unused(self, harmless: dict[str, str]) -> None:
+        """`harmless` gives patterns of names, and what those tensors are."""
+        for pattern, reason in (_HARMLESS | harmless).items():
+            if ignored := [self._unused.pop(name).name for name in list(self._unused) if re.fullmatch(pattern, name)]:
+                more = f" and {len(ignored) - 1} like it" if ignored[1:] else ""
+                self.notes.append(f"{ignored[0]}{more} ignored: {reason}")
+        if names := [tensor.name for tensor in self._unused.values()]:
+            raise LoadError(
+                f"{self._place} has {len(names)} tensors that the model in its config.json does not use "
+                f"({', '.join(names[:3])}{', …' * (len(names) > 3)}), so it could answer wrongly. "
+                "Fix the config to match the weights, or remove those tensors."
+            )
+
+
+def _same(one: Stored, other: Stored) -> bool:
+    return one is other or (one.storage is not None and (one.file, one.storage) == (other.file, other.storage))
 
 
 def _bare(name: str) -> str:
+    name = _INFIXES.sub("", name)
     while name.startswith(_PREFIXES):
         name = name.split(".", 1)[1]
     return name
-
-
-def _list(path: Path) -> list[Stored]:
-    if not path.exists():
-        raise LoadError(
-            f"{path} does not exist. Weights must be safetensors: download the file again, or load the "
-            "model with transformers and save it with save_pretrained()."
-        )
-    try:
-        with safe_open(path, framework="numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return [Stored(path, name, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()]
-    except (SafetensorError, OSError) as error:
-        raise LoadError(f"Cannot read {path} ({error}). Download or copy it again.") from None

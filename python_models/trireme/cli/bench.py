@@ -2,8 +2,10 @@
 
 import json
 import logging
+import os
 from contextlib import closing
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -26,10 +28,7 @@ def bench(
         str, typer.Option(help="The dtypes to run transformers' generate in, with commas between, or none.")
     ] = "bfloat16",
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each, whose median is shown.")] = 3,
-    output: Annotated[
-        typer.FileTextWrite | None,
-        typer.Option("--json", lazy=False, help="Also write the figures to this file."),
-    ] = None,
+    output: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Also write the figures here.")] = None,
     hostname: Hostname = "127.0.0.1",
     grpc_port: GrpcPort = 8001,
 ) -> None:
@@ -40,14 +39,18 @@ def bench(
     from trireme.client import Client
     from trireme.engine.setup import prepare
 
+    if output and not os.access(output if output.exists() else output.parent, os.W_OK):
+        raise LoadError(f"Cannot write {output}. Give --json a file in a folder that exists and is yours.")
     chosen = [WORKLOADS[name] for name in _choices("--workloads", workloads, list(WORKLOADS))]
     dtypes = [] if baseline == "none" else _choices("--baseline", baseline, ["bfloat16", "float16", "float32"])
     address = endpoint(hostname, grpc_port)
     with closing(Client(address)) as client:
         options = ModelOptions.from_parameters(client.parameters)
-    setup = prepare(options, weights=bool(dtypes))
+    setup = prepare(options)
+    if dtypes:
+        setup.source.download_weights()
     targets: list[Target] = [ServerTarget(address, max(workload.clients for workload in chosen))]
-    targets += [TransformersTarget(setup.folder, dtype) for dtype in dtypes]
+    targets += [TransformersTarget(setup, dtype) for dtype in dtypes]
     ids = list(range(setup.spec.vocab_size))
     figures = []
     for workload in chosen:
@@ -63,11 +66,8 @@ def bench(
         figures += measure(workload, targets, ids, repeats)
     Console(width=110).print(_table(options.model_id, figures))
     if output:
-        json.dump(
-            {"model_id": options.model_id, "repeats": repeats, "results": [*map(asdict, figures)]},
-            output,
-            indent=2,
-        )
+        results = {"model_id": options.model_id, "repeats": repeats, "results": [*map(asdict, figures)]}
+        output.write_text(json.dumps(results, indent=2))
 
 
 def _choices(flag: str, given: str, known: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ import typer
 
 from trireme.cli.bench import bench
 from trireme.cli.generate import generate
+from trireme.cli.inspect import check, verify
 from trireme.cli.serve import build, serve, tritonserver
 from trireme.errors import EngineError, TriremeError
 
@@ -16,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, build, generate, bench):
+for command in (serve, build, check, verify, generate, bench):
     app.command()(command)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)(
     tritonserver

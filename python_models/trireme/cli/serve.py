@@ -27,7 +27,7 @@ def serve(
     verbose: Annotated[bool, typer.Option("--verbose", help="Show all of Triton's log.")] = False,
 ) -> None:
     """Serve a model through tritonserver."""
-    from trireme.engine.setup import prepare, shard_count
+    from trireme.engine.check import fetch
     from trireme.repository.configs import write_repository
     from trireme.repository.server import Address, Server
     from trireme.repository.tritonserver import tritonserver_command
@@ -41,19 +41,17 @@ def serve(
         # What can be refused is refused before a download.
         address.check()
         tritonserver_command([])
-        setup = prepare(options, weights=True, refresh=True)
-        shard_count(setup)
+        setup = fetch(options, refresh=True)
         write_repository(setup, Path(repository))
         log.info("Starting tritonserver")
         server = Server(Path(repository), address, verbose)
         try:
             server.wait_until_ready()
-            reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(hostname, hostname)
             body = json.dumps({"text_input": "Once upon a time", "max_tokens": 20, "stream": True})
             print(
                 f"Ready: HTTP on {endpoint(hostname, http_port)}, gRPC on port {grpc_port}, metrics on port "
-                f"{metrics_port}. Try:\n\n  curl -N {endpoint(reachable, http_port)}"
-                f"/v2/models/ensemble/generate_stream -d '{body}'\n",
+                f"{metrics_port}. Try:\n\n  curl -N {address.reachable(http_port)}"
+                f"/v2/models/ensemble/generate_stream -H 'Content-Type: application/json' -d '{body}'\n",
                 flush=True,
             )
             server.wait()

@@ -14,9 +14,9 @@ class BlockPool:
     def used(self) -> int:
         return self._touched - len(self._returned)
 
-    def grow(self, table: list[int], tokens: int) -> bool:
-        """Extends a block table to hold this many tokens, or leaves it and returns False."""
-        missing = -(-tokens // self.block_size) - len(table)
+    def grow(self, table: list[int], blocks: int) -> bool:
+        """Extends a block table to this length, or leaves it and returns False."""
+        missing = blocks - len(table)
         if missing > self.blocks - self.used:
             return False
         for _ in range(missing):

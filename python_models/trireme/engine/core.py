@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable
 
-from trireme.engine.messages import Chunk, Load, Submit, Update
+from trireme.engine.messages import Load, Submit, Update
 from trireme.engine.runner import Result
 from trireme.engine.sampler import Sampler
 from trireme.engine.scheduler import Scheduler
 from trireme.engine.sequence import Sequence
+from trireme.models.chunk import Chunk
+from trireme.models.spec import State
 from trireme.text.answer import Token
 from trireme.text.stream import Decoder, StopFilter
 from trireme.text.tokenizer import Tokenizer
@@ -25,9 +27,11 @@ class Engine:
         run: Callable[[list[Chunk]], Result],
         sampler: Sampler,
         tokenizer: Tokenizer,
+        state: State,
     ) -> None:
         self._scheduler = scheduler
         self._run = run
+        self._state = state
         self._sampler = sampler
         self._tokenizer = tokenizer
         # Nothing flows back from the detokenizer, so the engine looks for stop strings itself.
@@ -43,7 +47,7 @@ class Engine:
 
     def submit(self, message: Submit) -> None:
         request = message.request
-        self._scheduler.add(Sequence(message.id, request, message.generated))
+        self._scheduler.add(Sequence(message.id, request, self._state, message.generated))
         if request.fields.stop_words:
             decoder = Decoder(self._tokenizer, request.prompt, request.fields.skip_special_tokens)
             self._watchers[message.id] = decoder, StopFilter(request.fields.stop_words)
@@ -73,7 +77,7 @@ class Engine:
         if token is None:
             self.remove(sequence.id)
             return Update(sequence.id, error=_NO_CHOICE)
-        sequence.tokens.append(token.id)
+        sequence.append(token.id)
         update = Update(sequence.id, token, self._finish_reason(sequence, token.id))
         if sequence.generated == 1:
             update.prompt_logprobs = sequence.prompt_logprobs
@@ -93,7 +97,10 @@ class Engine:
     def _meets_stop(self, id: str, token: int) -> bool:
         decoder, stops = self._watchers[id]
         stops.push(decoder.push(token))
-        return stops.stopped
+        # A special token may be left out of the text, and can still be named as a stop string.
+        return stops.stopped or (
+            token in self._tokenizer.special_ids and self._tokenizer.decode([token]) in stops.stops
+        )
 
 
 def _chunk(sequence: Sequence, count: int) -> Chunk:
@@ -102,7 +109,7 @@ def _chunk(sequence: Sequence, count: int) -> Chunk:
     return Chunk(
         tokens=sequence.tokens[start:end],
         start=start,
-        prompt_length=len(request.prompt),
+        prompt_length=sequence.prompt_length,
         blocks=sequence.blocks,
         samples=end == len(sequence.tokens),
         targets=request.prompt[start + 1 : end + 1] if scored else [],

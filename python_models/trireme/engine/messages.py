@@ -69,17 +69,6 @@ class Step(Struct, tag=True):
     load: Load
 
 
-class Chunk(Struct, array_like=True):
-    """Some of one sequence's tokens. A list of these tells every rank what to compute in a step."""
-
-    tokens: list[int]
-    start: int
-    prompt_length: int
-    blocks: list[int]
-    samples: bool  # Whether the last token's logits are needed.
-    targets: list[int]  # Prompt tokens to score: those that follow the first so many of `tokens`.
-
-
 Command = Submit | Abort
 Report = Log | Ready | Failed | Step
 Incoming = TypeVar("Incoming")

@@ -13,7 +13,7 @@ from typing import Any
 
 from trireme import host
 from trireme.engine.messages import Channel, Command, Failed, Launch, Log, Ready, Report, Step
-from trireme.engine.setup import Setup, shard_count
+from trireme.engine.setup import Setup
 from trireme.errors import EngineError, LoadError, TriremeError
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class EngineProcesses:
             channel.connection.close()
 
     def _spawn(self, setup: Setup, rendezvous: str) -> None:
-        ranks = shard_count(setup)
+        ranks = setup.shards()
         links = [socket.socketpair() for _ in range(1, ranks)]
         for rank in range(ranks):
             ours, theirs = socket.socketpair()
@@ -63,7 +63,7 @@ class EngineProcesses:
             process = subprocess.Popen(command, pass_fds=[theirs.fileno(), *peers], stdin=subprocess.DEVNULL)
             self._processes.append(process)
             self._channels.append(Channel(ours.detach(), Report))
-            paths = str(setup.folder), str(setup.tokenizer)
+            paths = str(setup.source.folder), str(setup.converted_tokenizer)
             self._channels[-1].send(Launch(setup.options, setup.limits, *paths, ranks, rendezvous, peers))
             for end in (theirs, *ends):
                 end.close()

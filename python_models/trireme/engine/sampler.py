@@ -44,7 +44,7 @@ class Sampler:
         return tokens
 
     def _penalise(self, all_logits: Tensor, row: int, sequence: Sequence) -> None:
-        fields, tokens = sequence.request.fields, sequence.tokens
+        fields, tokens = sequence.request.fields, sequence.history
         if fields.repetition_penalty != 1:
             logits, seen = all_logits[row], torch.tensor(list(set(tokens)), device=all_logits.device)
             old, penalty = logits[seen], fields.repetition_penalty

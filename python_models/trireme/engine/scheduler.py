@@ -2,7 +2,7 @@
 
 There are no prefill and decode phases. A sequence has tokens that are not yet in the cache, one
 if it is decoding and many if it is new or was preempted, and it catches up as the step's token
-budget allows. The oldest go first, and the youngest are preempted.
+budget allows. The oldest get cache first, and the youngest are preempted.
 """
 
 from collections import OrderedDict
@@ -33,25 +33,34 @@ class Scheduler:
             while sequence.id in self.running and not self._reserve(sequence):
                 self._preempt_youngest()
 
-        backlog = sum(len(sequence.tokens) - sequence.computed for sequence in self.running.values())
-        while self.waiting and backlog < self._token_budget and len(self.running) < self._max_running:
+        while self.waiting and len(self.running) < min(self._max_running, self._token_budget):
             sequence = next(iter(self.waiting.values()))
             if not self._reserve(sequence):
                 break
             self.running[sequence.id] = self.waiting.pop(sequence.id)
-            backlog += len(sequence.tokens)
+        return list(self._share_budget().items())
 
-        # Only the youngest can be left with a part of its tokens, so no decoding sequence misses a step.
-        work, budget = [], self._token_budget
-        for sequence in self.running.values():
-            count = min(len(sequence.tokens) - sequence.computed, budget)
-            work.append((sequence, count))
-            budget -= count
-        return work
+    def _share_budget(self) -> dict[Sequence, int]:
+        """Decoding goes first. Half of the rest is the oldest prompt's, and then the shortest go first.
+
+        So a short request overtakes a long prompt, and no stream of short ones can starve it.
+        """
+        counts = {sequence: 1 for sequence in self.running.values() if sequence.uncomputed == 1}
+        behind = [sequence for sequence in self.running.values() if sequence.uncomputed > 1]
+        budget = self._token_budget - len(counts)
+        turns = [(sequence, (budget + 1) // 2) for sequence in behind[:1]]
+        turns += [(sequence, budget) for sequence in sorted(behind, key=lambda sequence: sequence.uncomputed)]
+        for sequence, most in turns:
+            if budget > 0:
+                had = counts.get(sequence, 0)
+                # Only an encoder's input can overdraw the budget.
+                counts[sequence] = max(min(had + min(most, budget), sequence.uncomputed), sequence.smallest_chunk)
+                budget -= counts[sequence] - had
+        return counts
 
     def _reserve(self, sequence: Sequence) -> bool:
         """Takes blocks for a whole prompt at once: half of one, computed and then preempted, is waste."""
-        return self.pool.grow(sequence.blocks, len(sequence.tokens))
+        return self.pool.grow(sequence.blocks, sequence.blocks_needed(self.pool.block_size))
 
     def _preempt_youngest(self) -> None:
         id, sequence = self.running.popitem()

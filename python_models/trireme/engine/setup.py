@@ -1,16 +1,19 @@
 """What can be settled about a model from its configs, before any weight is read. No torch here."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from trireme import host
-from trireme.checkpoint.files import is_local, locate, tokenizer_files
+from trireme.checkpoint.files import has_tokenizer, is_local, tokenizer_files
+from trireme.checkpoint.source import Source
+from trireme.checkpoint.weights import Weights
 from trireme.errors import LoadError
 from trireme.models.families import read_spec
 from trireme.models.spec import Spec
 from trireme.options import ModelOptions
 from trireme.request import Limits
-from trireme.text.tokenizer import converted
+from trireme.text.tokenizer import Tokenizer, converted
 
 
 @dataclass(frozen=True)
@@ -18,53 +21,73 @@ class Setup:
     options: ModelOptions  # With absolute paths, and the token limits filled in.
     spec: Spec
     limits: Limits
-    folder: Path
-    tokenizer: Path
+    source: Source
+    tokenizer_files: list[Path]
+
+    @cached_property
+    def converted_tokenizer(self) -> Path:
+        return converted(self.tokenizer_files, self.spec.family, self.options.trust_remote_code)
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.converted_tokenizer, continues_prompts=not self.limits.encoder)
+
+    def weights(self) -> Weights | None:
+        """None if they are on the Hub, and it does not give their headers."""
+        headers = self.source.headers()
+        return None if headers is None else Weights(self.source.repo or str(self.source.folder), headers)
+
+    def gpus(self) -> int:
+        """How many may be used."""
+        return host.visible_gpus() if self.options.kernels in ("auto", "reference") else 0
+
+    def shards(self) -> int:
+        """Left open in a model repository, which may be served on another machine than it was built on."""
+        options = self.options
+        if options.num_shard or options.sharded == "false":
+            return options.num_shard or 1
+        if options.sharded == "true" and self.gpus() < 2:
+            raise LoadError(
+                f"--sharded true needs two or more GPUs, and there are {self.gpus()}. Set --num-shard instead."
+            )
+        return min(max(self.gpus(), 1), self.spec.max_shards)
 
 
-def prepare(options: ModelOptions, *, weights: bool = False, refresh: bool = False) -> Setup:
-    """Checks the flags against the config, then fetches what is missing, the weights only if asked."""
-    folder = locate(options.model_id, options.revision, refresh=refresh)
-    spec = read_spec(folder)
+def prepare(options: ModelOptions, *, refresh: bool = False, with_weights: bool = False) -> Setup:
+    """Fetches the configs and the tokenizer, and checks the flags against them."""
+    code = options.trust_remote_code
+    source = Source.find(options.model_id, options.revision, refresh=refresh, code=code)
+    if with_weights and not source.repo:
+        source.headers()  # A missing or damaged file is told before transformers is asked about the config.
+    spec = read_spec(source.folder, code)
     limits = _limits(options, spec)
-    if (options.num_shard or 1) > spec.heads:
+    if (options.num_shard or 1) > spec.max_shards:
         raise LoadError(
-            f"--num-shard is {options.num_shard}, but the model has only {spec.heads} attention heads to share "
-            f"out. Use at most {spec.heads} shards."
+            f"--num-shard is {options.num_shard}, but this {spec.family} model has only {spec.max_shards} "
+            f"{spec.shard_limit}. Use at most {spec.max_shards}."
         )
-    tokenizer_folder = locate(options.tokenizer, refresh=refresh) if options.tokenizer else folder
-    tokenizer = converted(tokenizer_files(tokenizer_folder), spec.family)
-    if weights:
-        folder = locate(options.model_id, options.revision, weights=True)
+    tokenizer = source.folder
+    if options.tokenizer:
+        tokenizer = Source.find(options.tokenizer, refresh=refresh, code=code).folder
+    elif spec.tokenizer and not has_tokenizer(tokenizer):
+        try:
+            tokenizer = Source.find(spec.tokenizer).folder
+        except LoadError as error:
+            raise LoadError(f"This checkpoint has no tokenizer of its own. Pass --tokenizer, because {error}") from None
     options = replace(
         options,
-        model_id=str(folder) if is_local(options.model_id) else options.model_id,
-        tokenizer=str(tokenizer_folder) if options.tokenizer and is_local(options.tokenizer) else options.tokenizer,
+        model_id=options.model_id if source.repo else str(Path(options.model_id).expanduser().absolute()),
+        tokenizer=str(tokenizer) if options.tokenizer and is_local(options.tokenizer) else options.tokenizer,
         max_input_tokens=limits.max_input_tokens,
         max_total_tokens=limits.max_total_tokens,
     )
-    return Setup(options, spec, limits, folder, tokenizer)
-
-
-def shard_count(setup: Setup) -> int:
-    """Left open in a model repository, which may be served on another machine than it was built on."""
-    options = setup.options
-    if options.num_shard or options.sharded == "false":
-        return options.num_shard or 1
-    gpus = host.visible_gpus() if options.kernels in ("auto", "reference") else 0
-    if options.sharded == "true" and gpus < 2:
-        raise LoadError(f"--sharded true needs two or more GPUs, and there are {gpus}. Set --num-shard instead.")
-    return min(max(gpus, 1), setup.spec.heads)
+    return Setup(options, spec, limits, source, tokenizer_files(tokenizer))
 
 
 def _limits(options: ModelOptions, spec: Spec) -> Limits:
-    cache = options.max_batch_total_tokens
+    cache = None if spec.state.recurrent else options.max_batch_total_tokens
     total = options.max_total_tokens or min(spec.context, cache or spec.context)
-    if total > spec.context and spec.rope is None:
-        raise LoadError(
-            f"--max-total-tokens is {total}, but the model's position table has {spec.context} rows. "
-            f"Use at most {spec.context}."
-        )
+    if total > spec.context and spec.firm_context:
+        raise LoadError(f"--max-total-tokens is {total}, but {spec.firm_context}. Use at most {spec.context}.")
     if cache and cache < total:
         raise LoadError(
             f"--max-batch-total-tokens {cache} cannot hold one request of --max-total-tokens {total}. "
@@ -72,8 +95,13 @@ def _limits(options: ModelOptions, spec: Spec) -> Limits:
         )
     longest = options.max_input_tokens or max(total - 1, 1)
     if longest >= total:
-        raise LoadError(
-            f"A prompt of --max-input-tokens {longest} leaves no room for an answer within --max-total-tokens "
-            f"{total}. Lower the first or raise the second."
+        fix = (
+            f"Use at most {total - 1}: {spec.firm_context}."
+            if total == spec.context and spec.firm_context
+            else "Lower the first or raise the second."
         )
-    return Limits(longest, total, spec.vocab_size)
+        raise LoadError(
+            f"A prompt of --max-input-tokens {longest} leaves no room for an answer within "
+            f"--max-total-tokens {total}. {fix}"
+        )
+    return Limits(longest, total, spec.vocab_size, encoder=spec.state.decoder_start is not None)

@@ -3,17 +3,19 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from trireme import host
 from trireme.checkpoint.config import eos_token_ids
+from trireme.checkpoint.source import Source
 from trireme.checkpoint.weights import Weights
 from trireme.engine.blocks import BlockPool
+from trireme.engine.check import GPU_RESERVE, HOST_SHARE, gigabytes, resolve_dtype
 from trireme.engine.core import Engine
-from trireme.engine.messages import Chunk, Launch
+from trireme.engine.messages import Launch
 from trireme.engine.runner import Result, Runner
 from trireme.engine.sampler import Sampler
 from trireme.engine.scheduler import Scheduler
@@ -21,22 +23,22 @@ from trireme.errors import LoadError
 from trireme.kernels.choose import choose_kernels
 from trireme.kernels.reference import ReferenceKernels
 from trireme.layers.group import Group
-from trireme.models.decoder import Decoder
+from trireme.models.chunk import Chunk
 from trireme.models.families import read_spec
-from trireme.models.loader import load_decoder
+from trireme.models.families.fallback import FallbackSpec
+from trireme.models.loader import load_model
+from trireme.models.model import Model
 from trireme.request import Limits
 from trireme.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_HOST_SHARE = 0.5  # Of the available memory, for the cache.
-_GPU_RESERVE = 0.1  # Of a GPU's memory, for activations and NCCL.
 _TOKEN_BUDGETS = {"cpu": 256, "cuda": 4096}
 
 
 @dataclass(frozen=True)
 class Rank:
-    model: Decoder
+    model: Model
     runner: Runner
     blocks: int
     limits: Limits
@@ -44,73 +46,74 @@ class Rank:
 
 def start_rank(launch: Launch, rank: int) -> Rank:
     options, folder = launch.options, Path(launch.folder)
-    spec, weights = read_spec(folder), Weights(folder)
+    spec, weights = read_spec(folder, options.trust_remote_code), Weights(str(folder), Source(folder).headers() or [])
     device = _device(launch, rank)
-    dtype = weights.dtype() if options.dtype == "auto" else options.dtype
-    if device.type == "cuda" and options.dtype == "auto" and dtype == "float32":
-        dtype = "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
+    dtype = resolve_dtype(options, weights, device.type == "cuda")
+    if device.type == "cuda" and options.dtype == "auto" and torch.cuda.get_device_capability(device) < (8, 0):
+        dtype = "float16"
     threads = max(host.available_cores() // launch.ranks, 1)
     torch.set_num_threads(threads)
     group = Group.join(rank, launch.ranks, launch.rendezvous, device)
-    kernels = choose_kernels(options.kernels, device, getattr(torch, dtype), spec.head_dim, threads)
-    log.info(
-        "Loading %s: %s, %s, %d shard%s",
-        options.model_id,
-        spec.family,
-        dtype,
-        group.size,
-        "s" * (group.size > 1),
+    # Only one of torch and the kernels gets threads, or the idle ones would spin against the busy ones.
+    kernels = choose_kernels(
+        options.kernels, device, getattr(torch, dtype), 1 if isinstance(spec, FallbackSpec) else threads
     )
+    log.info("Loading %s: %s, %s, %d shard%s", options.model_id, spec.family, dtype, group.size, "s" * (group.size > 1))
     log.info("Kernels: %s", kernels.description)
-    model = load_decoder(spec, weights, kernels, group, _progress())
+    if isinstance(spec, FallbackSpec):
+        from trireme.models.fallback.model import Fallback
+
+        return fit_cache(Fallback(spec, folder, kernels, options.trust_remote_code), launch)
+    model = load_model(spec, weights, kernels, group, _progress())
     if not isinstance(kernels, ReferenceKernels):
-        torch.set_num_threads(1)  # Or torch's idle threads would spin against the kernels' own.
+        torch.set_num_threads(1)
     return fit_cache(model, launch)
 
 
-def fit_cache(model: Decoder, launch: Launch) -> Rank:
-    options, limits, size, group = launch.options, launch.limits, model.kernels.block_size, model.group
-    device = model.kernels.device
+def fit_cache(model: Model, launch: Launch) -> Rank:
+    options, limits, size, state = launch.options, launch.limits, model.kernels.block_size, model.spec.state
+    asked = None if state.recurrent else options.max_batch_total_tokens
+    fits = _blocks_that_fit(model, options.cuda_memory_fraction, 1 if asked else HOST_SHARE)
+    for_one = state.most_blocks(limits.max_total_tokens, size)
+    blocks = min(state.most_blocks(asked, size) if asked else fits, options.max_concurrent_requests * for_one)
+    if not state.most_blocks(1, size) <= blocks <= fits:
+        fix = "Lower --max-batch-total-tokens" if asked else "Use a smaller --dtype or more shards"
+        raise LoadError(f"Beside the weights there is memory for a KV cache of {fits * size} tokens. {fix}.")
+    if blocks < for_one:
+        total = (blocks - state.most_blocks(0, size)) * size
+        log.warning("Memory is short: a request may have %d tokens, not %d.", total, limits.max_total_tokens)
+        limits = replace(limits, max_input_tokens=min(limits.max_input_tokens, total - 1), max_total_tokens=total)
+    elif limits.max_total_tokens > model.spec.context:
+        log.warning(
+            "--max-total-tokens is past the model's context of %d; answers may degrade there.", model.spec.context
+        )
+    held = f"{blocks} sequences" if state.recurrent else f"{blocks * size} tokens"
+    log.info("Cache: %s, %s a shard when full", held, gigabytes(blocks * model.block_bytes()))
+    return Rank(model, Runner(model, blocks, limits.max_total_tokens), blocks, limits)
+
+
+def _blocks_that_fit(model: Model, gpu_share: float, host_share: float) -> int:
+    device, group = model.kernels.device, model.group
     group.least(0, device)  # Memory is measured once every rank has its weights.
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
-        room = default = int(free - total * (1 - options.cuda_memory_fraction + _GPU_RESERVE))
+        room = free - total * (1 - gpu_share + GPU_RESERVE)
     else:
-        room = host.available_memory() // group.size
-        default = int(room * _HOST_SHARE)
-    asked = options.max_batch_total_tokens
-    fits = group.least(max(room if asked else default, 0) // model.block_bytes(), device)
-    useful = options.max_concurrent_requests * -(-limits.max_total_tokens // size)
-    blocks = min(-(-asked // size) if asked else fits, useful)
-    if not 0 < blocks <= fits:
-        fix = "Lower --max-batch-total-tokens" if fits else "Use a smaller --dtype or more shards"
-        raise LoadError(f"Beside the weights there is memory for a KV cache of {fits * size} tokens. {fix}.")
-    if blocks * size < limits.max_total_tokens:
-        limits = Limits(min(limits.max_input_tokens, blocks * size - 1), blocks * size, limits.vocab_size)
-        log.warning(
-            "Memory is short: a request may have %d tokens, not %d.",
-            blocks * size,
-            launch.limits.max_total_tokens,
-        )
-    elif limits.max_total_tokens > model.spec.context:
-        log.warning(
-            "--max-total-tokens is past the model's context of %d; answers will degrade there.",
-            model.spec.context,
-        )
-    log.info("KV cache: %d tokens, %.2f GB a shard when full", blocks * size, blocks * model.block_bytes() / 1e9)
-    return Rank(model, Runner(model, blocks), blocks, limits)
+        room = host.available_memory() * host_share / group.size
+    return group.least(max(int(room), 0) // model.block_bytes(), device)
 
 
 def make_engine(launch: Launch, rank: Rank, run: Callable[[list[Chunk]], Result]) -> Engine:
     """`run` computes a step on all ranks."""
     options, kernels, vocab_size = launch.options, rank.model.kernels, rank.limits.vocab_size
-    tokenizer = Tokenizer(Path(launch.tokenizer))
-    named = eos_token_ids(Path(launch.folder)) | {tokenizer.eos_token_id}
+    tokenizer = Tokenizer(Path(launch.tokenizer), continues_prompts=not rank.limits.encoder)
+    named = eos_token_ids(Path(launch.folder)) | {tokenizer.eos_token_id, *rank.model.spec.eos_token_ids}
     eos_ids = frozenset(id for id in named if id is not None and 0 <= id < vocab_size)
     budget = options.max_batch_prefill_tokens or _TOKEN_BUDGETS[kernels.device.type]
     scheduler = Scheduler(BlockPool(rank.blocks, kernels.block_size), budget, options.max_concurrent_requests)
-    return Engine(scheduler, run, Sampler(eos_ids, tokenizer.undecodable_ids(vocab_size), kernels.device), tokenizer)
+    sampler = Sampler(eos_ids, tokenizer.undecodable_ids(vocab_size), kernels.device)
+    return Engine(scheduler, run, sampler, tokenizer, rank.model.spec.state)
 
 
 def _device(launch: Launch, rank: int) -> torch.device:

@@ -10,8 +10,9 @@ import traceback
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
 
-from trireme.engine.messages import Channel, Chunk, Command, Failed, Launch, Log, Ready, Step, Submit
+from trireme.engine.messages import Channel, Command, Failed, Launch, Log, Ready, Step, Submit
 from trireme.errors import LoadError
+from trireme.models.chunk import Chunk
 
 if TYPE_CHECKING:
     from trireme.engine.core import Engine

@@ -1,7 +1,6 @@
 """Picks the fastest kernels that can run here, and says so when they are the slow ones."""
 
 import logging
-from typing import Any
 
 import torch
 
@@ -12,14 +11,12 @@ from trireme.kernels.reference import ReferenceKernels
 log = logging.getLogger(__name__)
 
 
-def choose_kernels(
-    choice: str, device: torch.device, dtype: torch.dtype, head_dim: int, threads: int
-) -> Kernels[Any, Any, Any]:
+def choose_kernels(choice: str, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
     """`choice` is the --kernels flag."""
     if choice == "reference":
         return ReferenceKernels(device, dtype)
     if device.type == "cuda":
-        obstacle = _flash_attn_obstacle(device, dtype, head_dim)
+        obstacle = _flash_attn_obstacle(device, dtype)
         if obstacle is None:
             from trireme.kernels.cuda import CudaKernels
 
@@ -42,11 +39,9 @@ def choose_kernels(
     return ReferenceKernels(device, dtype)
 
 
-def _flash_attn_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+def _flash_attn_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype == torch.float32:
         return "flash-attn does not compute in float32. Use --dtype bfloat16 or float16."
-    if head_dim > 256 or head_dim % 8:
-        return f"flash-attn needs a head size that is a multiple of 8 and at most 256, not {head_dim}."
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "flash-attn needs an Ampere or newer GPU."
     try:

@@ -1,131 +1,114 @@
-"""The C++ kernels of csrc/. Weights and the cache have the model's dtype; activations are float32."""
+"""The C++ kernels of csrc/. Weights and the KV cache have the model's dtype; activations are float32."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trireme.host import lazy_memory
 from trireme.kernels import _native
-from trireme.kernels.interface import Batch, Heads, Recorded, Rotation, Stack
-from trireme.kernels.program import Program
+from trireme.kernels.interface import Attention, Heads, Mixer, Recorded, Stack
+from trireme.kernels.memory import lazy_zeros
+from trireme.kernels.program import Handle, Immediate, Recording, address
 
 VARIANTS = {variant.name: variant for variant in _native.variants()}  # Fastest first.
 _ARENA_BYTES = 64 << 20
-_PACKING_ROWS = 4096  # A matrix is converted this many rows at a time, to bound the copies' memory.
+_PACKING_ROWS = 1024  # A matrix is converted this many rows at a time, to bound the copies' memory.
 
 
-# Each of these keeps alive the tensors whose addresses its native half holds.
-@dataclass(frozen=True)
-class Matrix:
-    native: _native.Linear
-    panels: Tensor  # [panels, inputs / step, panel width, step]; step is 2 in bfloat16, else 1
-    bias: Tensor | None
-    inputs: int
-    outputs: int
-
-
-@dataclass(frozen=True)
-class Norm:
-    native: _native.Norm
-    weight: Tensor
-    bias: Tensor | None
-
-
-@dataclass(frozen=True)
-class Cache:
-    native: _native.Cache
-    data: Tensor
-    heads: Heads
-
-
-class CpuKernels:
+class CpuKernels(Immediate):
     device = torch.device("cpu")
     block_size = _native.BLOCK
 
     def __init__(self, variant: str, dtype: torch.dtype, threads: int) -> None:
+        super().__init__(VARIANTS[variant])
         self.description = f"CPU ({variant}, {threads} thread{'s' * (threads > 1)})"
         self.dtype = dtype
         self._dtype = _native.Dtype[str(dtype).removeprefix("torch.")]
-        self._variant = VARIANTS[variant]
         self._arena = torch.empty(0, dtype=dtype)
         _native.set_threads(threads)
 
     def prepare_matrix(
-        self, weight: Tensor, bias: Tensor | None = None, activation: str = "none", gated: bool = False
-    ) -> Matrix:
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: str = "none",
+        gated: bool = False,
+        large: bool = False,
+    ) -> Handle:
+        """The panels are [panels, inputs / step, panel width, step]; step is 2 in bfloat16, else 1."""
         outputs, inputs = len(weight) // (2 if gated else 1), weight.shape[1]
         width, depth = 2 * self._variant.lanes, _round_up(inputs, _native.CHUNK)
         step = 2 if self.dtype == torch.bfloat16 else 1
-        if gated:
-            weight = self._alternate_halves(weight)
-            bias = None if bias is None else self._alternate_halves(bias)
-        rows = _round_up(len(weight), width)
-        panels = self._allocate(rows * depth).view(-1, depth // step, width, step)
-        for start in range(0, rows, _PACKING_ROWS):
-            part = weight[start : start + _PACKING_ROWS].to(self.dtype)
-            part = F.pad(part, (0, depth - inputs, 0, -len(part) % width)).contiguous()
-            target = panels[start // width : (start + len(part)) // width]
+        order = self._panel_order(outputs, gated)
+        panels = self._allocate(len(order) * depth).view(-1, depth // step, width, step)
+        for rows, target in zip(order.split(_PACKING_ROWS), panels.split(_PACKING_ROWS // width), strict=True):
+            part = weight.index_select(0, rows).to(self.dtype)
+            part = (F.pad(part, (0, depth - inputs)) if depth > inputs else part).contiguous()
             if step == 2:
                 part, target = part.view(torch.int32), target.view(torch.int32)
             target.squeeze(3).copy_(part.unflatten(0, (-1, width)).transpose(1, 2))
-        bias = None if bias is None else F.pad(_widen(bias), (0, rows - len(bias)))
+        bias = None if bias is None else _widen(bias)[order]
         function = _native.Activation[activation]
-        native = _native.Linear(panels.data_ptr(), _address(bias), self._dtype, inputs, outputs, function, gated)
-        return Matrix(native, panels, bias, inputs, outputs)
+        native = _native.Linear(panels.data_ptr(), address(bias), self._dtype, inputs, outputs, function, gated)
+        return Handle(native, outputs, (panels, bias))
 
-    def prepare_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Norm:
+    def prepare_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Handle:
         weight, bias = _widen(weight), None if bias is None else _widen(bias)
-        return Norm(_native.Norm(weight.data_ptr(), _address(bias), len(weight), eps, centered), weight, bias)
+        native = _native.Norm(weight.data_ptr(), address(bias), len(weight), eps, centered)
+        return Handle(native, len(weight), (weight, bias))
 
-    def block_bytes(self, layers: int, heads: Heads) -> int:
-        per_token = heads.kv * (heads.dim + _round_up(heads.dim, _native.CHUNK))
-        return layers * self.block_size * per_token * self.dtype.itemsize
+    def block_bytes(self, layers: Sequence[Heads]) -> int:
+        return sum(map(self._block_elements, layers)) * self.dtype.itemsize
 
-    def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> list[Cache]:
+    def allocate_cache(self, layers: Sequence[Heads], blocks: int) -> list[Tensor]:
         # A block's layers lie together, so that a lightly used cache touches few huge pages.
-        memory = lazy_memory(blocks * self.block_bytes(layers, heads))
-        data = torch.frombuffer(memory, dtype=self.dtype).view(blocks, layers, -1)
-        shape = (data[0].numel(), self._dtype, heads.query, heads.kv, heads.dim)
-        return [Cache(_native.Cache(layer.data_ptr(), *shape), layer, heads) for layer in data.unbind(1)]
+        sizes = [*map(self._block_elements, layers)]
+        return list(lazy_zeros((blocks, sum(sizes)), self.dtype, self.device).split(sizes, dim=1))
 
-    def embed(self, ids: Tensor, table: Matrix) -> Tensor:
-        width = table.panels.shape[2]
-        rows = table.panels[ids // width, :, ids % width]
-        return rows.flatten(1)[:, : table.inputs].float().contiguous()
+    def prepare_attention(self, attention: Attention, cache: Tensor) -> Handle:
+        a, heads = attention, attention.heads
+        norms = [*map(_widen, a.norms)] if a.norms else [None, None]
+        bias = None if a.bias is None else a.bias.contiguous()
+        shape = (heads.query, heads.kv, heads.dim, a.caches, a.causal, a.scale, a.softcap, a.window)
+        extras = (address(bias), 0 if bias is None else bias.shape[1], a.bias_origin, *map(address, norms), a.norm_eps)
+        native = _native.Attention(cache.data_ptr(), cache.stride(0), self._dtype, *shape, *extras)
+        return Handle(native, heads.query * heads.dim, (cache, bias, *norms))
 
-    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        rows = x.shape[0]
-        y = x.new_empty((rows, matrix.outputs))
-        self._variant.linear(matrix.native, x.data_ptr(), _address(residual), y.data_ptr(), rows)
-        return y
+    def prepare_mixers(self, layers: Sequence[Mixer], blocks: int) -> list[Handle]:
+        (channels, taps), states = layers[0].filter.shape, layers[0].a.shape[1]
+        width = _round_up(channels, _native.CHUNK)
+        data = lazy_zeros((blocks, len(layers), taps - 1 + states, width), torch.float32, self.device)
+        handles = []
+        for mixer, state in zip(layers, data.unbind(1), strict=True):
+            rows = torch.cat([mixer.filter.T, mixer.bias[None], mixer.d[None], mixer.a.T])
+            rows = F.pad(rows, (0, width - channels)).contiguous()
+            native = _native.Mixer(state.data_ptr(), state.stride(0), channels, taps, states, rows.data_ptr())
+            handles.append(Handle(native, channels, (state, rows)))
+        return handles
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        y = torch.empty_like(x)
-        self._variant.norm(norm.native, x.data_ptr(), y.data_ptr(), x.shape[0])
-        return y
-
-    def attention(self, qkv: Tensor, rotation: Rotation | None, cache: Cache, batch: Batch, scale: float) -> Tensor:
-        y = qkv.new_empty((qkv.shape[0], cache.heads.query * cache.heads.dim))
-        self._variant.attention(cache.native, _layout(batch, rotation), qkv.data_ptr(), scale, y.data_ptr())
-        return y
+    def embed(self, ids: Tensor, table: Any) -> Tensor:
+        panels, _ = table.tensors
+        rows: Tensor = panels[ids // panels.shape[2], :, ids % panels.shape[2]]
+        return rows.flatten(1)[:, : table.native.inputs].float().contiguous()
 
     def record(self, stack: Stack, width: int) -> Recorded:
-        program = Program(self._variant, stack, width)
-        return lambda x, rotation, batch: program.run(x, _layout(batch, rotation))
+        return Recording(self._variant, stack, width)
 
-    def _alternate_halves(self, rows: Tensor) -> Tensor:
-        """Reorders [gate rows, up rows] so that each panel has one vector of each."""
-        lanes, halves = self._variant.lanes, rows.reshape(2, len(rows) // 2, -1)
-        halves = F.pad(halves, (0, 0, 0, -halves.shape[1] % lanes))
-        return halves.reshape(2, -1, lanes, halves.shape[2]).transpose(0, 1).reshape(-1, *rows.shape[1:])
+    def _block_elements(self, heads: Heads) -> int:
+        return self.block_size * heads.kv * (heads.dim + _round_up(heads.dim, _native.CHUNK))
+
+    def _panel_order(self, outputs: int, gated: bool) -> Tensor:
+        """The row of the weight for each column of the panels. The last output also fills the padding."""
+        lanes = self._variant.lanes
+        order = torch.arange(_round_up(outputs, lanes if gated else 2 * lanes)).clamp(max=outputs - 1).view(-1, lanes)
+        return (torch.stack([order, order + outputs], dim=1) if gated else order).flatten()
 
     def _allocate(self, count: int) -> Tensor:
         """Weights are laid end to end in large mappings, which the kernel can back with huge pages."""
         if count > len(self._arena):
-            memory = lazy_memory(max(_ARENA_BYTES, count * self.dtype.itemsize))
-            self._arena = torch.frombuffer(memory, dtype=self.dtype)
+            self._arena = lazy_zeros((max(_ARENA_BYTES // self.dtype.itemsize, count),), self.dtype, self.device)
         taken, self._arena = self._arena[:count], self._arena[count:]
         return taken
 
@@ -133,18 +116,6 @@ class CpuKernels:
 def _widen(tensor: Tensor) -> Tensor:
     """Norms and biases are small, so they keep the checkpoint's precision."""
     return tensor.to(torch.float32, copy=True).contiguous()
-
-
-def _layout(batch: Batch, rotation: Rotation | None) -> _native.Batch:
-    tensors = (batch.slots, batch.query_starts, batch.lengths, batch.block_tables)
-    slots, starts, lengths, tables = (tensor.data_ptr() for tensor in tensors)
-    sequences, table_width = batch.block_tables.shape
-    angles = (rotation.cos.data_ptr(), rotation.sin.data_ptr(), rotation.cos.shape[1]) if rotation else (0, 0, 0)
-    return _native.Batch(slots, starts, lengths, tables, sequences, table_width, *angles)
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _round_up(count: int, multiple: int) -> int:

@@ -1,15 +1,14 @@
-"""What the model asks of a device. Weights and caches are laid out as each implementation likes."""
+"""What a model asks of a device. Weights and caches are laid out as each implementation likes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-Matrix = TypeVar("Matrix")
-Norm = TypeVar("Norm")
-Cache = TypeVar("Cache")
+# A weight or a cache in the form that some kernels prepared. Only the same kernels can use it.
+Prepared = Any
 
 
 @dataclass(frozen=True)
@@ -22,15 +21,30 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Where a step's new tokens, laid end to end, belong in their sequences and in the cache."""
+class Attention:
+    """What one layer's attention computes. Its input is Q, K and V side by side, less any it does not take."""
 
-    slots: Tensor  # [tokens] int64: block * block_size + offset
-    query_starts: Tensor  # [sequences + 1] int32
-    lengths: Tensor  # [sequences] int32, the new tokens included
-    block_tables: Tensor  # [sequences, blocks] int32
-    max_query: int
-    max_length: int
+    heads: Heads  # With no query heads, keys and values are only cached.
+    scale: float
+    caches: bool = True  # If not, it reads keys and values that another wrote.
+    causal: bool = True
+    window: int = 0  # How many keys a query sees, its own included; 0 is all.
+    softcap: float = 0.0
+    bias: Tensor | None = None  # [heads, columns] float32, added to scores. A key's column is its position,
+    bias_origin: int = -1  # plus this less the query's position, unless this is negative.
+    slopes: Tensor | None = None  # [heads] float32, if the bias is ALiBi's.
+    norms: tuple[Tensor, Tensor] | None = None  # RMSNorm weights for each query and key head, before rotation.
+    norm_eps: float = 0.0
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """The weights of one Mamba layer that act on each channel alone. All are float32."""
+
+    filter: Tensor  # [channels, taps]
+    bias: Tensor  # [channels]
+    a: Tensor  # [channels, states], negative
+    d: Tensor  # [channels]
 
 
 @dataclass(frozen=True)
@@ -41,41 +55,76 @@ class Rotation:
     sin: Tensor
 
 
-# A function of hidden states that does nothing but call the given kernels' linear, norm and attention.
-Stack = Callable[["Kernels[Any, Any, Any]", Tensor, Rotation | None, Batch], Tensor]
-Recorded = Callable[[Tensor, Rotation | None, Batch], Tensor]
+@dataclass(frozen=True)
+class Batch:
+    """Where a step's new tokens, laid end to end, belong in their sequences and in the cache."""
+
+    slots: Tensor  # [tokens] int64: block * block_size + offset
+    query_starts: Tensor  # [sequences + 1] int32
+    lengths: Tensor  # [sequences] int32, the new tokens included
+    block_tables: Tensor  # [sequences, blocks] int32
+    max_query: int
+    max_length: int
+    rotation: Rotation | None = None
 
 
-class Kernels(Protocol[Matrix, Norm, Cache]):
+class Operations(Protocol):
     """Activations are contiguous [tokens, features] tensors in a dtype of the implementation's choice."""
 
+    def linear(self, x: Tensor, matrix: Prepared, residual: Tensor | None = None) -> Tensor:
+        """activation(x @ weight.T + bias) + residual"""
+
+    def norm(self, x: Tensor, norm: Prepared, residual: Tensor | None = None) -> Tensor:
+        """norm(x) + residual"""
+
+    def attention(self, qkv: Tensor, attention: Prepared, batch: Batch) -> Tensor:
+        """Rotates queries and keys, caches keys and values, and attends. May overwrite qkv."""
+
+    def convolve(self, x: Tensor, mixer: Prepared, batch: Batch) -> Tensor:
+        """Mamba's causal convolution and SiLU. A sequence's state is in its first block."""
+
+    def scan(self, x: Tensor, step: Tensor, selection: Tensor, gate: Tensor, mixer: Prepared, batch: Batch) -> Tensor:
+        """Mamba's selective scan, times the gate. `step` is before its softplus; `selection` ends with B and C."""
+
+
+# A function of hidden states that does nothing but call the given operations.
+Stack = Callable[[Operations, Tensor, Sequence[Batch]], Tensor]
+Recorded = Callable[[Tensor, Sequence[Batch]], Tensor]
+
+
+class Kernels(Operations, Protocol):
     description: str
     device: torch.device
-    dtype: torch.dtype  # Of the weights and the cache.
+    dtype: torch.dtype  # Of the weights and the KV cache.
     block_size: int
 
     def prepare_matrix(
-        self, weight: Tensor, bias: Tensor | None = None, activation: str = "none", gated: bool = False
-    ) -> Matrix:
-        """Takes [outputs, inputs]. If gated, the first half of the outputs gates the second."""
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: str = "none",
+        gated: bool = False,
+        large: bool = False,
+    ) -> Prepared:
+        """Takes [outputs, inputs]. If gated, the first half of the outputs gates the second.
 
-    def prepare_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Norm:
+        If large, its outputs may be beyond float16's range.
+        """
+
+    def prepare_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Prepared:
         """LayerNorm if centered, else RMSNorm."""
 
-    def block_bytes(self, layers: int, heads: Heads) -> int: ...
+    def block_bytes(self, layers: Sequence[Heads]) -> int: ...
 
-    def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> list[Cache]: ...
+    def allocate_cache(self, layers: Sequence[Heads], blocks: int) -> list[Prepared]: ...
 
-    def embed(self, ids: Tensor, table: Matrix) -> Tensor:
-        """The matrix's rows, so that a tied head and embedding are stored once."""
+    def prepare_attention(self, attention: Attention, cache: Prepared) -> Prepared: ...
 
-    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        """activation(x @ weight.T + bias) + residual"""
+    def prepare_mixers(self, layers: Sequence[Mixer], blocks: int) -> list[Prepared]:
+        """With a state for each block."""
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
-
-    def attention(self, qkv: Tensor, rotation: Rotation | None, cache: Cache, batch: Batch, scale: float) -> Tensor:
-        """Rotates queries and keys, caches keys and values, and attends causally. May overwrite qkv."""
+    def embed(self, ids: Tensor, table: Prepared) -> Tensor:
+        """A matrix's rows, so that a tied head and embedding are stored once."""
 
     def record(self, stack: Stack, width: int) -> Recorded:
         """The same function of [tokens, width] hidden states, as cheap to call as it can be made."""

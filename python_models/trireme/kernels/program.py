@@ -1,85 +1,131 @@
-"""Records the decoder's kernel calls once, to replay them in C++ at every step.
+"""Calls the C++ kernels: one at a time, or a whole stack recorded once and replayed at every step.
 
 Each matrix product pushes Python's own code and data out of the processor's caches, so between
 kernels the interpreter runs cold: a fifth of a small model's decode step.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from trireme.kernels import _native
-from trireme.kernels.interface import Stack
+from trireme.kernels.interface import Batch, Stack
 
-if TYPE_CHECKING:
-    from trireme.kernels.cpu import Cache, Matrix, Norm
+_MOST_BATCHES = 4
+
+
+@dataclass(frozen=True)
+class Handle:
+    """A prepared weight or cache."""
+
+    native: Any
+    outputs: int  # The width of what an operation on it returns.
+    tensors: tuple[Tensor | None, ...]  # Kept alive, as `native` holds their addresses.
+
+
+class NativeOperations:
+    """Each operation as the name of a method of _native.Program, and that method's arguments."""
+
+    def linear(self, x: Any, matrix: Handle, residual: Any = None) -> Any:
+        return self._call("linear", matrix, [x, residual])
+
+    def norm(self, x: Any, norm: Handle, residual: Any = None) -> Any:
+        return self._call("norm", norm, [x, residual])
+
+    def attention(self, qkv: Any, attention: Handle, batch: Any) -> Any:
+        return self._call("attention", attention, [qkv], batch)
+
+    def convolve(self, x: Any, mixer: Handle, batch: Any) -> Any:
+        return self._call("convolve", mixer, [x], batch)
+
+    def scan(self, x: Any, step: Any, selection: Any, gate: Any, mixer: Handle, batch: Any) -> Any:
+        return self._call("scan", mixer, [x, step, selection, gate], batch, selection.shape[1])
+
+    def _call(self, name: str, handle: Handle, inputs: list[Any], batch: Any = None, *sizes: int) -> Any:
+        raise NotImplementedError
+
+
+class Immediate(NativeOperations):
+    def __init__(self, variant: _native.Variant) -> None:
+        self._variant = variant
+
+    def _call(self, name: str, handle: Handle, inputs: list[Any], batch: Any = None, *sizes: int) -> Tensor:
+        rows, batches = inputs[0].shape[0], [] if batch is None else [_layout(batch)]
+        output = torch.empty((rows, handle.outputs), dtype=torch.float32)
+        program = _native.Program(self._variant)
+        getattr(program, name)(handle.native, *range(len(batches)), *sizes, *range(len(inputs) + 1))
+        program.run([*map(address, inputs), output.data_ptr()], batches, rows)
+        return output
 
 
 @dataclass(eq=False)
 class _Value:
     """Stands for an activation. It is no tensor, so a torch call on it fails and cannot go unrecorded."""
 
-    width: int
-    place: int = -1
+    shape: tuple[None, int]
+    buffer: int = 0
 
 
-_ABSENT = _Value(0)
-
-
-class Program:
+class Recording(NativeOperations):
     def __init__(self, variant: _native.Variant, stack: Stack, width: int) -> None:
         self._stack = stack  # It keeps alive the weights and caches whose addresses are recorded.
-        self._native = _native.Program(variant)
-        self._calls: list[tuple[Callable[..., None], list[_Value], _Value]] = []
-        self._input = _Value(width, place=0)
-        stand_ins: Any = (self, self._input, None, None)
-        self._output = cast(_Value, stack(*stand_ins))
-        self._floats_per_row = self._place_values()
+        self._calls: list[tuple[str, list[Any], list[_Value], _Value]] = []
+        self._absent, self._input = _Value((None, 0), buffer=0), _Value((None, width), buffer=1)
+        stand_ins: Any = (self._input, range(_MOST_BATCHES))
+        self._output: Any = stack(self, *stand_ins)
+        widths = self._share_buffers()
+        self._starts = [0, *accumulate(width + -width % _native.CHUNK for width in widths)]  # In floats for each row.
         self._workspace = torch.empty(0)
-        for call, inputs, output in self._calls:
-            call(*(value.place for value in (*inputs, output)))
+        self._native = _native.Program(variant)
+        for name, settings, inputs, output in self._calls:
+            getattr(self._native, name)(*settings, *(value.buffer for value in (*inputs, output)))
 
-    def run(self, x: Tensor, batch: _native.Batch) -> Tensor:
+    def __call__(self, x: Tensor, batches: Sequence[Batch]) -> Tensor:
         rows = len(x)
-        if len(self._workspace) < rows * self._floats_per_row:
-            self._workspace = torch.empty(rows * self._floats_per_row)
+        if len(self._workspace) < rows * self._starts[-1]:
+            self._workspace = torch.empty(rows * self._starts[-1])
         self._view(self._input, rows).copy_(x)
-        self._native.run(self._workspace.data_ptr(), rows, batch)
+        base = self._workspace.data_ptr()
+        addresses = [0, *(base + 4 * rows * start for start in self._starts[1:])]
+        self._native.run(addresses, [*map(_layout, batches)], rows)
         return self._view(self._output, rows).clone()
 
-    def linear(self, x: _Value, matrix: "Matrix", residual: _Value | None = None) -> _Value:
-        return self._add(partial(self._native.linear, matrix.native), [x, residual or _ABSENT], matrix.outputs)
-
-    def norm(self, x: _Value, norm: "Norm") -> _Value:
-        return self._add(partial(self._native.norm, norm.native), [x], x.width)
-
-    def attention(self, qkv: _Value, _rotation: None, cache: "Cache", _batch: None, scale: float) -> _Value:
-        call = partial(self._native.attention, cache.native, scale)
-        return self._add(call, [qkv], cache.heads.query * cache.heads.dim)
-
-    def _add(self, call: Callable[..., None], inputs: list[_Value], width: int) -> _Value:
-        self._calls.append((call, inputs, output := _Value(width)))
+    def _call(self, name: str, handle: Handle, inputs: list[Any], batch: Any = None, *sizes: int) -> _Value:
+        settings = [handle.native, *([] if batch is None else [batch]), *sizes]
+        output = _Value((None, handle.outputs))
+        self._calls.append((name, settings, [value or self._absent for value in inputs], output))
         return output
 
-    def _place_values(self) -> int:
-        """A value takes over the place of an equally wide one that is no longer read."""
-        last_read = {value: call for call, (_, inputs, _) in enumerate(self._calls) for value in inputs}
-        free: dict[int, list[int]] = {}
-        end = self._input.width
-        for call, (_, inputs, output) in enumerate(self._calls):
-            if free.get(output.width):
-                output.place = free[output.width].pop()
+    def _share_buffers(self) -> list[int]:
+        """A value takes over the buffer of an equally wide one that is no longer read. Returns their widths."""
+        last_read = {value: call for call, (_, _, inputs, _) in enumerate(self._calls) for value in inputs}
+        widths, free = [0, self._input.shape[1]], list[int]()
+        for call, (_, _, inputs, output) in enumerate(self._calls):
+            if fitting := [buffer for buffer in free if widths[buffer] == output.shape[1]]:
+                output.buffer = fitting[-1]
+                free.remove(output.buffer)
             else:
-                output.place = end + -end % _native.CHUNK
-                end = output.place + output.width
-            for value in set(inputs) - {_ABSENT, self._output}:
-                if last_read[value] == call:
-                    free.setdefault(value.width, []).append(value.place)
-        return end
+                output.buffer = len(widths)
+                widths.append(output.shape[1])
+            free += sorted(v.buffer for v in set(inputs) - {self._absent, self._output} if last_read[v] == call)
+        return widths
 
     def _view(self, value: _Value, rows: int) -> Tensor:
-        return self._workspace[value.place * rows : (value.place + value.width) * rows].view(rows, -1)
+        start = self._starts[value.buffer] * rows
+        return self._workspace[start : start + rows * value.shape[1]].view(rows, -1)
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _layout(batch: Batch) -> _native.Batch:
+    slots, starts, lengths, tables = map(address, (batch.slots, batch.query_starts, batch.lengths, batch.block_tables))
+    sequences, table_width = batch.block_tables.shape
+    turn = batch.rotation
+    angles = (turn.cos.data_ptr(), turn.sin.data_ptr(), turn.cos.shape[1]) if turn else (0, 0, 0)
+    return _native.Batch(slots, starts, lengths, tables, sequences, table_width, *angles)

@@ -1,16 +1,16 @@
 """The kernels in plain torch, for any device: the oracle for the others."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trireme.host import lazy_memory
-from trireme.kernels.interface import Batch, Heads, Recorded, Rotation, Stack
+from trireme.kernels.interface import Attention, Batch, Heads, Mixer, Recorded, Rotation, Stack
+from trireme.kernels.memory import lazy_zeros
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -38,10 +38,17 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Cache:
+class PagedAttention:
+    settings: Attention
     keys: Tensor  # [blocks, block_size, kv_heads, head_dim]
     values: Tensor
-    heads: Heads
+
+
+@dataclass(frozen=True)
+class StatefulMixer:
+    weights: Mixer
+    inputs: Tensor  # [blocks, taps - 1, channels]: the convolution's last
+    states: Tensor  # [blocks, channels, states]
 
 
 class ReferenceKernels:
@@ -51,32 +58,51 @@ class ReferenceKernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self._wide = torch.promote_types(dtype, torch.float32)
 
     def prepare_matrix(
-        self, weight: Tensor, bias: Tensor | None = None, activation: str = "none", gated: bool = False
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: str = "none",
+        gated: bool = False,
+        large: bool = False,
     ) -> Matrix:
-        return Matrix(self._own(weight), None if bias is None else self._own(bias), activation, gated)
+        dtype = self._wide if large and self.dtype == torch.float16 else self.dtype
+        return Matrix(self._own(weight, dtype), None if bias is None else self._own(bias, dtype), activation, gated)
 
     def prepare_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Norm:
-        return Norm(self._own(weight), None if bias is None else self._own(bias), eps, centered)
+        return Norm(self._own(weight, self._wide), None if bias is None else self._own(bias, self._wide), eps, centered)
 
-    def block_bytes(self, layers: int, heads: Heads) -> int:
-        return layers * 2 * self.block_size * heads.kv * heads.dim * self.dtype.itemsize
+    def block_bytes(self, layers: Sequence[Heads]) -> int:
+        return sum(2 * self.block_size * heads.kv * heads.dim for heads in layers) * self.dtype.itemsize
 
-    def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> list[Cache]:
-        shape = (layers, 2, blocks, self.block_size, heads.kv, heads.dim)
-        if self.device.type == "cpu":
-            memory = lazy_memory(math.prod(shape) * self.dtype.itemsize)
-            data = torch.frombuffer(memory, dtype=self.dtype).view(shape)
-        else:
-            data = torch.zeros(shape, dtype=self.dtype, device=self.device)
-        return [Cache(keys, values, heads) for keys, values in data]
+    def allocate_cache(self, layers: Sequence[Heads], blocks: int) -> list[Tensor]:
+        return [lazy_zeros((2, blocks, self.block_size, h.kv, h.dim), self.dtype, self.device) for h in layers]
+
+    def prepare_attention(self, attention: Attention, cache: Tensor) -> PagedAttention:
+        bias, slopes = (None if x is None else x.to(self.device) for x in (attention.bias, attention.slopes))
+        norms = attention.norms and (attention.norms[0].to(self.device), attention.norms[1].to(self.device))
+        return PagedAttention(replace(attention, bias=bias, slopes=slopes, norms=norms), cache[0], cache[1])
+
+    def prepare_mixers(self, layers: Sequence[Mixer], blocks: int) -> list[StatefulMixer]:
+        return [
+            StatefulMixer(
+                Mixer(*(weight.to(self.device) for weight in vars(mixer).values())),
+                lazy_zeros((blocks, *mixer.filter.T.shape), torch.float32, self.device)[:, 1:],
+                lazy_zeros((blocks, *mixer.a.shape), torch.float32, self.device),
+            )
+            for mixer in layers
+        ]
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
         return F.embedding(ids, table.weight)
 
+    def record(self, stack: Stack, width: int) -> Recorded:
+        return partial(stack, self)
+
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        y = F.linear(x, matrix.weight, matrix.bias)
+        y = F.linear(x.to(matrix.weight.dtype), matrix.weight, matrix.bias)
         if matrix.gated:
             gate, up = y.chunk(2, dim=-1)
             y = ACTIVATIONS[matrix.activation](gate) * up
@@ -84,46 +110,82 @@ class ReferenceKernels:
             y = ACTIVATIONS[matrix.activation](y)
         return y if residual is None else y + residual
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        if norm.centered:
-            return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
-        y = F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
-        return y if norm.bias is None else y + norm.bias
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        wide, shape = x.to(self._wide), x.shape[-1:]
+        y = (
+            F.layer_norm(wide, shape, norm.weight, None, norm.eps)
+            if norm.centered
+            else F.rms_norm(wide, shape, norm.weight, norm.eps)
+        )
+        y = (y if norm.bias is None else y + norm.bias).to(x.dtype)
+        return y if residual is None else y + residual
 
-    def attention(self, qkv: Tensor, rotation: Rotation | None, cache: Cache, batch: Batch, scale: float) -> Tensor:
-        heads = cache.heads
-        q, k, v = qkv.unflatten(1, (-1, heads.dim)).split([heads.query, heads.kv, heads.kv], dim=1)
-        if rotation is not None:
-            q, k = _rotate(q, rotation), _rotate(k, rotation)
-        cache.keys.flatten(0, 1)[batch.slots] = k
-        cache.values.flatten(0, 1)[batch.slots] = v
-        return self._attend(q, cache, batch, scale).flatten(1)
+    def attention(self, qkv: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
+        settings, heads = attention.settings, attention.settings.heads
+        q = qkv.to(self.dtype).unflatten(1, (-1, heads.dim))
+        if settings.caches:
+            q, k, v = q.split([heads.query, heads.kv, heads.kv], dim=1)
+            if settings.norms:
+                pairs = zip((q, k), settings.norms, strict=True)
+                q, k = (
+                    self.norm(x, Norm(weight.to(self._wide), None, settings.norm_eps, False)) for x, weight in pairs
+                )
+            if batch.rotation:
+                q, k = _rotate(q, batch.rotation), _rotate(k, batch.rotation)
+            attention.keys.flatten(0, 1)[batch.slots] = k
+            attention.values.flatten(0, 1)[batch.slots] = v
+        return (self._attend(q, attention, batch) if heads.query else q).flatten(1)
 
-    def record(self, stack: Stack, width: int) -> Recorded:
-        return partial(stack, self)
+    def convolve(self, x: Tensor, mixer: StatefulMixer, batch: Batch) -> Tensor:
+        outputs, weights = [], mixer.weights
+        for rows, past in _recurrences(batch, mixer.inputs):
+            inputs = torch.cat([past, x[rows].float()])
+            past.copy_(inputs[len(inputs) - len(past) :])
+            outputs.append((inputs.unfold(0, weights.filter.shape[1], 1) * weights.filter).sum(-1) + weights.bias)
+        return F.silu(torch.cat(outputs)).to(x.dtype)
 
-    def _attend(self, q: Tensor, cache: Cache, batch: Batch, scale: float) -> Tensor:
+    def scan(
+        self, x: Tensor, step: Tensor, selection: Tensor, gate: Tensor, mixer: StatefulMixer, batch: Batch
+    ) -> Tensor:
+        weights, inputs, dt = mixer.weights, x.float(), F.softplus(step.float())
+        b, c = selection[:, -2 * weights.a.shape[1] :].float().chunk(2, dim=1)
+        y = inputs * weights.d
+        for rows, state in _recurrences(batch, mixer.states):
+            for t in range(rows.start, rows.stop):
+                state.mul_((dt[t, :, None] * weights.a).exp()).addr_(dt[t] * inputs[t], b[t])
+                y[t] += state @ c[t]
+        return (y * gate).to(x.dtype)
+
+    def _attend(self, q: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
         """Takes and returns [tokens, heads, head_dim]."""
-        outputs = []
+        outputs, settings = [], attention.settings
         queries = q.split(batch.query_starts.diff().tolist())
         for query, table, length in zip(queries, batch.block_tables, batch.lengths.tolist(), strict=True):
             blocks = table[: math.ceil(length / self.block_size)]
-            keys, values = (data[blocks].flatten(0, 1)[:length] for data in (cache.keys, cache.values))
-            visible = torch.ones(len(query), length, dtype=torch.bool, device=q.device)
-            output = F.scaled_dot_product_attention(
-                query.transpose(0, 1)[None],
-                keys.transpose(0, 1)[None],
-                values.transpose(0, 1)[None],
-                attn_mask=visible.tril(length - len(query)),
-                scale=scale,
-                enable_gqa=True,
-            )
-            outputs.append(output[0].transpose(0, 1))
-        return torch.cat(outputs)
+            keys, values = (x[blocks].flatten(0, 1)[:length].to(self._wide) for x in (attention.keys, attention.values))
+            grouped = query.to(self._wide).unflatten(1, (settings.heads.kv, -1))
+            scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * settings.scale
+            weights = _adjust(scores.flatten(0, 1), settings).softmax(-1).view(scores.shape)
+            outputs.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2))
+        return torch.cat(outputs).to(q.dtype)
 
-    def _own(self, tensor: Tensor) -> Tensor:
+    def _own(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """A copy, as the tensor may be a view of a mapped file that someone could overwrite."""
-        return torch.empty(tensor.shape, dtype=self.dtype, device=self.device).copy_(tensor)
+        return torch.empty(tensor.shape, dtype=dtype, device=self.device).copy_(tensor)
+
+
+def _adjust(scores: Tensor, settings: Attention) -> Tensor:
+    """Caps, biases and masks [heads, queries, keys]; the queries are the last of the keys' positions."""
+    count, length = scores.shape[1:]
+    keys = torch.arange(length, device=scores.device)
+    ahead = keys - torch.arange(length - count, length, device=scores.device)[:, None]
+    if settings.softcap:
+        scores = (scores / settings.softcap).tanh() * settings.softcap
+    if settings.bias is not None:
+        scores = scores + settings.bias[:, keys[None] if settings.bias_origin < 0 else ahead + settings.bias_origin]
+    if settings.causal:
+        scores = scores.masked_fill((ahead > 0) | (ahead <= -(settings.window or length)), -math.inf)
+    return scores
 
 
 def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
@@ -131,3 +193,10 @@ def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
     cos, sin = rotation.cos[:, None], rotation.sin[:, None]
     a, b, rest = x.float().split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
+
+
+def _recurrences(batch: Batch, states: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Each sequence's rows and its state, which is cleared if the sequence is new."""
+    starts, blocks = batch.query_starts.tolist(), batch.block_tables[:, 0].tolist()
+    for start, end, length, block in zip(starts, starts[1:], batch.lengths.tolist(), blocks, strict=False):
+        yield slice(start, end), states[block].zero_() if length == end - start else states[block]

@@ -25,23 +25,24 @@ class Rope:
     long_factors: tuple[float, ...] = ()
 
 
-def read_rope(config: Config, head_dim: int, positions: int) -> Rope:
-    """`positions` is max_position_embeddings."""
+def read_rope(config: Config, head_dim: int, positions: int, *, partial: bool = False) -> Rope:
+    """`positions` is max_position_embeddings. Only `partial` families rotate a part of each head."""
     inner = config.get("rope_scaling", dict, None) or config.get("rope_parameters", dict, {})
     outer = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     settings = Config(outer | inner, config.path)
     kind = settings.get(("rope_type", "type"), str, "default")
     if kind not in KINDS:
         raise config.error(f"rope type {kind} is not supported. These are: {', '.join(KINDS)}.")
-    if head_dim % 2:
-        raise config.error(f"a rotary embedding needs an even head size, not {head_dim}. Fix the sizes.")
-    rope = Rope(kind, head_dim, settings.positive("rope_theta", 10000.0), positions, positions)
-    share = settings.get("partial_rotary_factor", float, 1.0)
+    share = settings.positive("partial_rotary_factor", 1.0)
+    dim = int(head_dim * share) if partial and kind != "proportional" else head_dim
+    if dim % 2 or not 0 < dim <= head_dim:
+        raise config.error(f"a rotary embedding cannot turn {dim} of a head's {head_dim} dimensions. Fix the sizes.")
+    rope = Rope(kind, dim, settings.positive("rope_theta", 10000.0), positions, positions)
     if kind == "default":
         return rope
     if kind == "proportional":
         return replace(rope, factor=settings.positive("factor", 1.0), turning_pairs=int(share * head_dim // 2))
-    if share != 1:
+    if share != 1 and not partial:
         raise config.error(f"partial_rotary_factor {share} is not supported with rope type {kind}. Remove it.")
     if kind in ("linear", "dynamic"):
         factor = settings.positive("factor")

@@ -1,45 +1,62 @@
-"""What a family tells the one decoder. Nothing here imports torch."""
+"""What the engine knows of any model. Nothing that a spec imports brings in torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from trireme.layers.rope_config import Rope
+from trireme.models.plan import Planner
 
-
-@dataclass(frozen=True)
-class Names:
-    """Module names without the base model's prefix. Those of a layer follow `layer`."""
-
-    embedding: str
-    layer: str  # With {} for its number.
-    attention_norm: str
-    qkv: tuple[str, ...]  # Three modules, or one with Q, K and V end to end.
-    attention_output: str
-    mlp_norm: str
-    mlp_input: tuple[str, ...]  # The gate and up projections, or just the latter.
-    mlp_output: str
-    final_norm: str
-    head: str = "lm_head"
-    positions: str | None = None
-    transposed: bool = False  # Layers store [inputs, outputs], as GPT-2's Conv1D does.
+# transformers' names for the activations that the kernels have.
+ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 
 @dataclass(frozen=True)
+class State:
+    """What a sequence keeps in the cache. By default: keys and values for each token, in any chunks."""
+
+    recurrent: bool = False  # One block, whatever its length.
+    # The prompt goes through an encoder in one piece and keeps whole blocks; this token then starts the answer.
+    decoder_start: int | None = None
+    recompute_after: int = 0  # All of it is computed again when it grows past this length.
+
+    def blocks(self, prompt: int, tokens: int, block_size: int) -> int:
+        """For so many tokens, the prompt's included."""
+        if self.recurrent:
+            return 1
+        parts = [tokens] if self.decoder_start is None else [prompt, tokens - prompt]
+        return sum(-(-part // block_size) for part in parts)
+
+    def most_blocks(self, tokens: int, block_size: int) -> int:
+        """However they divide into prompt and answer."""
+        return self.blocks(0, tokens, block_size) + (self.decoder_start is not None)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Spec:
     family: str
-    names: Names
     vocab_size: int
-    hidden_size: int
-    mlp_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     context: int
-    activation: str
-    norm_eps: float
-    layer_norm: bool  # With a mean and a bias; else RMSNorm.
-    attention_bias: bool
-    mlp_bias: bool
-    tied: bool
-    attention_scales: tuple[float, ...]  # One for each layer.
-    rope: Rope | None = None
+    firm_context: str = ""  # Why no sequence can be longer, if none can.
+    max_shards: int
+    shard_limit: str = "attention heads to share out"
+    state: State = field(default_factory=State)
+    eos_token_ids: tuple[int, ...] = ()  # Beside those that the checkpoint names.
+    tokenizer: str | None = None  # A Hub id, for a format that comes without one.
+    harmless: dict[str, str] = field(default_factory=dict)  # Patterns of unused tensors, and what they are.
+
+    def plan(self, planner: Planner) -> Any:
+        """A rank's weights, as a tree of dataclasses, lists and the leaves in plan.py."""
+        raise NotImplementedError
+
+    def cache_bytes(self, rank: int, ranks: int, itemsize: int) -> int:
+        """For each token, or for each sequence if the state is recurrent."""
+        raise NotImplementedError

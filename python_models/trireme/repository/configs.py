@@ -39,8 +39,8 @@ def write_repository(setup: Setup, output: Path) -> None:
 def repository_files(setup: Setup) -> dict[str, str]:
     spec = setup.spec
     header = (
-        f"{_HEADER} from the config of a {spec.family} model: {spec.layers} layers, {spec.heads} heads,\n"
-        f"# {spec.vocab_size} tokens, a context of {spec.context}. To change it, build again with other flags.\n"
+        f"{_HEADER} from the config of a {spec.family} model with {spec.vocab_size} tokens and a context of\n"
+        f"# {spec.context}. To change it, build again with other flags.\n"
     )
     files = {
         f"{config.name}/config.pbtxt": header + text_format.MessageToString(config, use_short_repeated_primitives=True)

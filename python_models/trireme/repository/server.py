@@ -8,9 +8,11 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from collections import deque
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 from trireme.errors import EngineError, LoadError, TriremeError
@@ -21,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 10
+_EXIT_SECONDS = 2  # For Triton itself, which would wait on every idle connection.
+_BUSY = re.compile(r"^trireme_requests_(running|waiting){.*} [1-9]", re.MULTILINE)
 _TRITON_LINE = re.compile(r"([IWEF])\d{4} [\d:.]+ ")
 # Triton's own use of GPUs, which none of our models needs.
 _NO_GPU_NOISE = re.compile(r"^(?=[WE]\d{4} |Error: ).*(cuda|nvml|dcgm|pinned.*memory|GPU metrics)", re.IGNORECASE)
@@ -45,16 +49,20 @@ class Address:
             family = socket.AF_INET6 if ":" in self.hostname else socket.AF_INET
             try:
                 socket.create_server((self.hostname, port), family=family).close()
-            except OSError as error:
+            except (OSError, TypeError) as error:
                 raise LoadError(
-                    f"Cannot listen on {self.hostname}:{port} ({os.strerror(error.errno or 0)}). "
-                    f"Choose another --{name}-port or --hostname."
+                    f"Cannot listen on {self.hostname}:{port} ({error}). Choose another --{name}-port or --hostname."
                 ) from None
+
+    def reachable(self, port: int) -> str:
+        """How a client on this machine reaches it."""
+        hostname = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.hostname, self.hostname)
+        return f"[{hostname}]:{port}" if ":" in hostname else f"{hostname}:{port}"
 
 
 class Server:
     def __init__(self, repository: Path, address: Address, verbose: bool) -> None:
-        arguments = [f"--model-repository={repository}", f"--exit-timeout-secs={_GRACE_SECONDS}"]
+        arguments = [f"--model-repository={repository}", f"--exit-timeout-secs={_EXIT_SECONDS}"]
         # Without this Triton starts a further Python for each model, only to ask it nothing.
         arguments += ["--disable-auto-complete-config"]
         # This keeps Triton from taking memory on every GPU for tensors that our models never put there.
@@ -77,6 +85,7 @@ class Server:
             restore_signals=False,  # If we are killed, logging to our pipe must not end its shutdown.
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
         )
+        self._metrics = address.reachable(address.metrics_port)
         self._verbose = verbose
         self._stopping = False
         self._failure: TriremeError | None = None
@@ -102,9 +111,10 @@ class Server:
         try:
             if self._ready.is_set():
                 log.info("Stopping")
+                self._drain()
                 self._process.terminate()
                 with suppress(subprocess.TimeoutExpired):
-                    self._process.wait(_GRACE_SECONDS + 3)
+                    self._process.wait(_EXIT_SECONDS + 2)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -112,6 +122,18 @@ class Server:
             self._reader.join(5)  # Its pipe closes when the last of them is gone.
             for region in Path("/dev/shm").glob(f"{self._shared_memory}*"):
                 region.unlink(missing_ok=True)
+
+    def _drain(self) -> None:
+        """Once Triton is told to stop, it runs no further step of an ensemble, and gRPC streams fall silent."""
+        deadline = time.monotonic() + _GRACE_SECONDS
+        with suppress(OSError, HTTPException):
+            while time.monotonic() < deadline and not self._failure:
+                with closing(HTTPConnection(self._metrics, timeout=1)) as connection:
+                    connection.request("GET", "/metrics")
+                    busy = _BUSY.search(connection.getresponse().read().decode())
+                time.sleep(0.1)  # When it is idle, for the last responses to get out.
+                if not busy:
+                    return
 
     def _check(self) -> None:
         if self._process.poll() is not None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import resource
 import shutil
 import sys
 import sysconfig
@@ -15,6 +16,7 @@ from trireme import host
 from trireme.errors import LoadError
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_STACK_BYTES = 256 << 20
 _OTHER_PYTHON = "Use Python 3.11 or 3.12 (`uv python install 3.12` fetches one), or put a tritonserver on PATH."
 
 
@@ -25,6 +27,13 @@ class Command:
 
 
 def tritonserver_command(arguments: Sequence[str]) -> Command:
+    """Also raises this process's stack limit, for the server to inherit."""
+    # Triton parses a form-encoded body, which is what plain `curl -d` sends, on its stack: 4 MB would crash it.
+    soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+    if soft == resource.RLIM_INFINITY or soft < _STACK_BYTES:  # With no limit, threads get the smallest stack.
+        resource.setrlimit(
+            resource.RLIMIT_STACK, (_STACK_BYTES if hard == resource.RLIM_INFINITY else min(_STACK_BYTES, hard), hard)
+        )
     # Triton's Python takes its packages from the environment of the first python3 on PATH.
     environment = prepend(os.environ, "PATH", [Path(sys.executable).parent])
     environment[host.PYTHON_VARIABLE] = sys.executable

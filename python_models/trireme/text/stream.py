@@ -14,6 +14,7 @@ class Decoder:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
         self._decode = tokenizer.decode
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        prompt = prompt if tokenizer.continues_prompts else []
         tail = [token for token in prompt[-4 * _CHARACTER_TOKENS :] if token not in self._skipped]
         endings = (tail[-count:] for count in range(1, len(tail) + 1))
         self._context = next((ids for ids in endings if _INCOMPLETE not in self._decode(ids)), [])
@@ -60,7 +61,7 @@ class StopFilter:
     """Passes text on up to the first stop string, holding back what might be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self.stops = stops
         self._held = ""
         self.stopped = False
 
@@ -68,10 +69,10 @@ class StopFilter:
         if self.stopped:
             return ""
         text = self._held + text
-        if found := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+        if found := [start for stop in self.stops if (start := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(found)]
-        cut = next((i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops)), len(text))
+        cut = next((i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self.stops)), len(text))
         self._held = text[cut:]
         return text[:cut]
 

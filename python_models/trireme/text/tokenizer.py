@@ -1,25 +1,21 @@
 """The checkpoint's tokenizer and chat template, without transformers in this process."""
 
-import hashlib
-import logging
-import subprocess
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from importlib.metadata import version
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import tokenizers
-from filelock import FileLock
 
-from trireme import host
-from trireme.errors import LoadError, RequestError
-from trireme.request import PROMPT_FIELDS, Fields, Request
+from trireme.errors import RequestError
+from trireme.helper import cached_answer
+from trireme.request import PROMPT_FIELDS, Fields, Limits, Request
 from trireme.text.chat import ChatTemplate
 
-log = logging.getLogger(__name__)
+_CHARACTERS_PER_TOKEN = 16  # Allowed at the least, as a normaliser may drop some.
 
 
 class _Converted(msgspec.Struct):
@@ -28,35 +24,34 @@ class _Converted(msgspec.Struct):
     special_tokens: dict[str, Any]
     eos_token_id: int | None
     split_special_tokens: bool
+    longest_token: int
+    separator_ids: frozenset[int]
 
 
-def converted(files: list[Path], family: str) -> Path:
+def converted(files: list[Path], family: str, trust_remote_code: bool = False) -> Path:
     """Converts a tokenizer, once for each content. The family picks its class when the files do not."""
-    digest = hashlib.sha256(f"{version('transformers')} {family}".encode())
-    for file in [Path(__file__).with_name("convert.py"), *files]:
-        digest.update(file.name.encode() + file.read_bytes())
-    path = host.cache_folder("tokenizers") / f"{digest.hexdigest()[:32]}.json"
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            log.info("Converting the tokenizer; later starts skip this")
-            command = [host.python(), "-P", "-m", "trireme.text.convert", str(files[0].parent), str(path)]
-            result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-            if result.returncode:
-                cause = (result.stderr.strip().splitlines() or [f"exit code {result.returncode}"])[-1]
-                raise LoadError(
-                    f"transformers cannot load the tokenizer in {files[0].parent} ({cause}). "
-                    "Restore its files, or pass --tokenizer with another Hub id or folder."
-                )
-    return path
+    folder = files[0].parent
+    files = [*files, *(sorted(folder.glob("*.py")) if trust_remote_code else ())]
+    return cached_answer(
+        "trireme.text.convert",
+        files,
+        [family, str(trust_remote_code), *(file.name for file in files)],
+        doing="Converting the tokenizer",
+        failure=f"transformers cannot load the tokenizer in {folder} ({{}}). "
+        "Restore its files, or pass --tokenizer with another Hub id or folder.",
+    )
 
 
 class Tokenizer:
-    def __init__(self, path: Path) -> None:
-        """`path` comes from converted()."""
+    def __init__(self, path: Path, continues_prompts: bool = True) -> None:
+        """`path` comes from converted(). An encoder-decoder model's answer does not continue its prompt."""
+        self.continues_prompts = continues_prompts
         stored = msgspec.json.decode(path.read_bytes(), type=_Converted)
         self._backend = tokenizers.Tokenizer.from_str(stored.tokenizer)
         self._backend.encode_special_tokens = stored.split_special_tokens
         self._template = ChatTemplate(stored.chat_template, stored.special_tokens)
+        self._longest_token = stored.longest_token
+        self._separators = stored.separator_ids
         self.eos_token_id = stored.eos_token_id
 
     @cached_property
@@ -68,23 +63,32 @@ class Tokenizer:
         return [id for id in range(vocab_size) if self._backend.id_to_token(id) is None]
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        ids: list[int] = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
-        return ids
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # No offsets.
+        return list(encoding.ids)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        text: str = self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
-        return text
+        if not self._separators:
+            return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+        # Each run between separators was encoded alone, with a leading space that was not in the text.
+        parts = []
+        for separates, run in groupby(ids, self._separators.__contains__):
+            if separates:
+                parts += [self._backend.id_to_token(id) or "" for id in run]
+            else:
+                parts.append(self._backend.decode([*run], skip_special_tokens=skip_special_tokens))
+        return "".join(parts)
 
-    def tokenize(self, fields: Fields) -> Request:
+    def tokenize(self, fields: Fields, limits: Limits) -> Request:
         given = [name for name in PROMPT_FIELDS if getattr(fields, name) is not None]
         if len(given) != 1:
             raise RequestError(
                 f"Send exactly one of {', '.join(PROMPT_FIELDS)}; this request has {' and '.join(given) or 'none'}."
             )
         if fields.text_input is not None:
-            prompt = self.encode(fields.text_input, add_special_tokens=True)
+            prompt = self.encode(self._bounded(fields.text_input, fields, limits), add_special_tokens=True)
         elif fields.messages is not None:
-            prompt = self.encode(self._template.render(fields.messages), add_special_tokens=False)
+            text = self._template.render(fields.messages)
+            prompt = self.encode(self._bounded(text, fields, limits), add_special_tokens=False)
         else:
             prompt = list(fields.input_ids or ())
         if fields.truncate:
@@ -94,3 +98,13 @@ class Tokenizer:
         )
         banned = [ids for text in spellings if (ids := self.encode(text, add_special_tokens=False))]
         return Request(prompt, replace(fields, text_input=None, messages=None, input_ids=None), banned)
+
+    def _bounded(self, text: str, fields: Fields, limits: Limits) -> str:
+        """Encoding megabytes would hold up every other request, only to show that they cannot fit."""
+        longest = (limits.max_input_tokens + 1) * max(self._longest_token, _CHARACTERS_PER_TOKEN)
+        if len(text) > longest and not fields.truncate:
+            raise RequestError(
+                f"The prompt (text_input or messages) has {len(text)} characters, more than max_input_tokens "
+                f"{limits.max_input_tokens} can hold. Shorten it, or set truncate."
+            )
+        return text[-longest:]

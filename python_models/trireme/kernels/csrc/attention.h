@@ -1,4 +1,4 @@
-// Causal attention straight over the paged cache, with an online softmax.
+// Attention straight over the paged cache, with an online softmax.
 //
 // Keys are cut into spans at fixed absolute positions. A query takes a softmax of each span alone
 // and merges these in order. So its bits are the same in a prompt's chunk or in a decode step, and
@@ -15,7 +15,7 @@ constexpr int SPAN = 4 * BLOCK;
 // i % group of that KV head's group, for the sequence's new token i / group.
 struct Queries {
   int32_t sequence, kv_head, first, count;
-  int32_t spans;
+  int32_t first_span, spans;  // Those that any of them sees.
   int64_t partials;  // Where its spans' results start, when threads share them.
 };
 
@@ -45,15 +45,19 @@ INLINE void score_block(const float* q, const T* keys, int64_t head_dim, const T
   }
 }
 
-// Turns one query's scores into weights, zero from `visible` up to `count`.
-INLINE void weigh(float* scores, int32_t visible, int32_t count, Partial partial) {
+// Turns one query's `count` scores into weights, which are zero outside [from, to).
+INLINE void weigh(float* scores, int32_t from, int32_t to, int32_t count, float softcap, const float* bias,
+                  Partial partial) {
   Vec highest = splat(-INF), total{};
   for (int32_t t = 0; t < count; t += LANES) {
-    const Vec score = lane_numbers() < visible - t ? load(scores + t) : splat(-INF);
+    Vec score = load(scores + t);
+    if (softcap) score = softcap * (1.f - 2.f / (exp(score * (2.f / softcap)) + 1.f));  // tanh
+    if (bias) score += load(bias + t, count - t);
+    score = (lane_numbers() >= from - t) & (lane_numbers() < to - t) ? score : splat(-INF);
     store(scores + t, score);
     highest = maximum(highest, score);
   }
-  partial.highest() = visible > 0 ? max_lanes(highest) : 0.f;
+  partial.highest() = max_lanes(highest);
   for (int32_t t = 0; t < count; t += LANES) {
     const Vec weight = exp(load(scores + t) - partial.highest());
     store(scores + t, weight);
@@ -89,20 +93,30 @@ INLINE void merge(Partial into, Partial next) {
   into.highest() = highest;
 }
 
-struct Attention {
-  const Cache& c;
+struct Attending {
+  const Attention& c;
   const Batch& b;
   const float* qkv;
-  float scale;
   float* y;
   const int64_t group = c.heads / c.kv_heads, width = value_width(c), floats = Partial::floats(width);
 
   int64_t token(const Queries& q, int r) const { return b.query_starts[q.sequence] + (q.first + r) / group; }
   int64_t head(const Queries& q, int r) const { return q.kv_head * group + (q.first + r) % group; }
 
-  // How many keys query r may see.
-  int32_t visible(const Queries& q, int r) const {
-    return b.lengths[q.sequence] - (b.query_starts[q.sequence + 1] - 1 - token(q, r));
+  int32_t position(const Queries& q, int r) const {
+    return b.lengths[q.sequence] - (b.query_starts[q.sequence + 1] - token(q, r));
+  }
+
+  // Query r sees the keys in [from, to).
+  int32_t to(const Queries& q, int r) const { return c.causal ? position(q, r) + 1 : b.lengths[q.sequence]; }
+  int32_t from(const Queries& q, int r) const { return c.window ? most(to(q, r) - c.window, 0) : 0; }
+  bool sees(const Queries& q, int r, int32_t span) const {
+    return from(q, r) < (span + 1) * SPAN && to(q, r) > span * SPAN;
+  }
+
+  const float* bias(const Queries& q, int r, int32_t key) const {
+    if (!c.bias) return nullptr;
+    return c.bias + head(q, r) * c.bias_width + key + (c.bias_origin < 0 ? 0 : c.bias_origin - position(q, r));
   }
 
   // A thread's room for packed queries and two sets of partials.
@@ -113,13 +127,13 @@ struct Attention {
   void pack(const Queries& q, float* packed) const {
     for (int r = 0; r < q.count; ++r) {
       const float* query = qkv + token(q, r) * qkv_width(c) + head(q, r) * c.head_dim;
-      for (int64_t d = 0; d < c.head_dim; ++d) packed[d * q.count + r] = query[d] * scale;
+      for (int64_t d = 0; d < c.head_dim; ++d) packed[d * q.count + r] = query[d] * c.scale;
     }
   }
 
   template <int R, class T>
   NOINLINE void attend_span_as(const Queries& q, const float* packed, int32_t span, float* partials) const {
-    const int32_t start = span * SPAN, left = visible(q, R - 1) - start, count = least(SPAN, left);
+    const int32_t start = span * SPAN, left = to(q, R - 1) - start, count = least(SPAN, left);
     const int32_t* table = b.block_tables + q.sequence * b.table_width + start / BLOCK;
     alignas(64) float scores[R * SPAN];
     const T* values[SPAN / BLOCK];
@@ -129,7 +143,8 @@ struct Attention {
       values[i] = values_of<T>(c, table[i], q.kv_head);
     }
     for (int r = 0; r < R; ++r)
-      weigh(scores + r * SPAN, visible(q, r) - start, count, {partials + r * floats, width});
+      weigh(scores + r * SPAN, from(q, r) - start, to(q, r) - start, count, c.softcap, bias(q, r, start),
+            {partials + r * floats, width});
     constexpr int V = 2 * R <= ROWS ? 4 : 2;
     int64_t d = 0;
     for (; d + V * LANES <= width; d += V * LANES) sum_values<R, V>(scores, values, count, d, width, partials);
@@ -143,8 +158,13 @@ struct Attention {
   }
 
   void merge_span(const Queries& q, int32_t span, float* into, float* next) const {
-    for (int r = 0; r < q.count; ++r)
-      if (visible(q, r) > span * SPAN) merge({into + r * floats, width}, {next + r * floats, width});
+    for (int r = 0; r < q.count; ++r) {
+      if (!sees(q, r, span)) continue;
+      if (from(q, r) / SPAN == span)
+        std::memmove(into + r * floats, next + r * floats, floats * sizeof(float));
+      else
+        merge({into + r * floats, width}, {next + r * floats, width});
+    }
   }
 
   void finish(const Queries& q, float* partials) const {
@@ -159,8 +179,8 @@ struct Attention {
   void walk_spans(const Queries& q) const {
     float *packed = room(), *merged = packed + ROWS * width, *next = merged + ROWS * floats;
     pack(q, packed);
-    attend_span(q, packed, 0, merged);
-    for (int32_t span = 1; span < q.spans; ++span) {
+    attend_span(q, packed, q.first_span, merged);
+    for (int32_t span = q.first_span + 1; span < q.first_span + q.spans; ++span) {
       attend_span(q, packed, span, next);
       merge_span(q, span, merged, next);
     }
@@ -179,11 +199,11 @@ struct Attention {
       if (span >= q.spans) return;
       float* packed = room();
       pack(q, packed);
-      attend_span(q, packed, span, result(q, span));
+      attend_span(q, packed, q.first_span + span, result(q, span));
     });
     parallel_for(count, [&](int64_t i) {
       const Queries& q = all[i];
-      for (int32_t span = 1; span < q.spans; ++span) merge_span(q, span, result(q, 0), result(q, span));
+      for (int32_t span = 1; span < q.spans; ++span) merge_span(q, q.first_span + span, result(q, 0), result(q, span));
       finish(q, result(q, 0));
     });
   }
@@ -196,8 +216,9 @@ struct Attention {
       const int32_t queries = (b.query_starts[sequence + 1] - b.query_starts[sequence]) * group;
       for (int32_t kv_head = 0; kv_head < c.kv_heads; ++kv_head) {
         for (int32_t first = 0; first < queries; first += ROWS) {
-          Queries q{sequence, kv_head, first, int32_t(least(ROWS, queries - first)), 0, partial_floats};
-          q.spans = ceil_div(visible(q, q.count - 1), SPAN);
+          Queries q{sequence, kv_head, first, int32_t(least(ROWS, queries - first)), 0, 0, partial_floats};
+          q.first_span = from(q, 0) / SPAN;
+          q.spans = ceil_div(to(q, q.count - 1), SPAN) - q.first_span;
           partial_floats += q.spans * q.count * floats;
           all[count++] = q;
         }
@@ -208,9 +229,9 @@ struct Attention {
   }
 };
 
-void attention(const Cache& c, const Batch& b, float* qkv, float scale, float* y) {
-  rotate_and_cache(c, b, qkv);
-  Attention{c, b, qkv, scale, y}.run();
+void attention(const Attention& c, const Batch& b, float* qkv, float* y) {
+  if (c.caches) rotate_and_cache(c, b, qkv);
+  if (c.heads) Attending{c, b, qkv, y}.run();
 }
 
 }  // namespace

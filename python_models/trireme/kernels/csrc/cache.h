@@ -1,21 +1,20 @@
-// The rotary embedding, and writing keys and values into the paged cache.
+// The norms and rotary embedding of queries and keys, and writing keys and values into the paged cache.
 #pragma once
-#include "pool.h"
-#include "simd.h"
+#include "norm.h"
 
 namespace trireme {
 namespace {
 
-INLINE int64_t value_width(const Cache& c) { return round_up(c.head_dim, CHUNK); }
-INLINE int64_t qkv_width(const Cache& c) { return (c.heads + 2 * c.kv_heads) * c.head_dim; }
+INLINE int64_t value_width(const Attention& c) { return round_up(c.head_dim, CHUNK); }
+INLINE int64_t qkv_width(const Attention& c) { return (c.heads + 2 * c.kv_heads * c.caches) * c.head_dim; }
 
 template <class T>
-INLINE T* keys_of(const Cache& c, int64_t block, int64_t kv_head) {
+INLINE T* keys_of(const Attention& c, int64_t block, int64_t kv_head) {
   return static_cast<T*>(c.data) + block * c.block_stride + kv_head * BLOCK * (c.head_dim + value_width(c));
 }
 
 template <class T>
-INLINE T* values_of(const Cache& c, int64_t block, int64_t kv_head) {
+INLINE T* values_of(const Attention& c, int64_t block, int64_t kv_head) {
   return keys_of<T>(c, block, kv_head) + BLOCK * c.head_dim;
 }
 
@@ -30,7 +29,7 @@ INLINE void rotate(float* head, const float* cos, const float* sin, int64_t pair
 }
 
 template <class T>
-void cache_token(const Cache& c, const float* qkv, int64_t slot) {
+void cache_token(const Attention& c, const float* qkv, int64_t slot) {
   for (int64_t head = 0; head < c.kv_heads; ++head) {
     const float* key = qkv + (c.heads + head) * c.head_dim;
     const float* value = key + c.kv_heads * c.head_dim;
@@ -46,11 +45,15 @@ void cache_token(const Cache& c, const float* qkv, int64_t slot) {
   }
 }
 
-void rotate_and_cache(const Cache& c, const Batch& b, float* qkv) {
+void rotate_and_cache(const Attention& c, const Batch& b, float* qkv) {
   parallel_for(b.query_starts[b.sequences], [&](int64_t token) {
     float* row = qkv + token * qkv_width(c);
-    for (int64_t head = 0; head < c.heads + c.kv_heads; ++head)
-      rotate(row + head * c.head_dim, b.cos + token * b.pairs, b.sin + token * b.pairs, b.pairs);
+    for (int64_t head = 0; head < c.heads + c.kv_heads; ++head) {
+      float* vector = row + head * c.head_dim;
+      if (const float* weight = head < c.heads ? c.query_norm : c.key_norm)
+        norm_row({weight, nullptr, c.head_dim, c.norm_eps, false}, vector, nullptr, vector);
+      rotate(vector, b.cos + token * b.pairs, b.sin + token * b.pairs, b.pairs);
+    }
     with_dtype(c.dtype, [&](auto t) { cache_token<decltype(t)>(c, row, b.slots[token]); });
   });
 }

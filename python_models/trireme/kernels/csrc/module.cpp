@@ -1,5 +1,5 @@
 // The Python module. Tensors arrive as bare addresses, which keeps it free of libtorch and its
-// calls cheap; cpu.py, the only caller, answers for their shapes and lifetimes.
+// calls cheap; cpu.py and program.py, the only callers, answer for their shapes and lifetimes.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/vector.h>
 
@@ -54,7 +54,7 @@ NB_MODULE(_native, m) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu);
 
-  nb::class_<Linear>(m, "Linear").def(
+  nb::class_<Linear>(m, "Linear").def_ro("inputs", &Linear::inputs).def(
       "__init__", [](Linear* self, Address weight, Address bias, Dtype dtype, int64_t inputs, int64_t outputs,
                      Activation activation, bool gated) {
         new (self) Linear{at(weight), at(bias), dtype, inputs, outputs, activation, gated};
@@ -63,11 +63,16 @@ NB_MODULE(_native, m) {
       "__init__", [](Norm* self, Address weight, Address bias, int64_t size, float eps, bool centered) {
         new (self) Norm{at(weight), at(bias), size, eps, centered};
       });
-  nb::class_<Cache>(m, "Cache").def(
-      "__init__", [](Cache* self, Address data, int64_t block_stride, Dtype dtype, int64_t heads,
-                     int64_t kv_heads, int64_t head_dim) {
-        new (self) Cache{at(data), block_stride, dtype, heads, kv_heads, head_dim};
+  nb::class_<Attention>(m, "Attention").def(
+      "__init__", [](Attention* self, Address data, int64_t block_stride, Dtype dtype, int64_t heads, int64_t kv_heads,
+                     int64_t head_dim, bool caches, bool causal, float scale, float softcap, int64_t window, Address bias,
+                     int64_t bias_width, int64_t bias_origin, Address query_norm, Address key_norm, float norm_eps) {
+        new (self) Attention{at(data), block_stride, dtype, heads, kv_heads, head_dim, caches, causal, scale, softcap,
+                             window, at(bias), bias_width, bias_origin, at(query_norm), at(key_norm), norm_eps};
       });
+  nb::class_<Mixer>(m, "Mixer").def(
+      "__init__", [](Mixer* self, Address data, int64_t block_stride, int64_t channels, int64_t taps, int64_t states,
+                     Address weights) { new (self) Mixer{at(data), block_stride, channels, taps, states, at(weights)}; });
   nb::class_<Batch>(m, "Batch").def(
       "__init__", [](Batch* self, Address slots, Address query_starts, Address lengths, Address block_tables,
                      int64_t sequences, int64_t table_width, Address cos, Address sin, int64_t pairs) {
@@ -75,27 +80,18 @@ NB_MODULE(_native, m) {
                          at<int32_t>(block_tables), sequences, table_width, at(cos), at(sin), pairs};
       });
 
-  nb::class_<Variant>(m, "Variant")
-      .def_ro("name", &Variant::name)
-      .def_ro("lanes", &Variant::lanes)
-      .def("linear",
-           [](const Variant& v, const Linear& linear, Address x, Address residual, Address y, int64_t rows) {
-             v.linear(linear, at(x), at(residual), at(y), rows);
-           })
-      .def("norm", [](const Variant& v, const Norm& norm, Address x, Address y,
-                      int64_t rows) { v.norm(norm, at(x), at(y), rows); })
-      .def("attention", [](const Variant& v, const Cache& cache, const Batch& batch, Address qkv, float scale,
-                           Address y) { v.attention(cache, batch, at(qkv), scale, at(y)); });
-
+  nb::class_<Variant>(m, "Variant").def_ro("name", &Variant::name).def_ro("lanes", &Variant::lanes);
   nb::class_<Program>(m, "Program")
       .def(nb::init<const Variant&>())
       .def("linear", &Program::linear)
       .def("norm", &Program::norm)
       .def("attention", &Program::attention)
+      .def("convolve", &Program::convolve)
+      .def("scan", &Program::scan)
       .def(
           "run",
-          [](const Program& program, Address workspace, int64_t rows, const Batch& batch) {
-            program.run({at(workspace), rows, batch});
+          [](const Program& program, std::vector<Address> addresses, std::vector<Batch> batches, int64_t rows) {
+            program.run({std::move(addresses), std::move(batches), rows});
           },
           nb::call_guard<nb::gil_scoped_release>());
 }

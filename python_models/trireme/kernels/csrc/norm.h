@@ -6,7 +6,7 @@
 namespace trireme {
 namespace {
 
-void norm_row(const Norm& n, const float* x, float* y) {
+void norm_row(const Norm& n, const float* x, const float* residual, float* y) {
   float mean = 0;
   if (n.centered) {
     Vec sum{};
@@ -22,16 +22,17 @@ void norm_row(const Norm& n, const float* x, float* y) {
   const float scale = 1.f / __builtin_sqrtf(sum_lanes(squares) / n.size + n.eps);
   for (int64_t i = 0; i < n.size; i += LANES) {
     const int64_t left = n.size - i;
-    const Vec scaled = (load(x + i, left) - mean) * scale * load(n.weight + i, left);
-    store(y + i, n.bias ? scaled + load(n.bias + i, left) : scaled, left);
+    Vec value = (load(x + i, left) - mean) * scale * load(n.weight + i, left);
+    if (n.bias) value += load(n.bias + i, left);
+    store(y + i, residual ? value + load(residual + i, left) : value, left);
   }
 }
 
-void norm(const Norm& n, const float* x, float* y, int64_t rows) {
+void norm(const Norm& n, const float* x, const float* residual, float* y, int64_t rows) {
   constexpr int64_t ROWS_PER_TASK = 8;
   parallel_for(ceil_div(rows, ROWS_PER_TASK), [&](int64_t task) {
     for (int64_t r = task * ROWS_PER_TASK; r < least(rows, (task + 1) * ROWS_PER_TASK); ++r)
-      norm_row(n, x + r * n.size, y + r * n.size);
+      norm_row(n, x + r * n.size, residual ? residual + r * n.size : nullptr, y + r * n.size);
   });
 }
 

@@ -1,4 +1,4 @@
-// A recorded list of kernel calls, which runs on any number of rows without returning to Python.
+// A list of kernel calls that runs on any number of rows without returning to Python.
 #pragma once
 #include <functional>
 #include <vector>
@@ -9,40 +9,46 @@ namespace trireme {
 
 class Program {
  public:
-  // An activation's place in the workspace, in floats for each row; negative for none.
-  using Place = int64_t;
+  // Activations and batches are named by their index in a Step. An absent one's address is null.
+  using Index = size_t;
 
   struct Step {
-    float* workspace;
+    std::vector<uintptr_t> addresses;
+    std::vector<Batch> batches;
     int64_t rows;
-    Batch batch;
 
-    float* at(Place place) const { return place < 0 ? nullptr : workspace + place * rows; }
+    float* operator[](Index i) const { return reinterpret_cast<float*>(addresses[i]); }
   };
 
-  explicit Program(const Variant& variant) : variant_(variant) {}
+  explicit Program(const Variant& variant) : v_(variant) {}
 
-  void linear(const Linear& m, Place x, Place residual, Place y) {
-    calls_.push_back([=](const Variant& v, const Step& s) { v.linear(m, s.at(x), s.at(residual), s.at(y), s.rows); });
+  void linear(const Linear& m, Index x, Index residual, Index y) {
+    calls_.push_back([=](const Step& s) { v_.linear(m, s[x], s[residual], s[y], s.rows); });
   }
 
-  void norm(const Norm& n, Place x, Place y) {
-    calls_.push_back([=](const Variant& v, const Step& s) { v.norm(n, s.at(x), s.at(y), s.rows); });
+  void norm(const Norm& n, Index x, Index residual, Index y) {
+    calls_.push_back([=](const Step& s) { v_.norm(n, s[x], s[residual], s[y], s.rows); });
   }
 
-  void attention(const Cache& c, float scale, Place qkv, Place y) {
-    calls_.push_back([=](const Variant& v, const Step& s) {
-      v.attention(c, s.batch, s.at(qkv), scale, s.at(y));
-    });
+  void attention(const Attention& a, Index batch, Index qkv, Index y) {
+    calls_.push_back([=](const Step& s) { v_.attention(a, s.batches[batch], s[qkv], s[y]); });
+  }
+
+  void convolve(const Mixer& m, Index batch, Index x, Index y) {
+    calls_.push_back([=](const Step& s) { v_.convolve(m, s.batches[batch], s[x], s[y]); });
+  }
+
+  void scan(const Mixer& m, Index batch, int64_t width, Index x, Index step, Index selection, Index gate, Index y) {
+    calls_.push_back([=](const Step& s) { v_.scan(m, s.batches[batch], s[x], s[step], s[selection], width, s[gate], s[y]); });
   }
 
   void run(const Step& step) const {
-    for (const auto& call : calls_) call(variant_, step);
+    for (const auto& call : calls_) call(step);
   }
 
  private:
-  const Variant& variant_;
-  std::vector<std::function<void(const Variant&, const Step&)>> calls_;
+  const Variant& v_;
+  std::vector<std::function<void(const Step&)>> calls_;
 };
 
 }  // namespace trireme

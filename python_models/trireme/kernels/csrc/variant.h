@@ -30,13 +30,32 @@ struct Norm {
   bool centered;  // LayerNorm if so, else RMSNorm.
 };
 
-// One layer's cache. A block holds, for each KV head, keys as [head_dim][BLOCK] and then values
-// as [BLOCK][padded head_dim].
-struct Cache {
+// One layer's attention and its cache. A block holds, for each KV head, keys as [head_dim][BLOCK]
+// and then values as [BLOCK][padded head_dim].
+struct Attention {
   void* data;
   int64_t block_stride;  // In elements.
   Dtype dtype;
-  int64_t heads, kv_heads, head_dim;
+  int64_t heads, kv_heads, head_dim;  // With no heads, keys and values are only cached.
+  bool caches;                        // If not, the input holds only queries.
+  bool causal;
+  float scale, softcap;  // 0 is no cap.
+  int64_t window;        // 0 is none.
+  // [heads][bias_width], or null. A key's column is its position, plus bias_origin less the
+  // query's position if bias_origin is not negative.
+  const float* bias;
+  int64_t bias_width, bias_origin;
+  const float *query_norm, *key_norm;  // RMSNorm weights for each head, or null.
+  float norm_eps;
+};
+
+// One Mamba layer. A sequence's first block holds [taps - 1 + states][channels] floats: the
+// convolution's last inputs, then the recurrent state.
+struct Mixer {
+  float* data;
+  int64_t block_stride;
+  int64_t channels, taps, states;  // Rows are padded from `channels` to a multiple of CHUNK.
+  const float* weights;            // [taps + 2 + states] rows: the filter, its bias, D and A.
 };
 
 struct Batch {
@@ -53,8 +72,12 @@ struct Variant {
   const char* name;
   int lanes;
   void (*linear)(const Linear&, const float* x, const float* residual, float* y, int64_t rows);
-  void (*norm)(const Norm&, const float* x, float* y, int64_t rows);
-  void (*attention)(const Cache&, const Batch&, float* qkv, float scale, float* y);
+  void (*norm)(const Norm&, const float* x, const float* residual, float* y, int64_t rows);
+  void (*attention)(const Attention&, const Batch&, float* qkv, float* y);
+  void (*convolve)(const Mixer&, const Batch&, const float* x, float* y);
+  // Each row of `selection` is `width` floats and ends with B and C.
+  void (*scan)(const Mixer&, const Batch&, const float* x, const float* step, const float* selection, int64_t width,
+               const float* gate, float* y);
 };
 
 extern const Variant portable, avx2, avx512, avx512_bf16;

@@ -1,0 +1,132 @@
+"""Where a checkpoint comes from: a folder, or the Hub, from which only what is needed is fetched."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from trireme.checkpoint import files
+from trireme.checkpoint.headers import Stored, read_header
+from trireme.errors import LoadError
+
+log = logging.getLogger(__name__)
+
+_SMALL_FILES = ["config.json", "generation_config.json", *files.TOKENIZER_FILES]
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Path
+    repo: str | None = None  # If on the Hub. The folder is then a snapshot, named after its commit.
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None, *, refresh: bool = False, code: bool = False) -> Self:
+        """Fetches configs and tokenizer. Without `refresh`, a complete cached copy needs no network call."""
+        if files.is_local(name):
+            return cls(files.local_folder(name, revision))
+        from huggingface_hub import try_to_load_from_cache
+
+        if not refresh and isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
+            folder = Path(config).parent
+            # The weights come last, so with them there, no other process is still fetching the small files.
+            if files.has_tokenizer(folder) and files.has_weights(folder) and not code:
+                return cls(folder, name)
+        return cls(_download(name, revision, [*_SMALL_FILES, *["*.py"] * code], quiet=True), name)
+
+    def headers(self) -> list[Stored] | None:
+        """Every tensor's name, shape and dtype; None if the Hub does not give them without a download."""
+        if self.repo and not files.has_weights(self.folder):
+            return self._remote_headers(self.repo)
+        if (form := files.weight_form(self.folder)) is None:
+            raise _no_weights(str(self.folder), [path.name for path in self.folder.iterdir()])
+        tensors = []
+        for name, wanted in files.weight_map(self.folder, form).items():
+            found = {tensor.name: tensor for tensor in read_header(files.require(self.folder / name))}
+            if absent := [tensor for tensor in wanted or () if tensor not in found]:
+                raise LoadError(
+                    f"{self.folder / form} puts {absent[0]} in {name}, which has no such tensor. "
+                    "The index and the weights are from different saves: copy the checkpoint again."
+                )
+            tensors += [found[tensor] for tensor in wanted or found]
+        return tensors
+
+    def download_weights(self) -> None:
+        """In one format only, however many the repository offers."""
+        if self.repo and not files.has_weights(self.folder):
+            names = list(files.weight_map(self.folder, self._remote_form(self.repo)))
+            log.info("Downloading the weights of %s", self.repo)
+            _download(self.repo, self.folder.name, names, quiet=False)
+
+    def _remote_form(self, repo: str) -> str:
+        from huggingface_hub import list_repo_files
+
+        with _reaching(repo):
+            names = list_repo_files(repo, revision=self.folder.name)
+        form = next((form for form in files.WEIGHT_FORMS if form in names), None)
+        if form is None:
+            raise _no_weights(repo, names)
+        if form.endswith(".json"):
+            _download(repo, self.folder.name, [form], quiet=True)
+        return form
+
+    def _remote_headers(self, repo: str) -> list[Stored] | None:
+        from huggingface_hub import parse_safetensors_file_metadata
+        from huggingface_hub.errors import SafetensorsParsingError
+
+        form, tensors = self._remote_form(repo), []
+        if "safetensors" not in form:
+            return None
+        for name, wanted in files.weight_map(self.folder, form).items():
+            try:
+                found = parse_safetensors_file_metadata(repo, name, revision=self.folder.name).tensors
+            except (OSError, SafetensorsParsingError):  # A mirror may not serve parts of a file.
+                return None
+            tensors += [
+                Stored(self.folder / name, key, tuple(info.shape), info.dtype)
+                for key, info in found.items()
+                if wanted is None or key in wanted
+            ]
+        return tensors
+
+
+def _no_weights(place: str, names: list[str]) -> LoadError:
+    fix = "Copy or download the whole checkpoint, or save the model with transformers' save_pretrained()."
+    if "adapter_config.json" in names:
+        fix = "It is a PEFT adapter: merge it into its base with merge_and_unload(), and serve the result."
+    return LoadError(f"{place} has no weights (none of {', '.join(files.WEIGHT_FORMS)}). {fix}")
+
+
+def _download(repo: str, revision: str | None, names: list[str], quiet: bool) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    with _reaching(repo), disable_progress_bars() if quiet else nullcontext():
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=names))
+
+
+@contextmanager
+def _reaching(repo: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise LoadError(
+            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, "
+            "and set HF_TOKEN to a token of that account."
+        ) from None
+    except errors.RepositoryNotFoundError:
+        raise LoadError(
+            f"{repo} is neither a folder here nor a model on the Hugging Face Hub. Check the spelling; "
+            "for a private model, set HF_TOKEN; in a container, check that the volume is mounted."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise LoadError(f"{repo} has no such branch, tag or commit. Check --revision.") from None
+    except Exception as error:  # The Hub's client lets its HTTP library's own errors through.
+        cause = (str(error).strip() or repr(error)).splitlines()[0]
+        raise LoadError(
+            f"{repo} is not a folder here, and cannot be fetched from the Hugging Face Hub ({cause}). "
+            "Check the id, the revision and the network; for a private or gated model, set HF_TOKEN."
+        ) from None

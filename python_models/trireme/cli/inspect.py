@@ -1,0 +1,84 @@
+"""trireme check and trireme verify."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from trireme.cli.flags import with_model_flags
+from trireme.errors import EngineError, LoadError
+from trireme.options import ModelOptions
+
+if TYPE_CHECKING:
+    from trireme.engine.check import Report
+
+
+@with_model_flags
+def check(options: ModelOptions, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Say whether and how a checkpoint would load, reading only its configs and headers."""
+    from trireme.engine import check as checking
+    from trireme.engine.setup import prepare
+
+    found = {}
+    try:
+        report = checking.check(prepare(options, refresh=True, with_weights=True))
+        found = asdict(report)
+        if not as_json:
+            print(_describe(report))
+        report.raise_if_unfit()
+    except LoadError as error:
+        if as_json:
+            print(json.dumps({"ok": False, "error": str(error), **found}, indent=2))
+        raise
+    print(
+        json.dumps({"ok": True, "error": None, **found}, indent=2)
+        if as_json
+        else "Nothing stands in the way of loading it."
+    )
+
+
+def _describe(report: "Report") -> str:
+    from trireme.engine.check import gigabytes
+
+    rows = [
+        ("Model", report.model_id),
+        ("Family", report.family + (", served through transformers" if report.served_by == "transformers" else "")),
+        *(("Note", note) for note in report.notes),
+        ("Limits", f"{report.max_input_tokens} tokens in a prompt, {report.max_total_tokens} with its answer"),
+        ("Shards", str(report.shards)),
+    ]
+    if memory := report.memory:
+        rows += [
+            ("Weights", f"{gigabytes(memory.weights)} a shard, in {report.dtype}"),
+            ("Cache", f"{gigabytes(memory.cache_for_one_request)} a shard for each request of full length"),
+            ("Free", f"{gigabytes(memory.free)} a shard, on the {memory.device}"),
+        ]
+    return "\n".join(f"{label:8} {text}" for label, text in rows)
+
+
+@with_model_flags
+def verify(
+    options: ModelOptions,
+    prompt: Annotated[list[str] | None, typer.Option(help="A prompt of your own; may be repeated.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="Tokens to generate for each.")] = 24,
+) -> None:
+    """Compare the engine's greedy tokens and log-probabilities with transformers' on this checkpoint."""
+    from trireme.verify import PROMPTS, compare
+
+    dtype, results = compare(options, prompt or PROMPTS, max_tokens)
+    table = Table(
+        "Prompt", "Tokens that agree", "Largest log-probability error", title=f"Against transformers in {dtype}"
+    )
+    for result in results:
+        table.add_row(Text(repr(result.prompt[:40])), f"{result.agreeing}/{result.tokens}", f"{result.error:.2e}")
+    Console(width=110).print(table)
+    agreeing, tokens = sum(result.agreeing for result in results), sum(result.tokens for result in results)
+    error = max(result.error for result in results)
+    print(f"{agreeing} of {tokens} tokens agree. The largest log-probability error is {error:.2e}.")
+    if not all(result.passed for result in results):
+        hint = "" if dtype == "float32" else " Try --dtype float32 to rule out rounding."
+        raise EngineError(f"The engine differs from transformers by more than rounding explains.{hint}")

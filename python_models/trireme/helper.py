@@ -1,0 +1,51 @@
+"""Asks transformers a question in a child process, once: importing it takes seconds and brings in torch."""
+
+import hashlib
+import json
+import logging
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from trireme import host
+from trireme.errors import LoadError
+
+log = logging.getLogger(__name__)
+
+
+def cached_answer(module: str, files: Sequence[Path], arguments: Sequence[str], *, doing: str, failure: str) -> Path:
+    """The JSON file that `module` writes for the folder of these files. `failure` has {} for the cause."""
+    found = find_spec(module)
+    assert found and found.origin
+    digest = hashlib.sha256(repr([version("transformers"), *arguments]).encode())
+    for file in [Path(found.origin), *files]:
+        digest.update(file.name.encode() + file.read_bytes())
+    path = host.cache_folder("answers") / f"{digest.hexdigest()[:32]}.json"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            log.info("%s; later starts skip this", doing)
+            command = [host.python(), "-P", "-m", module, str(path), str(files[0].parent), *arguments]
+            result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+            if result.returncode:
+                cause = (result.stderr.strip().splitlines() or [f"exit code {result.returncode}"])[-1]
+                raise LoadError(failure.replace("{}", cause))
+    return path
+
+
+def answer(function: Callable[..., dict[str, Any]]) -> None:
+    """The child's side: calls the function with the folder and the arguments."""
+    target, folder, *arguments = sys.argv[1:]
+    try:
+        result = function(Path(folder), *arguments)
+    except Exception as error:
+        cause = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
+        sys.exit("\n" + " ".join(cause.split())[:600])
+    partial = Path(target).with_suffix(".partial")
+    partial.write_text(json.dumps(result))
+    partial.replace(target)

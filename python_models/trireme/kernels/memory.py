@@ -1,0 +1,17 @@
+"""Memory for weights and caches."""
+
+import math
+import mmap
+from pathlib import Path
+
+import torch
+
+
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """On the host this costs nothing until it is written, and lies on huge pages where there are any."""
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)

@@ -1,0 +1,58 @@
+"""Reads a config with transformers, and refuses what the fallback cannot serve. Run by helper.py."""
+
+from pathlib import Path
+from typing import Any
+
+from trireme.checkpoint.config import read_json
+from trireme.checkpoint.files import clean_view
+from trireme.errors import LoadError
+from trireme.helper import answer
+
+_DEFAULT_CONTEXT = 2048
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
+USE_ANOTHER = "Use a model of a supported architecture."
+
+
+def describe(folder: Path, family: str, trust_remote_code: str) -> dict[str, Any]:
+    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+    has_code = "auto_map" in read_json(folder / "config.json")
+    if family not in CONFIG_MAPPING and not (has_code and trust_remote_code == "True"):
+        fix = "Check model_type, or upgrade transformers."
+        if has_code:
+            fix = "The checkpoint brings its own code: if you trust it, pass --trust-remote-code."
+        raise LoadError(f"transformers does not know this model_type. {fix}")
+    with clean_view(folder) as view:
+        config = AutoConfig.from_pretrained(view, trust_remote_code=trust_remote_code == "True")
+    custom = trust_remote_code == "True" and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if config.is_encoder_decoder or not (custom or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+        raise LoadError(f"it is not a decoder-only language model. {USE_ANOTHER}")
+    text = config.get_text_config(decoder=True)
+    if others := set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+        raise LoadError(
+            f"it has layers of type {', '.join(sorted(others))}, and only attention is cached. {USE_ANOTHER}"
+        )
+    return {"vocab_size": text.vocab_size, "context": _context(text), "cached_values": _cached_values(text)}
+
+
+def _context(config: Any) -> int:
+    context = int(getattr(config, "max_position_embeddings", None) or _DEFAULT_CONTEXT)
+    ropes = getattr(config, "rope_parameters", None) or {}
+    for rope in (ropes, *ropes.values()):
+        # Past this length transformers' rope follows the longest sequence in the batch, not each one's own.
+        if isinstance(rope, dict) and (rope.get("rope_type") == "longrope" or "long_mscale" in rope):
+            context = min(context, rope.get("original_max_position_embeddings", context))
+    return context
+
+
+def _cached_values(config: Any) -> int:
+    try:
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return int(2 * config.num_hidden_layers * heads * dim)
+    except Exception:  # Some configs have no such sizes, or one for each layer.
+        return 0
+
+
+if __name__ == "__main__":
+    answer(describe)

@@ -1,0 +1,63 @@
+"""Measures each shard's peak memory while it loads a random 2 GB Llama, against its own weights.
+
+The idle process is a shard that has loaded a tiny model. Peaks are the kernel's high-water marks of resident
+memory, which count the mapped pages of the checkpoint too.
+"""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from tiny_models import save_tokenizer, tiny_model
+
+from trireme import LLM
+from trireme.engine.check import check
+from trireme.engine.setup import prepare
+from trireme.options import ModelOptions
+
+
+def peaks(folder: Path, shards: int) -> list[int]:
+    with LLM(folder, num_shard=shards) as llm:
+        llm.generate([[1, 2, 3]], max_tokens=2)
+        children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+        statuses = [Path(f"/proc/{child}/status").read_text() for child in children]
+        return [int(peak) * 1024 for status in statuses for peak in re.findall(r"VmHWM:\s+(\d+)", status)]
+
+
+def save(root: Path) -> None:
+    tiny_model("llama").save_pretrained(root / "tiny")
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 20, "num_key_value_heads": 4}
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model("llama", **sizes), dtype="bfloat16"
+        )
+    for parameter in model.to_empty(device="cpu").parameters():
+        parameter.data.uniform_(-0.02, 0.02)
+    model.save_pretrained(root / "safetensors")
+    model.config.save_pretrained(root / "bin")
+    torch.save(model.state_dict(), root / "bin/pytorch_model.bin")
+    for folder in root.iterdir():
+        save_tokenizer(folder)
+
+
+def main() -> None:
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as name:
+        root = Path(name)
+        save(root)
+        print("format       shards  weights GB  idle GB  peak GB  (peak - idle) / weights")
+        for shards in (1, 2):
+            idle = min(peaks(root / "tiny", shards))
+            for form in ("safetensors", "bin"):
+                memory = check(prepare(ModelOptions.parse({"model_id": root / form, "num_shard": shards}))).memory
+                assert memory
+                peak = max(peaks(root / form, shards))
+                sizes = "".join(f"{size / 1e9:10.2f}" for size in (memory.weights, idle, peak))
+                print(f"{form:12} {shards:6}{sizes}{(peak - idle) / memory.weights:10.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""Small random checkpoints of any architecture that transformers has, for the survey and the benchmarks."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models
+
+VOCABULARY = 256
+_MOST_PARAMETERS = 40e6
+# Whichever of these a config has are set to the value.
+_SIZES: dict[Any, str] = {
+    VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
+    64: "hidden_size d_model n_embd n_embed embedding_size word_embed_proj_dim emb_dim embed_dim",
+    48: "intermediate_size ffn_dim n_inner ffn_hidden_size decoder_ffn_dim encoder_ffn_dim d_ff dff "
+    "dense_intermediate_size intermediate_size_mlp",
+    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size",
+    16: "head_dim global_head_dim kv_lora_rank q_lora_rank hidden_size_per_layer_input kv_channels qk_head_dim",
+    12: "v_head_dim",
+    8: "sliding_window qk_rope_head_dim qk_nope_head_dim rotary_dim",
+    4: "num_attention_heads n_head n_heads decoder_attention_heads encoder_attention_heads num_hidden_layers n_layer "
+    "n_layers num_layers decoder_layers encoder_layers num_experts num_local_experts n_routed_experts moe_num_experts "
+    "zero_expert_num",
+    2: "num_key_value_heads num_experts_per_tok moe_k moe_topk top_k_experts",
+    1: "n_group topk_group first_k_dense_replace n_shared_experts",
+    512: "max_position_embeddings n_positions max_seq_len",
+}
+# These are set even if they are None by default.
+_NEEDED = {"head_dim", "num_key_value_heads", "moe_intermediate_size", "num_experts_per_tok", "num_experts"}
+_NEEDED |= {"n_routed_experts", "n_shared_experts"}
+_SIZE_OF = {key: size for size, keys in _SIZES.items() for key in keys.split()}
+
+
+def shrink(values: dict[str, Any]) -> dict[str, Any]:
+    layers, small = values.get("num_hidden_layers"), {}
+    for key, value in values.items():
+        if key == "per_layer_config" and isinstance(value, dict):  # The odd kind of layer is the last below.
+            value = {3: shrink(next(iter(value.values())))} if value else {}
+        elif isinstance(value, dict) and key.endswith("_config"):
+            value = shrink(value)
+        elif key in _SIZE_OF and (type(value) is int or (value is None and key in _NEEDED)):
+            value = _SIZE_OF[key]
+        elif key.endswith(("_token_id", "_token_index")) and value is not None:
+            value = 1
+        elif isinstance(value, list) and len(value) == layers:  # A setting for each layer: keep every kind.
+            kinds = [kind for number, kind in enumerate(value) if kind not in value[:number]]
+            value = [value[0]] * (4 - len(kinds[:4])) + kinds[:4]
+        small[key] = value
+    if "kv_lora_rank" in small:  # Latent attention has a key for each head, and rotates a part of it.
+        small |= {"num_key_value_heads": 4, "head_dim": 8}
+    return small | ({"is_decoder": True} if "is_decoder" in small else {})
+
+
+def tiny_model(model_type: str) -> Any:
+    default = transformers.AutoConfig.for_model(model_type)
+    config = type(default).from_dict(shrink(default.to_dict()))
+    with torch.device("meta"):
+        size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    if size > _MOST_PARAMETERS:
+        raise ValueError(f"it still has {size} parameters")
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    with torch.no_grad():  # Norms and biases too, or a missing one would go unseen.
+        for name, parameter in model.named_parameters():
+            parameter.normal_(mean=float(parameter.dim() == 1 and name.endswith("weight")), std=0.15)
+    return model.eval()
+
+
+def save_tokenizer(folder: Path) -> None:
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(VOCABULARY)}, unk_token="0"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)

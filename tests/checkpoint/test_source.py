@@ -1,0 +1,110 @@
+"""Downloads, from a small stand-in for the Hub on loopback."""
+
+import hashlib
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlparse
+
+import pytest
+import torch
+
+from tests.support import tiny
+from tests.support.server import run
+
+COMMIT = "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        parts = urlparse(self.path).path.strip("/").split("/")
+        self.server.requests.append((self.command, parts[-1], self.headers.get("Range")))
+        files = {path.name: path.read_bytes() for path in self.server.folder.iterdir()}
+        if refused := {"gated": "GatedRepo", "unknown": "RepoNotFound", "v9": "RevisionNotFound"}.get(
+            next((part for part in parts if part in ("gated", "unknown", "v9")), None)
+        ):
+            return self.reply(404 if "v9" in parts else 401, b"", {"X-Error-Code": refused})
+        if "tree" in parts:
+            listing = [
+                {"type": "file", "path": name, "size": len(data), "oid": digest(data)} for name, data in files.items()
+            ]
+            return self.reply(200, json.dumps(listing).encode())
+        if parts[0] == "api":
+            siblings = [{"rfilename": name} for name in files]
+            return self.reply(200, json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode())
+        data = files[parts[-1]]
+        headers = {"ETag": f'"{digest(data)}"', "X-Repo-Commit": COMMIT}
+        if wanted := self.headers.get("Range"):
+            start, end = map(int, wanted.removeprefix("bytes=").split("-"))
+            return self.reply(206, data[start : end + 1], headers)
+        return self.reply(200, data, headers)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub(tmp_path):
+    checkpoint = tiny.llama(tmp_path / "hub")
+    torch.save(checkpoint.model.state_dict(), checkpoint.folder / "pytorch_model.bin")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.requests = checkpoint.folder, []
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | settings
+        server.run = lambda *arguments, **more: run(*arguments, env=environment | more)
+        server.downloaded = lambda: {path.name for path in tmp_path.glob("home/hub/*/snapshots/*/*")}
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+def test_check_reads_a_hub_model_s_headers_without_its_weights(hub):
+    answer = json.loads(hub.run("check", "--json", "--model-id", "org/model").stdout)
+    assert (answer["ok"], answer["dtype"], answer["memory"]["fits"]) == (True, "float32", True)
+    assert not hub.downloaded() & {"model.safetensors", "pytorch_model.bin"}
+
+
+def test_a_bad_hub_model_is_refused_before_its_download(hub):
+    tiny.Checkpoint(hub.folder, None).edit(mlp_bias=True)
+    assert "no tensor layers.0.mlp.gate_proj.bias" in hub.run("verify", "--model-id", "org/model").stderr
+    assert not hub.downloaded() & {"model.safetensors", "pytorch_model.bin"}
+
+
+@pytest.mark.parametrize("form", ["model.safetensors", "pytorch_model.bin"])
+def test_one_format_is_downloaded_and_then_works_offline(hub, form):
+    if form.endswith(".bin"):
+        (hub.folder / "model.safetensors").unlink()
+    result = hub.run("verify", "--model-id", "org/model", "--max-tokens", 3)
+    assert (result.returncode, "12 of 12 tokens agree" in result.stdout) == (0, True), result
+    assert hub.downloaded() & {"model.safetensors", "pytorch_model.bin"} == {form}
+    hub.requests.clear()
+    assert hub.run("check", "--model-id", "org/model", HF_HUB_OFFLINE="1").returncode == 0
+    assert hub.run("check", "--model-id", hub.folder).returncode == 0
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["org/gated"], "Accept its terms"),
+        (["org/unknown"], "Check the spelling"),
+        (["org/model", "--revision=v9"], "--revision"),
+    ],
+)
+def test_the_hub_s_refusals(hub, flags, words):
+    result = hub.run("check", "--model-id", *flags)
+    assert (result.returncode, words in result.stderr, "Traceback" in result.stderr) == (2, True, False), result
