@@ -138,7 +138,8 @@ def page(results: dict[str, tuple[str, str]]) -> str:
         f"The {len(results)} causal-LM architectures of transformers {transformers.__version__}, by `model_type`. "
         "`scripts/survey_architectures.py` writes this page. It builds a tiny random model of each, and serves three "
         f"prompts in one batch, in chunks, in float32. A model counts as served if every log-probability is within "
-        f"{TOLERANCE} of transformers' and every token is its choice. T5 and legacy Falcon are native too: see "
+        f"{TOLERANCE} of transformers' and every token is its choice. Each has its default kinds of layer; "
+        "a checkpoint with others may be refused. T5 and legacy Falcon are native too: see "
         "[checkpoints](checkpoints.md).\n"
     )
     text = "\n\n".join(textwrap.fill(part, 120) for part in text.split("\n\n")) + "\n"

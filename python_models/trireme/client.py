@@ -27,8 +27,8 @@ class Client:
             ) from None
         self.parameters = {name: value.string_value for name, value in parameters.items()}
 
-    def stream(self, **values: Any) -> Iterator[dict[str, Any]]:
-        """Takes request fields, and yields each response's outputs."""
+    def stream(self, output: str, **values: Any) -> Iterator[Any]:
+        """Takes request fields, and yields this output of each response."""
         Fields.parse(values)
         results: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
         # With this header a failure ends the stream with a status, which tells whose fault it was.
@@ -38,16 +38,17 @@ class Client:
         finished = False
         try:
             inputs = [_input(name, value) for name, value in values.items() if value is not None]
-            self._triton.async_stream_infer("ensemble", inputs)
+            self._triton.async_stream_infer(
+                "ensemble", inputs, outputs=[*map(grpc.InferRequestedOutput, (output, "finish_reason"))]
+            )
             while not finished:
                 result, error = results.get()
                 if error:
                     if "INVALID_ARGUMENT" in str(error.status()):
                         raise RequestError(error.message())
                     raise EngineError(f"The request to {self._address} failed: {error.message()}")
-                outputs = {name: _output(result.as_numpy(name), tensor.many) for name, tensor in OUTPUTS.items()}
-                finished = bool(outputs["finish_reason"])
-                yield outputs
+                finished = bool(result.as_numpy("finish_reason").item())
+                yield _output(result.as_numpy(output), OUTPUTS[output].many)
         finally:
             self._triton.stop_stream(cancel_requests=not finished)
 

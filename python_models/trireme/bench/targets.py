@@ -34,9 +34,11 @@ class ServerTarget:
         client, times, tokens = self._idle.get(), [], 0
         try:
             sent = time.perf_counter()
-            for response in client.stream(input_ids=prompt, max_tokens=new_tokens, ignore_eos=True, stream=True):
+            for ids in client.stream(
+                "output_ids", input_ids=prompt, max_tokens=new_tokens, ignore_eos=True, stream=True
+            ):
                 times.append(time.perf_counter() - sent)
-                tokens += len(response["output_ids"])
+                tokens += len(ids)
         finally:
             self._idle.put(client)
         return Timing(times[0], times[-1], tokens)

@@ -26,6 +26,7 @@ def generate(
     given = {"messages": json.dumps([{"role": "user", "content": prompt}])} if chat else {"text_input": prompt}
     with closing(Client(endpoint(hostname, grpc_port))) as client:
         responses = client.stream(
+            "text_output",
             **given,
             max_tokens=max_tokens,
             temperature=temperature,
@@ -34,6 +35,6 @@ def generate(
             stop_words=stop,
             stream=True,
         )
-        for response in responses:
-            print(response["text_output"], end="", flush=True)
+        for text in responses:
+            print(text, end="", flush=True)
     print()

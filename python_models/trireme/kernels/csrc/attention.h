@@ -28,20 +28,27 @@ struct Partial {
   float& total() const { return values[width + 1]; }
 };
 
-// scores[r][t] = q[r] . keys[t] for one block; q is [head_dim][R].
-template <int R, class T>
-INLINE void score_block(const float* q, const T* keys, int64_t head_dim, const T* ahead, float* scores) {
+// scores[r][t] = q[r] . keys[t] for N blocks, side by side so that they arrive from memory in N
+// streams; q is [head_dim][R].
+template <int R, int N, class T>
+INLINE void score_blocks(const float* q, const T* const* keys, int64_t head_dim, float* scores) {
   for (int t = 0; t < BLOCK; t += 2 * LANES) {
-    Vec sums[R][2] = {};
+    Vec sums[N][R][2] = {};
     for (int64_t d = 0; d < head_dim; ++d) {
-      __builtin_prefetch(ahead + d * BLOCK + t, 0, 2);
-      __builtin_prefetch(keys + (head_dim + d) * BLOCK + t, 0, 2);  // This block's values.
-      const Vec k[2] = {load(keys + d * BLOCK + t), load(keys + d * BLOCK + t + LANES)};
-      UNROLL for (int r = 0; r < R; ++r)
-        UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = fma(splat(q[d * R + r]), k[v], sums[r][v]);
+      UNROLL for (int n = 0; n < N; ++n) {
+        const T* row = keys[n] + d * BLOCK + t;
+        UNROLL for (size_t byte = 0; byte < 2 * LANES * sizeof(T); byte += 64) {
+          __builtin_prefetch(reinterpret_cast<const char*>(row) + byte + 512, 0, 3);
+          __builtin_prefetch(reinterpret_cast<const char*>(row + head_dim * BLOCK) + byte, 0, 2);  // The values.
+        }
+        const Vec k[2] = {load(row), load(row + LANES)};
+        UNROLL for (int r = 0; r < R; ++r)
+          UNROLL for (int v = 0; v < 2; ++v) sums[n][r][v] = fma(splat(q[d * R + r]), k[v], sums[n][r][v]);
+      }
     }
-    UNROLL for (int r = 0; r < R; ++r)
-      UNROLL for (int v = 0; v < 2; ++v) store(scores + r * SPAN + t + v * LANES, sums[r][v]);
+    UNROLL for (int n = 0; n < N; ++n)
+      UNROLL for (int r = 0; r < R; ++r)
+        UNROLL for (int v = 0; v < 2; ++v) store(scores + r * SPAN + n * BLOCK + t + v * LANES, sums[n][r][v]);
   }
 }
 
@@ -133,15 +140,18 @@ struct Attending {
 
   template <int R, class T>
   NOINLINE void attend_span_as(const Queries& q, const float* packed, int32_t span, float* partials) const {
-    const int32_t start = span * SPAN, left = to(q, R - 1) - start, count = least(SPAN, left);
+    const int32_t start = span * SPAN, count = least(SPAN, to(q, R - 1) - start);
     const int32_t* table = b.block_tables + q.sequence * b.table_width + start / BLOCK;
     alignas(64) float scores[R * SPAN];
-    const T* values[SPAN / BLOCK];
-    for (int i = 0; i * BLOCK < count; ++i) {
-      const T* ahead = keys_of<T>(c, table[(i + 1) * BLOCK < left ? i + 1 : i], q.kv_head);
-      score_block<R>(packed, keys_of<T>(c, table[i], q.kv_head), c.head_dim, ahead, scores + i * BLOCK);
+    const T *keys[SPAN / BLOCK], *values[SPAN / BLOCK];
+    const int blocks = ceil_div(count, BLOCK);
+    for (int i = 0; i < blocks; ++i) {
+      keys[i] = keys_of<T>(c, table[i], q.kv_head);
       values[i] = values_of<T>(c, table[i], q.kv_head);
     }
+    constexpr int N = least(SPAN / BLOCK, ROWS / R);
+    for (int i = 0; i < blocks; i += N)
+      with_count<N>(blocks - i, [&](auto n) { score_blocks<R, n.value>(packed, keys + i, c.head_dim, scores + i * BLOCK); });
     for (int r = 0; r < R; ++r)
       weigh(scores + r * SPAN, from(q, r) - start, to(q, r) - start, count, c.softcap, bias(q, r, start),
             {partials + r * floats, width});

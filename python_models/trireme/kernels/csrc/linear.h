@@ -57,23 +57,26 @@ INLINE void multiply_pair(const BFloat16* x, const BFloat16* w, Vec (&sums)[R][2
 }
 #endif
 
-// Weights to fetch from memory while a tile computes: `step` bytes for each pair of inputs.
+// Weights to fetch from memory while a tile computes: for each pair of inputs, a few lines that are
+// `gap` bytes apart, and then `step` bytes further on.
 struct Prefetch {
   const char* from;
-  int64_t step;
+  int64_t gap, step;
 };
+
+template <class W>
+constexpr int LINES = ceil_div(2 * PANEL * sizeof(W), LINE);  // In a panel, for each pair of inputs.
 
 // R packed rows times P panels. Prefetches into L1 if NEAR, else into L2.
 template <int R, int P, bool NEAR, class X, class W>
 NOINLINE void multiply_tile(const X* x, const W* w, int64_t depth, Prefetch ahead, Vec* out) {
-  constexpr int LINES = ceil_div(2 * PANEL * sizeof(W), LINE);
   const int64_t stride = depth * PANEL;
   Vec sums[P][R][2] = {};
   for (const W* end = w + stride; w < end; x += R * CHUNK) {
     _Pragma("GCC unroll 1") for (int k = 0; k < CHUNK; k += 2, w += 2 * PANEL, ahead.from += ahead.step) {
       UNROLL for (int p = 0; p < P; ++p) {
-        UNROLL for (int line = 0; line < LINES; ++line)
-          __builtin_prefetch(ahead.from + p * stride * sizeof(W) + line * LINE, 0, NEAR ? 3 : 2);
+        UNROLL for (int line = 0; line < LINES<W>; ++line)
+          __builtin_prefetch(ahead.from + p * stride * sizeof(W) + line * ahead.gap, 0, NEAR ? 3 : 2);
         multiply_pair<R>(x + k, w + p * stride, sums[p]);
       }
     }
@@ -133,7 +136,7 @@ struct Product {
     const int64_t tasks = least(panels, round_up(ceil_div(panels, STREAMS), threads()));
     parallel_for(tasks, [&](int64_t task) {
       const int64_t first = panels * task / tasks, count = panels * (task + 1) / tasks - first;
-      const Prefetch ahead{reinterpret_cast<const char*>(weights(first)) + PREFETCH_BYTES, 2 * PANEL * sizeof(W)};
+      const Prefetch ahead{reinterpret_cast<const char*>(weights(first)) + PREFETCH_BYTES, LINE, 2 * PANEL * sizeof(W)};
       Vec sums[2 * ROWS];
       with_count<STREAMS>(count, [&](auto p) {
         multiply_tile<R, p.value, true>(packed, weights(first), depth, ahead, sums);
@@ -148,7 +151,8 @@ struct Product {
     parallel_for(blocks * panels, [&](int64_t task) {
       const int64_t block = task / panels, panel = task % panels;
       const int64_t begin = tiles * block / blocks, count = tiles * (block + 1) / blocks - begin;
-      Prefetch ahead{reinterpret_cast<const char*>(weights(panel + 1)), ceil_div(2 * PANEL * sizeof(W), count)};
+      const int64_t gap = depth * PANEL * sizeof(W) / LINES<W>;  // Again in several streams.
+      Prefetch ahead{reinterpret_cast<const char*>(weights(panel + 1)), gap, ceil_div(2 * gap, depth * count)};
       for (int64_t tile = begin; tile < begin + count; ++tile, ahead.from += ahead.step * depth / 2) {
         const int64_t row = first_row(tile), height = first_row(tile + 1) - row, at = row * m.outputs;
         Vec sums[2 * ROWS];
