@@ -27,7 +27,7 @@ endfunction()
 add_variant(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
-  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)  # VNNI is used only where it is found.
   add_variant(avx2 ${avx2})
   add_variant(avx512 ${avx512})
   check_cxx_compiler_flag(-mavx512bf16 COMPILER_HAS_BF16)

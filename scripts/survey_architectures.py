@@ -96,9 +96,7 @@ def judge_default_config(model_type: str, folder: Path) -> tuple[str, str]:
 def serve(options: ModelOptions, tokenizer: Path, prompts: list[list[int]]) -> tuple[str, list[list[Any]]]:
     setup = prepare(options)
     report = check(setup)
-    launch = Launch(
-        replace(setup.options, max_concurrent_requests=4), setup.limits, options.model_id, str(tokenizer), 1, "", []
-    )
+    launch = Launch(replace(setup.options, max_concurrent_requests=4), setup.limits, setup.bundle, tokenizer)
     rank = start_rank(launch, 0)
     engine, answers = make_engine(launch, rank, rank.runner.run), defaultdict(list)
     fields = Fields(max_tokens=NEW_TOKENS, ignore_eos=True, return_log_probs=True)

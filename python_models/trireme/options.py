@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import msgspec
@@ -13,6 +14,10 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMAT_VERSION = 1
 # Starts each line that the Triton models log, which tells them from Triton's own.
 LOG_MARK = "[trireme]"
+_QUANTIZE = (
+    *("int8", "int4", "eetq", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"),
+    *("gptq", "awq", "compressed-tensors"),  # As in TGI, these say that the checkpoint is so already.
+)
 
 
 def _flag(default: Any, doc: str, *, variable: str = "", alias: str = "") -> Any:
@@ -25,6 +30,17 @@ class ModelOptions:
     revision: str | None = _flag(None, "A branch, tag or commit on the Hub.")
     tokenizer: str | None = _flag(
         None, "A Hub id or folder to take the tokenizer from instead.", variable="TRIREME_TOKENIZER"
+    )
+    base_model: str | None = _flag(
+        None, "If --model-id is a LoRA adapter: the Hub id or folder to apply it to. Default: the one that it names."
+    )
+    lora_adapters: str | None = _flag(
+        None, "Adapters that requests choose by adapter_id, with commas between: name=folder, name=Hub id or Hub id."
+    )
+    quantize: str | None = _flag(
+        None,
+        "Quantize while loading: int8 (also eetq, bitsandbytes), int4, bitsandbytes-nf4 or bitsandbytes-fp4. "
+        "A quantized checkpoint needs no flag.",
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _flag(
         "auto", "Of the weights and the cache. auto keeps the checkpoint's; on a GPU float32 becomes 16-bit."
@@ -63,13 +79,15 @@ class ModelOptions:
         for name, value in values.items():
             if name not in known:
                 raise LoadError(f"There is no option {name}.{did_you_mean(name, known)}")
-            if value is None:
+            if value is None or (value == "" and known[name].default is None):
                 continue
             flag = known[name]
             if isinstance(value, bool):
                 value = str(value).lower()
             elif hasattr(value, "__fspath__"):
                 value = str(value)
+            elif isinstance(value, Mapping):
+                value = ",".join(f"{key}={place}" for key, place in value.items())
             try:
                 parsed[flag.name] = value = msgspec.convert(value, flag.type, strict=False)
             except msgspec.ValidationError as error:
@@ -96,7 +114,28 @@ class ModelOptions:
         values = {name: str(value) for name, value in vars(self).items() if value not in (None, False)}
         return {"format_version": str(FORMAT_VERSION), **values}
 
+    def named_adapters(self) -> dict[str, tuple[str, str | None]]:
+        """By name, where each of --lora-adapters is, and its revision: a Hub id may end with @revision."""
+        adapters: dict[str, tuple[str, str | None]] = {}
+        for entry in filter(None, map(str.strip, (self.lora_adapters or "").split(","))):
+            name, named, place = map(str.strip, entry.partition("="))
+            place, revision = place if named else name, None
+            if "@" in place and not Path(place).expanduser().exists():
+                place, revision = place.rsplit("@", 1)
+            name = name if named else place
+            if not name or not place or name in adapters:
+                problem = "has a name that another has too" if name in adapters else "is not name=path"
+                raise LoadError(f"In --lora-adapters, {entry!r} {problem}. Write: one=./first,two=./second")
+            adapters[name] = place, revision
+        return adapters
+
     def _check(self) -> None:
+        self.named_adapters()
+        if self.quantize and self.quantize not in _QUANTIZE:
+            raise LoadError(
+                f"--quantize {self.quantize} is not supported. Use one of: {', '.join(_QUANTIZE)}; "
+                "or drop the flag, which a quantized checkpoint does not need."
+            )
         if self.cuda_memory_fraction > 1:
             raise LoadError(f"--cuda-memory-fraction must be at most 1, not {self.cuda_memory_fraction}.")
         if self.num_shard and self.sharded and (self.num_shard > 1) != (self.sharded == "true"):

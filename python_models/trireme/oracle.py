@@ -1,5 +1,6 @@
 """Loads a checkpoint in transformers, for `trireme verify` and `trireme bench` to compare with."""
 
+from pathlib import Path
 from typing import Any
 
 from trireme.checkpoint.config import read_json
@@ -16,7 +17,7 @@ def load_oracle(setup: Setup, dtype: str, *, exact: bool = True) -> Any:
     import torch
     import transformers
 
-    folder, spec = setup.source.folder, setup.spec
+    folder, spec = setup.bundle.base.folder, setup.spec
     auto: Any = transformers.AutoModelForSeq2SeqLM if setup.limits.encoder else transformers.AutoModelForCausalLM
     settings: dict[str, Any] = {"attn_implementation": "eager"} if exact else {}
     if isinstance(spec, MambaSpec):
@@ -37,12 +38,24 @@ def load_oracle(setup: Setup, dtype: str, *, exact: bool = True) -> Any:
             f"transformers does not find {missing[0]} in {folder} and would make it up, so there is nothing to "
             "compare with. Trireme can still serve it: see `trireme check`."
         )
+    if setup.bundle.adapter:
+        model = _adapted(model, setup.bundle.adapter.folder, spec.vocab_size)
     return model.to("cuda" if setup.gpus() and torch.cuda.is_available() else "cpu")
+
+
+def _adapted(model: Any, folder: Path, vocab_size: int) -> Any:
+    try:
+        from peft import PeftModel
+    except ImportError:
+        raise LoadError("Comparing an adapter needs PEFT, though serving it does not. Run: pip install peft") from None
+    if len(model.get_input_embeddings().weight) != vocab_size:
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    return PeftModel.from_pretrained(model, folder)
 
 
 def _modern_config(setup: Setup) -> dict[str, Any] | None:
     """For the legacy configs that transformers would misread or refuse."""
-    spec, values = setup.spec, read_json(setup.source.folder / "config.json")
+    spec, values = setup.spec, read_json(setup.bundle.base.folder / "config.json")
     if isinstance(spec, MambaSpec) and "model_type" not in values:
         return {
             "model_type": "mamba",

@@ -45,6 +45,7 @@ class Fields:
     messages: str | None = _field("STRING", None, "A chat, as a JSON list, for the chat template.")
     input_ids: tuple[int, ...] | None = _field("INT32", None, "The prompt as token ids.", many=True, low=0)
     truncate: int | None = _field("INT32", None, "Keep only the prompt's last so many tokens.", low=1)
+    adapter_id: str = _field("STRING", "", "A name from `--lora-adapters`. Default: the base.")
 
     max_tokens: int | None = _field("INT32", None, "Default: what the context has left.", low=1)
     min_tokens: int = _field("INT32", 0, "No EOS before this many tokens.", low=0, alias="min_length")
@@ -131,6 +132,7 @@ class Limits:
     max_total_tokens: int
     vocab_size: int
     encoder: bool = False  # The prompt is an encoder's input, not the start of the answer.
+    adapters: tuple[str, ...] = ()  # Numbered from 1.
 
 
 @dataclass(frozen=True)
@@ -150,6 +152,9 @@ class Request:
             )
         if length == 0:
             raise RequestError("The prompt (text_input, messages or input_ids) is empty. Send some text.")
+        if (adapter := self.fields.adapter_id) and adapter not in limits.adapters:
+            known = ", ".join(limits.adapters) or "none, as it was started without --lora-adapters"
+            raise RequestError(f"adapter_id {adapter[:100]!r} is unknown. The server has: {known}.")
         if limits.encoder and self.fields.return_prompt_log_probs:
             raise RequestError("return_prompt_log_probs has no meaning for an encoder-decoder model. Leave it out.")
         room = limits.max_total_tokens - length

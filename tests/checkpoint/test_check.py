@@ -166,13 +166,15 @@ def falcon_40b(tmp_path_factory):
 @pytest.mark.parametrize(
     ("memory", "gpus", "flags", "fix"),
     [
-        (24e9, [], {}, "No --num-shard or --dtype fits"),
-        (24e9, [], {"num_shard": 8}, "No --num-shard or --dtype fits"),
+        (24e9, [], {}, "No --num-shard, --dtype or --quantize fits"),
+        (24e9, [], {"num_shard": 8}, "No --num-shard, --dtype or --quantize fits"),
         (100e9, [], {}, None),
-        (100e9, [], {"dtype": "float32"}, "It fits with --dtype bfloat16."),
-        (24e9, [80e9], {}, "It fits with --num-shard 2, on 2 such GPUs."),
+        (100e9, [], {"dtype": "float32"}, "It fits with --dtype bfloat16, or with --quantize int8."),
+        (60e9, [], {}, "It fits with --quantize int8."),
+        (32e9, [], {}, "It fits with --quantize int4."),
+        (24e9, [80e9], {}, "It fits with --num-shard 2, on 2 such GPUs, or with --quantize int8."),
         (24e9, [80e9] * 2, {}, None),
-        (24e9, [24e9] * 8, {"num_shard": 2}, "It fits with --num-shard 4."),
+        (24e9, [24e9] * 8, {"num_shard": 2}, "It fits with --num-shard 4, or with --quantize int8."),
     ],
 )
 def test_the_memory_verdict(falcon_40b, monkeypatch, memory, gpus, flags, fix):

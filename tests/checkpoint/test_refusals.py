@@ -24,7 +24,7 @@ def copy(llama, tmp_path):
         ({"num_attention_heads": 0}, "num_attention_heads cannot be 0"),
         ({"num_key_value_heads": 4}, "6 heads cannot share 4 KV heads"),
         ({"hidden_act": "mish"}, "hidden_act mish is not supported"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method hqq"),
         ({"rope_scaling": {"type": "spiral"}}, "rope type spiral is not supported"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor cannot be 0"),

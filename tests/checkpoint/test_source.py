@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlparse
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from tests.support import tiny
+from tests.support.adapters import adapt
 from tests.support.server import run
 
 COMMIT = "a" * 40
@@ -95,6 +97,16 @@ def test_one_format_is_downloaded_and_then_works_offline(hub, form):
     assert hub.run("check", "--model-id", "org/model", HF_HUB_OFFLINE="1").returncode == 0
     assert hub.run("check", "--model-id", hub.folder).returncode == 0
     assert hub.requests == []
+
+
+def test_an_adapter_on_the_hub(hub, llama):
+    shutil.rmtree(hub.folder)
+    adapt(llama, hub.folder)
+    assert "Pass --base-model" in hub.run("check", "--model-id", "org/model").stderr
+    result = hub.run("verify", "--model-id", "org/model", "--base-model", llama.folder, "--max-tokens", 3)
+    assert (result.returncode, "12 of 12 tokens agree" in result.stdout) == (0, True), result
+    result = hub.run("check", "--model-id", llama.folder, "--lora-adapters", "org/model@main", HF_HUB_OFFLINE="1")
+    assert "adapter_id org/model is org/model" in result.stdout, result
 
 
 @pytest.mark.parametrize(

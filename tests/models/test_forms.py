@@ -3,22 +3,9 @@
 import pytest
 
 from tests.support import tiny
-from tests.support.engine import LocalEngine
+from tests.support.engine import FIELDS, PROMPTS, LocalEngine, assert_agree, expected_of
 from tests.support.forms import FORMS, falcon_40b
 from trireme import LLM
-
-PROMPTS = tiny.prompts(1, 25, 70)
-FIELDS = {"max_tokens": 12, "ignore_eos": True}
-
-
-def expected_of(checkpoint):
-    return [tiny.greedy(checkpoint.model, prompt, FIELDS["max_tokens"], eos_token_id=None) for prompt in PROMPTS]
-
-
-def assert_agree(outputs, expected):
-    for output, (tokens, logprobs) in zip(outputs, expected, strict=True):
-        assert output.token_ids == tokens
-        assert output.logprobs == pytest.approx(logprobs, abs=5e-4)
 
 
 def files(folder):
@@ -28,7 +15,7 @@ def files(folder):
 @pytest.mark.parametrize("form", FORMS)
 def test_one_and_two_shards(tmp_path, form):
     checkpoint = FORMS[form](tmp_path)
-    expected, before = expected_of(checkpoint), files(tmp_path)
+    expected, before = expected_of(checkpoint.model), files(tmp_path)
     for kernels in ("reference", "auto"):
         engine = LocalEngine(checkpoint.folder, kernels=kernels, max_batch_prefill_tokens=24)
         outputs = engine.generate(PROMPTS, **FIELDS)
@@ -41,7 +28,7 @@ def test_one_and_two_shards(tmp_path, form):
 
 
 def test_falcon_40b_on_eight_shards(tmp_path):
-    expected = expected_of(falcon_40b(tmp_path))
+    expected = expected_of(falcon_40b(tmp_path).model)
     with LLM(tmp_path, num_shard=8) as llm:
         assert_agree(llm.generate(PROMPTS, **FIELDS), expected)
 

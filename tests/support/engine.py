@@ -1,10 +1,19 @@
-"""One rank of the engine in the test's own process, where it starts at once and can be watched."""
+"""The engine in the test's own process, where it starts at once and can be watched."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
+from threading import Barrier
+from unittest.mock import patch
 
+import pytest
+
+from tests.support import tiny
 from trireme.engine.check import fetch
-from trireme.engine.messages import Launch, Submit
+from trireme.engine.messages import Submit
 from trireme.engine.startup import make_engine, start_rank
+from trireme.layers.group import Group
 from trireme.options import ModelOptions
 from trireme.request import Fields
 
@@ -18,13 +27,55 @@ class Output:
     error: str = ""
 
 
+@dataclass(frozen=True)
+class ThreadGroup(Group):
+    """Ranks that are threads, which spares a test the seconds that each process takes to import torch."""
+
+    barrier: Barrier = None
+    slots: list = None
+
+    def _gather(self, x):
+        self.slots[self.rank] = x.clone()
+        self.barrier.wait()
+        parts = [part.clone() for part in self.slots]
+        self.barrier.wait()
+        return parts
+
+
+PROMPTS = tiny.prompts(1, 25, 70)
+FIELDS = {"max_tokens": 12, "ignore_eos": True}
+
+
+def expected_of(model):
+    return [tiny.greedy(model, prompt, FIELDS["max_tokens"], eos_token_id=None) for prompt in PROMPTS]
+
+
+def assert_agree(outputs, expected):
+    for output, (tokens, logprobs) in zip(outputs, expected, strict=True):
+        assert output.token_ids == tokens
+        assert output.logprobs == pytest.approx(logprobs, abs=5e-4)
+
+
+def assert_serves(folder, model, **flags):
+    """On both kinds of kernels, on one shard and on two."""
+    expected = expected_of(model)
+    for kernels, shards in (("auto", 1), ("auto", 2), ("reference", 2)):
+        engine = LocalEngine(folder, dtype="float32", kernels=kernels, num_shard=shards, **flags)
+        assert_agree(engine.generate(PROMPTS, **FIELDS), expected)
+
+
 class LocalEngine:
     def __init__(self, folder, **flags):
         setup = fetch(ModelOptions.parse({"model_id": folder, **flags}))
-        launch = Launch(
-            setup.options, setup.limits, str(setup.source.folder), str(setup.converted_tokenizer), 1, "", []
-        )
-        self.rank = start_rank(launch, 0)
+        size = flags.get("num_shard", 1)
+        launch, shared = setup.launch(size), (Barrier(size, timeout=60), [None] * size)
+        self._each = ThreadPoolExecutor(size).map if size > 1 else map
+        with ExitStack() as stack:
+            if size > 1:
+                stack.enter_context(patch.object(Group, "join", lambda rank, *_: ThreadGroup(rank, size, *shared)))
+                stack.enter_context(patch("trireme.host.available_cores", lambda: 1))
+            self._ranks = list(self._each(partial(start_rank, launch), range(size)))
+        self.rank = self._ranks[0]
         self.steps = []
         self.engine = make_engine(launch, self.rank, self._run)
         self.tokenizer = setup.tokenizer()
@@ -49,4 +100,5 @@ class LocalEngine:
 
     def _run(self, chunks):
         self.steps.append([(chunk.start, len(chunk.tokens)) for chunk in chunks])
-        return self.rank.runner.run(chunks)
+        result, *_ = self._each(lambda rank: rank.runner.run(chunks), self._ranks)
+        return result

@@ -133,7 +133,7 @@ def greedy(model, prompt, count, **settings):
     """transformers' tokens, and their log-probabilities under the model's own distribution."""
     ids = torch.tensor([prompt], device=model.device)
     output = model.generate(
-        ids,
+        input_ids=ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=count,
         do_sample=False,

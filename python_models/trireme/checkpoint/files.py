@@ -3,7 +3,7 @@
 import codecs
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,6 +17,9 @@ WEIGHT_FORMS = (
     "pytorch_model.bin.index.json",
     "pytorch_model.bin",
 )
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FORMS = ("adapter_model.safetensors", "adapter_model.bin")
+QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")
 VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model")
 TOKENIZER_FILES = (
     *VOCABULARIES,
@@ -81,8 +84,15 @@ def require(path: Path) -> Path:
     return path
 
 
-def weight_form(folder: Path) -> str | None:
-    return next((name for name in WEIGHT_FORMS if present(folder / name)), None)
+def choose_form(names: Collection[str], forms: tuple[str, ...]) -> str | None:
+    """AutoGPTQ names its one file after its settings."""
+    others = [name for name in names if name.endswith(".safetensors") and name not in ADAPTER_FORMS]
+    only = others[0] if forms == WEIGHT_FORMS and len(others) == 1 and QUANTIZATION_FILES[0] in names else None
+    return next((name for name in forms if name in names), only)
+
+
+def weight_form(folder: Path, forms: tuple[str, ...] = WEIGHT_FORMS) -> str | None:
+    return choose_form([path.name for path in folder.iterdir()], forms)
 
 
 def weight_map(folder: Path, form: str) -> dict[str, list[str] | None]:
@@ -98,8 +108,8 @@ def weight_map(folder: Path, form: str) -> dict[str, list[str] | None]:
     return dict(files)
 
 
-def has_weights(folder: Path) -> bool:
-    form = weight_form(folder)
+def has_weights(folder: Path, forms: tuple[str, ...] = WEIGHT_FORMS) -> bool:
+    form = weight_form(folder, forms)
     return form is not None and all((folder / name).exists() for name in weight_map(folder, form))
 
 
@@ -125,9 +135,11 @@ def tokenizer_files(folder: Path) -> list[Path]:
 def clean_view(folder: Path, names: Iterable[str] | None = None) -> Iterator[Path]:
     """A passing folder of links to a checkpoint's files, for transformers to read as we do.
 
-    It has one form of weights, as transformers prefers a stale single file to an index, and no byte-order marks.
+    It has one form of weights, as transformers prefers a stale single file to an index; no adapter, which it would
+    apply; and no byte-order marks.
     """
-    passed_over = set(WEIGHT_FORMS) - {form := weight_form(folder), *(weight_map(folder, form) if form else ())}
+    kept = {form := weight_form(folder), *(weight_map(folder, form) if form else ())}
+    passed_over = {ADAPTER_CONFIG, *WEIGHT_FORMS} - kept
     with tempfile.TemporaryDirectory(prefix="trireme-") as view:
         for name in {path.name for path in folder.iterdir()} - passed_over if names is None else names:
             source, target = folder / name, Path(view, name)

@@ -24,7 +24,7 @@ class Reader:
     def view(self, stored: Stored) -> Tensor:
         if stored.file.suffix == ".safetensors":
             with safe_open(stored.file, framework="pt") as file:
-                tensor: Tensor = file.get_slice(stored.name)[:]
+                tensor: Tensor = file.get_slice(stored.name)[:] if stored.shape else file.get_tensor(stored.name)
             return tensor
         if stored.file != self._path or self._allowance < 0:
             mappable = zipfile.is_zipfile(stored.file)  # Files from before torch 1.6 are not, and are read whole.

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -13,13 +13,15 @@ from trireme.errors import LoadError
 
 log = logging.getLogger(__name__)
 
-_SMALL_FILES = ["config.json", "generation_config.json", *files.TOKENIZER_FILES]
+_CONFIGS = ("config.json", files.ADAPTER_CONFIG)
+_SMALL_FILES = [*_CONFIGS, "generation_config.json", *files.QUANTIZATION_FILES, *files.TOKENIZER_FILES]
 
 
 @dataclass(frozen=True)
 class Source:
     folder: Path
     repo: str | None = None  # If on the Hub. The folder is then a snapshot, named after its commit.
+    forms: tuple[str, ...] = files.WEIGHT_FORMS
 
     @classmethod
     def find(cls, name: str, revision: str | None = None, *, refresh: bool = False, code: bool = False) -> Self:
@@ -28,19 +30,42 @@ class Source:
             return cls(files.local_folder(name, revision))
         from huggingface_hub import try_to_load_from_cache
 
-        if not refresh and isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
-            folder = Path(config).parent
-            # The weights come last, so with them there, no other process is still fetching the small files.
-            if files.has_tokenizer(folder) and files.has_weights(folder) and not code:
-                return cls(folder, name)
+        for config in () if refresh or code else _CONFIGS:
+            if isinstance(path := try_to_load_from_cache(name, config, revision=revision), str):
+                folder = Path(path).parent
+                # The weights come last, so with them there, no other process is still fetching the small files.
+                full = files.has_tokenizer(folder) and files.has_weights(folder)
+                if full or files.has_weights(folder, files.ADAPTER_FORMS):
+                    return cls(folder, name)
         return cls(_download(name, revision, [*_SMALL_FILES, *["*.py"] * code], quiet=True), name)
+
+    @property
+    def name(self) -> str:
+        return self.repo or str(self.folder)
+
+    def has_full_weights(self) -> bool:
+        if not files.present(self.folder / "config.json"):
+            return False
+        from huggingface_hub import constants
+
+        if files.weight_form(self.folder) or not self.repo or constants.HF_HUB_OFFLINE:
+            return bool(files.weight_form(self.folder))
+        return bool(files.choose_form(self._remote_names(self.repo), self.forms))
+
+    def as_adapter(self) -> Self:
+        """Downloads its tensors at once: they are small, and they say how large the vocabulary is."""
+        if not files.present(self.folder / files.ADAPTER_CONFIG):
+            raise LoadError(f"{self.name} has no {files.ADAPTER_CONFIG}. Give a folder or Hub id that PEFT saved.")
+        adapter = replace(self, forms=files.ADAPTER_FORMS)
+        adapter.download_weights()
+        return adapter
 
     def headers(self) -> list[Stored] | None:
         """Every tensor's name, shape and dtype; None if the Hub does not give them without a download."""
-        if self.repo and not files.has_weights(self.folder):
+        if self.repo and not files.has_weights(self.folder, self.forms):
             return self._remote_headers(self.repo)
-        if (form := files.weight_form(self.folder)) is None:
-            raise _no_weights(str(self.folder), [path.name for path in self.folder.iterdir()])
+        if (form := files.weight_form(self.folder, self.forms)) is None:
+            raise self._no_weights()
         tensors = []
         for name, wanted in files.weight_map(self.folder, form).items():
             found = {tensor.name: tensor for tensor in read_header(files.require(self.folder / name))}
@@ -54,19 +79,27 @@ class Source:
 
     def download_weights(self) -> None:
         """In one format only, however many the repository offers."""
-        if self.repo and not files.has_weights(self.folder):
+        if self.repo and not files.has_weights(self.folder, self.forms):
             names = list(files.weight_map(self.folder, self._remote_form(self.repo)))
             log.info("Downloading the weights of %s", self.repo)
             _download(self.repo, self.folder.name, names, quiet=False)
 
-    def _remote_form(self, repo: str) -> str:
+    def _no_weights(self) -> LoadError:
+        return LoadError(
+            f"{self.name} has no weights (none of {', '.join(self.forms)}). "
+            "Copy or download the whole checkpoint, or save the model with save_pretrained()."
+        )
+
+    def _remote_names(self, repo: str) -> list[str]:
         from huggingface_hub import list_repo_files
 
         with _reaching(repo):
-            names = list_repo_files(repo, revision=self.folder.name)
-        form = next((form for form in files.WEIGHT_FORMS if form in names), None)
+            return list_repo_files(repo, revision=self.folder.name)
+
+    def _remote_form(self, repo: str) -> str:
+        form = files.choose_form(self._remote_names(repo), self.forms)
         if form is None:
-            raise _no_weights(repo, names)
+            raise self._no_weights()
         if form.endswith(".json"):
             _download(repo, self.folder.name, [form], quiet=True)
         return form
@@ -89,13 +122,6 @@ class Source:
                 if wanted is None or key in wanted
             ]
         return tensors
-
-
-def _no_weights(place: str, names: list[str]) -> LoadError:
-    fix = "Copy or download the whole checkpoint, or save the model with transformers' save_pretrained()."
-    if "adapter_config.json" in names:
-        fix = "It is a PEFT adapter: merge it into its base with merge_and_unload(), and serve the result."
-    return LoadError(f"{place} has no weights (none of {', '.join(files.WEIGHT_FORMS)}). {fix}")
 
 
 def _download(repo: str, revision: str | None, names: list[str], quiet: bool) -> Path:

@@ -7,28 +7,18 @@ from collections import Counter
 from collections.abc import Sequence
 from difflib import get_close_matches
 
-from trireme.checkpoint.headers import Stored
+from trireme.checkpoint.headers import FLOATS, Stored
+from trireme.checkpoint.names import INFIXES, bare
+from trireme.checkpoint.quantized.formats import Quantized
+from trireme.checkpoint.quantized.settings import Scheme
 from trireme.errors import LoadError
 
 log = logging.getLogger(__name__)
 
-_DTYPES = {"F64": "float32", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-# What saving the LM class, or a training wrapper around it, puts before the base model's names.
-_PREFIXES = (
-    "module.",
-    "base_model.",
-    "pretrained_model.",
-    "language_model.",
-    "model.",
-    "transformer.",
-    "gpt_neox.",
-    "backbone.",
-)
-# What wrappers around single layers put inside the names.
-_INFIXES = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _HARMLESS = {
     r".*\.(inv_freq|masked_bias|position_ids)|.*\.(attn|attention)\.bias|bias": "a buffer that is computed, not learnt",
     r"v_head\..*": "a value head from reinforcement learning",
+    r"gptq_(bits|groupsize)": "a note from TGI's quantizer",
 }
 
 
@@ -38,7 +28,7 @@ class Weights:
         self._tensors: dict[str, Stored] = {}
         self.notes: list[str] = []  # What was done to match the checkpoint to its family.
         for tensor in tensors:
-            if (other := self._tensors.setdefault(_bare(tensor.name), tensor)) is not tensor:
+            if (other := self._tensors.setdefault(bare(tensor.name), tensor)) is not tensor:
                 raise LoadError(
                     f"{place} has both {other.name} and {tensor.name}, and either may be meant. Remove one."
                 )
@@ -47,7 +37,7 @@ class Weights:
             tensor.name.removesuffix(name) for name, tensor in self._tensors.items() if tensor.name.endswith(name)
         }
         self.notes += [f"prefix {prefix} removed" for prefix in sorted(prefixes - {""})]
-        self.notes += sorted({f"wrapper {match} removed" for t in tensors for match in _INFIXES.findall(t.name)})
+        self.notes += sorted({f"wrapper {match} removed" for t in tensors for match in INFIXES.findall(t.name)})
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -58,10 +48,26 @@ class Weights:
     def dtype(self) -> str:
         """That of most matrices: norms and embeddings are often kept wider than the rest."""
         matrices = Counter(tensor.dtype for tensor in self._tensors.values() if len(tensor.shape) == 2)
-        return _DTYPES.get(max(matrices, key=matrices.__getitem__, default=""), "float32")
+        return FLOATS.get(max(matrices, key=matrices.__getitem__, default=""), "float32")
 
-    def find(self, name: str, shape: tuple[int, ...], *others: str) -> Stored:
-        """The tensor with this name, or else the first with one of the other names."""
+    def formats(self) -> set[str]:
+        return {tensor.format for tensor in self._tensors.values() if isinstance(tensor, Quantized)}
+
+    def schemes(self) -> list[Scheme]:
+        """Of the quantized matrices found so far, the commonest first."""
+        counts = Counter(t.scheme for t in self._tensors.values() if isinstance(t, Quantized) and t.scheme)
+        return [scheme for scheme, _ in counts.most_common()]
+
+    def example(self) -> str:
+        """Describes a matrix in a layer."""
+        matrices = (t for t in self._tensors.values() if len(t.shape) == 2 and re.search(r"\.\d+\.", t.name))
+        return next((f"{t.name} is {FLOATS.get(t.dtype, t.dtype)}" for t in matrices), "it has no such tensors")
+
+    def find(self, name: str, shape: tuple[int, ...], *others: str, quantized: tuple[int, int] | None = None) -> Stored:
+        """The tensor with this name, or else the first with one of the other names.
+
+        If it may be quantized, `quantized` is the shape that it then has.
+        """
         found = next((each for each in (name, *others) if each in self._tensors), None)
         if found is None:
             nearest = [
@@ -72,12 +78,14 @@ class Weights:
                 f"{', '.join(nearest) or '(none)'}. Check that the config and the weights belong together."
             )
         stored = self._tensors[found]
-        if stored.dtype not in _DTYPES:
+        if isinstance(stored, Quantized) and quantized:
+            stored = self._tensors[found] = stored if stored.scheme else stored.fitted(*quantized)
+        elif stored.dtype not in FLOATS:
             raise LoadError(
-                f"{stored.name} in {stored.file} is {stored.dtype}, and quantized weights are not supported. "
-                "Use the unquantized checkpoint."
+                f"{stored.name} in {stored.file} is {stored.dtype}, in no quantized format that can be read there. "
+                "Use the unquantized checkpoint, with --quantize int8 or int4 if memory is short."
             )
-        if stored.shape != shape:
+        elif stored.shape != shape:
             raise LoadError(
                 f"{stored.name} in {stored.file} has shape {list(stored.shape)}, but config.json calls for "
                 f"{list(shape)}. Check that the config and the weights belong together."
@@ -94,13 +102,13 @@ class Weights:
 
         Of a tied pair either may be the only one saved. If both are, transformers uses both.
         """
-        table = self.find(embedding[0], shape, *embedding[1:], *(head if tied else ()))
+        table = self.find(embedding[0], shape, *embedding[1:], *(head if tied else ()), quantized=shape)
         for name in embedding:
             if (copy := self._unused.pop(name, None)) and not _same(copy, table):
                 log.warning("Using %s and ignoring %s, which should be a copy of it.", table.name, copy.name)
                 self.notes.append(f"{copy.name} ignored in favour of {table.name}")
         if any(name in self for name in head):
-            own = self.find(next(name for name in head if name in self), shape)
+            own = self.find(next(name for name in head if name in self), shape, quantized=shape)
             return table, table if _same(own, table) else own
         if not tied:
             raise LoadError(
@@ -112,6 +120,9 @@ class Weights:
 
     def account_for_unused(self, harmless: dict[str, str]) -> None:
         """`harmless` gives patterns of names, and what those tensors are."""
+        if gptq := [name for name, tensor in self._tensors.items() if tensor.dtype == "gptq"]:
+            biases = "|".join(re.escape(name.removesuffix("weight") + "bias") for name in gptq)
+            harmless = harmless | {biases: "zeros that GPTQ's packers give every layer"}
         for pattern, reason in (_HARMLESS | harmless).items():
             if ignored := [self._unused.pop(name).name for name in list(self._unused) if re.fullmatch(pattern, name)]:
                 more = f" and {len(ignored) - 1} like it" if ignored[1:] else ""
@@ -126,10 +137,3 @@ class Weights:
 
 def _same(one: Stored, other: Stored) -> bool:
     return one is other or (one.storage is not None and (one.file, one.storage) == (other.file, other.storage))
-
-
-def _bare(name: str) -> str:
-    name = _INFIXES.sub("", name)
-    while name.startswith(_PREFIXES):
-        name = name.split(".", 1)[1]
-    return name

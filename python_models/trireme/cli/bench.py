@@ -48,7 +48,7 @@ def bench(
         options = ModelOptions.from_parameters(client.parameters)
     setup = prepare(options)
     if dtypes:
-        setup.source.download_weights()
+        setup.bundle.base.download_weights()
     targets: list[Target] = [ServerTarget(address, max(workload.clients for workload in chosen))]
     targets += [TransformersTarget(setup, dtype) for dtype in dtypes]
     ids = list(range(setup.spec.vocab_size))

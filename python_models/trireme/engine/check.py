@@ -1,14 +1,17 @@
 """Says whether and how a checkpoint would load, from its configs and headers alone. No torch here."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import product
 
 from trireme import host
-from trireme.checkpoint.config import eos_token_ids
+from trireme.checkpoint.bundle import Inventory
+from trireme.checkpoint.quantized.settings import INT4, INT8, Scheme
 from trireme.checkpoint.weights import Weights
 from trireme.engine.setup import Setup, prepare
 from trireme.errors import LoadError
 from trireme.models.families.fallback import FallbackSpec
-from trireme.models.plan import Planner, distinct_leaves, leaf_bytes
+from trireme.models.plan import leaf_bytes, leaves
 from trireme.options import ModelOptions
 
 HOST_SHARE = 0.5  # Of the memory that the weights leave, for the cache.
@@ -53,20 +56,17 @@ class Report:
 
 def check(setup: Setup) -> Report:
     """Raises LoadError for every obstacle but memory, which is in the report."""
-    spec, shards, weights, gpus = setup.spec, setup.shards(), setup.weights(), setup.gpus()
+    spec, shards, inventory, gpus = setup.spec, setup.shards(), setup.inventory(), setup.gpus()
     if 0 < gpus < shards:
         raise LoadError(f"--num-shard is {shards}, but only {gpus} GPUs are visible. Use at most {gpus}.")
-    eos_token_ids(setup.source.folder)
+    setup.bundle.eos_token_ids()
     dtype = memory = None
     notes = ["tensors and memory are checked after the download: the Hub does not give these files' headers"]
-    if weights:
-        if spec.plan(Planner(weights)):
-            weights.account_for_unused(spec.harmless)
-        else:
-            weights.notes[:] = ["tensors and logits are checked while loading, by transformers"]
-        notes = list(dict.fromkeys(weights.notes))
-        dtype = resolve_dtype(setup.options, weights, gpus > 0)
-        memory = _memory(setup, weights, dtype, shards, gpus)
+    if inventory:
+        notes = [*_account(setup, inventory), *inventory.describe()]
+        dtype = resolve_dtype(setup.options, inventory.weights, gpus > 0)
+        memory = _memory(setup, inventory, dtype, shards, gpus)
+    notes = [*setup.bundle.notes, *notes, *(f"adapter_id {n} is {s.name}" for n, s in setup.bundle.named.items())]
     served_by = "transformers" if isinstance(spec, FallbackSpec) else "trireme"
     limits = setup.limits.max_input_tokens, setup.limits.max_total_tokens
     return Report(setup.options.model_id, spec.family, served_by, shards, *limits, dtype, memory, notes)
@@ -78,7 +78,7 @@ def fetch(options: ModelOptions, *, refresh: bool = False) -> Setup:
     report = check(setup)
     report.raise_if_unfit()
     setup.tokenizer()
-    setup.source.download_weights()
+    setup.bundle.base.download_weights()
     if report.memory is None:
         check(setup).raise_if_unfit()
     return setup
@@ -94,37 +94,64 @@ def gigabytes(size: int) -> str:
     return f"{size / 1e9:.2f} GB" if size >= 1e7 else f"{size / 1e6:.2f} MB"
 
 
-def _memory(setup: Setup, weights: Weights, dtype: str, shards: int, gpus: int) -> Memory:
+def _account(setup: Setup, inventory: Inventory) -> list[str]:
+    """Finds every tensor that is needed, and refuses any that is not. Returns what it took to match them."""
+    spec, weights = setup.spec, inventory.weights
+    if not isinstance(spec, FallbackSpec):
+        spec.plan_rank(inventory)
+        for adapter in filter(None, inventory.adapters):
+            adapter.account_for_unused()
+        weights.account_for_unused(spec.harmless)
+        return list(dict.fromkeys(weights.notes))
+    cannot = f"transformers runs {spec.family} models for Trireme, and so they cannot"
+    if weights.formats():
+        raise LoadError(f"{cannot} be {min(weights.formats())}. Use the unquantized one, with --quantize int8 or int4.")
+    if setup.bundle.named:
+        raise LoadError(f"{cannot} take --lora-adapters. Serve one adapter, as --model-id.")
+    return ["tensors and logits are checked while loading, by transformers"]
+
+
+def _memory(setup: Setup, inventory: Inventory, dtype: str, shards: int, gpus: int) -> Memory:
     spec, options = setup.spec, setup.options
     gpu_room = min(map(host.free_gpu_memory, range(min(gpus, shards))), default=0) * (
         options.cuda_memory_fraction - GPU_RESERVE
     )
     host_room = host.available_memory()
 
-    def needs(dtype: str, shards: int, tokens: int) -> tuple[int, int]:
+    def needs(dtype: str, shards: int, scheme: Scheme | None, tokens: int) -> tuple[int, int]:
         """The last rank gets the larger part of every uneven share."""
         itemsize, rank = _ITEMSIZES[dtype], shards - 1
-        leaves = distinct_leaves(spec.plan(Planner(weights, rank, shards)))
-        held = sum(leaf_bytes(leaf, itemsize) for leaf in leaves) if leaves else weights.elements() * itemsize
+        planned = set(leaves(spec.plan_rank(replace(inventory, scheme=scheme), rank, shards)))
+        held = sum(leaf_bytes(leaf, itemsize) for leaf in planned) or inventory.weights.elements() * itemsize
         return held, spec.cache_bytes(rank, shards, itemsize) * (1 if spec.state.recurrent else tokens)
 
     def room(shards: int) -> int:
         return int(gpu_room) if gpus else host_room // shards
 
-    def fits(dtype: str, shards: int) -> bool:
-        held, cache = needs(dtype, shards, min(setup.limits.max_total_tokens, _SHORTEST_CONTEXT))
+    def fits(dtype: str, shards: int, scheme: Scheme | None) -> bool:
+        held, cache = needs(dtype, shards, scheme, min(setup.limits.max_total_tokens, _SHORTEST_CONTEXT))
         return held + cache / (1 if gpus else HOST_SHARE) <= room(shards)
 
-    fix, fitting = "", fits(dtype, shards)
+    def flags(counts: Iterable[int], schemes: Iterable[Scheme | None]) -> str:
+        """The first of these choices that fits."""
+        dtypes = (dtype, "bfloat16") if dtype == "float32" else (dtype,)
+        for scheme, count, each in product(schemes, counts, dtypes):
+            if fits(each, count, scheme):
+                words = [f"--num-shard {count}"] * (count != shards) + [f"--dtype {each}"] * (each != dtype)
+                words += [f"--quantize {scheme.name}"] if scheme and scheme != inventory.scheme else []
+                return " ".join(words) + (f", on {count} such GPUs" if count > gpus > 0 else "")
+        return ""
+
+    fix, fitting = "", fits(dtype, shards, inventory.scheme)
     if not fitting:
         # On a CPU all shards draw on the same memory, so more of them never help.
         counts = range(shards, min(spec.max_shards, _MOST_SHARDS) + 1) if gpus else (shards, 1)
-        dtypes = (dtype, "bfloat16") if dtype == "float32" else (dtype,)
-        found = next(((each, count) for count in counts for each in dtypes if fits(each, count)), None)
-        fix = "No --num-shard or --dtype fits: use a machine with more memory, or a smaller model."
-        if found:
-            flags = [f"--num-shard {found[1]}"] * (found[1] != shards) + [f"--dtype {found[0]}"] * (found[0] != dtype)
-            fix = f"It fits with {' '.join(flags)}{f', on {found[1]} such GPUs' if found[1] > gpus > 0 else ''}."
-    return Memory(
-        "GPU" if gpus else "CPU", *needs(dtype, shards, setup.limits.max_total_tokens), room(shards), fitting, fix
-    )
+        ways = [flags(counts, [inventory.scheme])]
+        if not inventory.weights.formats():
+            here = range(shards, min(gpus, spec.max_shards) + 1) if gpus else counts
+            ways.append(flags(here, (INT8, INT4)) or ("" if ways[0] else flags(counts, [INT4])))
+        fix = "No --num-shard, --dtype or --quantize fits: use a machine with more memory, or a smaller model."
+        if any(ways):
+            fix = f"It fits with {', or with '.join(filter(None, ways))}."
+    held, cache = needs(dtype, shards, inventory.scheme, setup.limits.max_total_tokens)
+    return Memory("GPU" if gpus else "CPU", held, cache, room(shards), fitting, fix)

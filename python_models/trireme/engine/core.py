@@ -28,10 +28,12 @@ class Engine:
         sampler: Sampler,
         tokenizer: Tokenizer,
         state: State,
+        adapters: tuple[str, ...] = (),
     ) -> None:
         self._scheduler = scheduler
         self._run = run
         self._state = state
+        self._adapters = {name: number for number, name in enumerate(("", *adapters))}
         self._sampler = sampler
         self._tokenizer = tokenizer
         # Nothing flows back from the detokenizer, so the engine looks for stop strings itself.
@@ -47,7 +49,8 @@ class Engine:
 
     def submit(self, message: Submit) -> None:
         request = message.request
-        self._scheduler.add(Sequence(message.id, request, self._state, message.generated))
+        adapter = self._adapters[request.fields.adapter_id]
+        self._scheduler.add(Sequence(message.id, request, self._state, message.generated, adapter))
         if request.fields.stop_words:
             decoder = Decoder(self._tokenizer, request.prompt, request.fields.skip_special_tokens)
             self._watchers[message.id] = decoder, StopFilter(request.fields.stop_words)
@@ -60,6 +63,7 @@ class Engine:
 
     def step(self) -> list[Update]:
         now, work = time.monotonic(), self._scheduler.schedule()
+        work.sort(key=lambda pair: pair[0].adapter)  # Neighbouring rows share the reading of an adapter.
         chunks = [_chunk(sequence, count) for sequence, count in work]
         result = self._run(chunks)
         sampling = []
@@ -113,4 +117,5 @@ def _chunk(sequence: Sequence, count: int) -> Chunk:
         blocks=sequence.blocks,
         samples=end == len(sequence.tokens),
         targets=request.prompt[start + 1 : end + 1] if scored else [],
+        adapter=sequence.adapter,
     )

@@ -1,11 +1,14 @@
 """What passes between an engine's processes and its client, as MessagePack."""
 
+import os
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
 from msgspec import Struct
 
+from trireme.checkpoint.bundle import Bundle
 from trireme.options import ModelOptions
 from trireme.request import Limits, Request
 from trireme.text.answer import Token
@@ -16,11 +19,11 @@ class Launch(Struct):
 
     options: ModelOptions
     limits: Limits
-    folder: str
-    tokenizer: str
-    ranks: int
-    rendezvous: str
-    peers: list[int]  # File descriptors: rank 0's lead to the others, and theirs to rank 0.
+    bundle: Bundle
+    tokenizer: Path
+    ranks: int = 1
+    rendezvous: str = ""
+    peers: list[int] = []  # File descriptors: rank 0's lead to the others, and theirs to rank 0.
 
 
 class Submit(Struct, tag=True):
@@ -79,10 +82,10 @@ class Channel(Generic[Incoming]):
 
     def __init__(self, descriptor: int, incoming: Any) -> None:
         self.connection = Connection(descriptor)
-        self._decoder = msgspec.msgpack.Decoder(incoming)
+        self._decoder = msgspec.msgpack.Decoder(incoming, dec_hook=lambda kind, value: kind(value))
 
     def send(self, message: object) -> None:
-        self.connection.send_bytes(msgspec.msgpack.encode(message))
+        self.connection.send_bytes(msgspec.msgpack.encode(message, enc_hook=os.fspath))
 
     def receive(self) -> Incoming:
         try:

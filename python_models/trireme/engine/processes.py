@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from trireme import host
-from trireme.engine.messages import Channel, Command, Failed, Launch, Log, Ready, Report, Step
+from trireme.engine.messages import Channel, Command, Failed, Log, Ready, Report, Step
 from trireme.engine.setup import Setup
 from trireme.errors import EngineError, LoadError, TriremeError
 
@@ -63,8 +63,7 @@ class EngineProcesses:
             process = subprocess.Popen(command, pass_fds=[theirs.fileno(), *peers], stdin=subprocess.DEVNULL)
             self._processes.append(process)
             self._channels.append(Channel(ours.detach(), Report))
-            paths = str(setup.source.folder), str(setup.converted_tokenizer)
-            self._channels[-1].send(Launch(setup.options, setup.limits, *paths, ranks, rendezvous, peers))
+            self._channels[-1].send(setup.launch(ranks, rendezvous, peers))
             for end in (theirs, *ends):
                 end.close()
 

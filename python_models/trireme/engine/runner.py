@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trireme.models.chunk import Chunk
-from trireme.models.model import Model
+from trireme.models.model import Model, adapters_of_rows
 
 _SCORED_ROWS = 128  # A prompt's logits are made this many rows at a time, as they are large.
 
@@ -31,13 +31,16 @@ class Runner:
             sampled += [start - 1] * chunk.samples
         hidden = self._forward(chunks, sampled + scored)
         last, *others = hidden.split([len(sampled), *(len(chunk.targets) for chunk in chunks)])
-        logits = self._model.logits(last) if sampled else last
-        return Result(logits, [self._score(rows, chunk.targets) for rows, chunk in zip(others, chunks, strict=True)])
+        logits = self._logits(last, [chunk.adapter for chunk in chunks if chunk.samples], 1) if sampled else last
+        return Result(logits, [self._score(rows, chunk) for rows, chunk in zip(others, chunks, strict=True)])
 
-    def _score(self, hidden: Tensor, targets: list[int]) -> list[float]:
-        scores: list[float] = []
+    def _logits(self, hidden: Tensor, adapters: list[int], rows_each: int) -> Tensor:
+        return self._model.on(adapters_of_rows(adapters, rows_each, hidden.device)).logits(hidden)
+
+    def _score(self, hidden: Tensor, chunk: Chunk) -> list[float]:
+        scores, targets = list[float](), chunk.targets
         for start in range(0, len(targets), _SCORED_ROWS):
             ids = torch.tensor(targets[start : start + _SCORED_ROWS], device=hidden.device)
-            logprobs = self._model.logits(hidden[start : start + _SCORED_ROWS]).log_softmax(-1)
+            logprobs = self._logits(hidden[start : start + _SCORED_ROWS], [chunk.adapter], len(ids)).log_softmax(-1)
             scores += logprobs.gather(1, ids[:, None])[:, 0].tolist()
         return scores

@@ -8,9 +8,12 @@ from trireme.request import Request
 
 
 class Sequence:
-    def __init__(self, id: str, request: Request, state: State, generated: Iterable[int] = ()) -> None:
+    def __init__(
+        self, id: str, request: Request, state: State, generated: Iterable[int] = (), adapter: int = 0
+    ) -> None:
         self.id = id
         self.request = request
+        self.adapter = adapter
         self._state = state
         self.tokens = request.prompt + ([] if state.decoder_start is None else [state.decoder_start])
         self._given = len(self.tokens)

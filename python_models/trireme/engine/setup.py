@@ -1,13 +1,15 @@
 """What can be settled about a model from its configs, before any weight is read. No torch here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from trireme import host
+from trireme.checkpoint.bundle import Bundle, Inventory
 from trireme.checkpoint.files import has_tokenizer, is_local, tokenizer_files
 from trireme.checkpoint.source import Source
-from trireme.checkpoint.weights import Weights
+from trireme.engine.messages import Launch
 from trireme.errors import LoadError
 from trireme.models.families import read_spec
 from trireme.models.spec import Spec
@@ -21,7 +23,7 @@ class Setup:
     options: ModelOptions  # With absolute paths, and the token limits filled in.
     spec: Spec
     limits: Limits
-    source: Source
+    bundle: Bundle
     tokenizer_files: list[Path]
 
     @cached_property
@@ -31,10 +33,11 @@ class Setup:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.converted_tokenizer, continues_prompts=not self.limits.encoder)
 
-    def weights(self) -> Weights | None:
-        """None if they are on the Hub, and it does not give their headers."""
-        headers = self.source.headers()
-        return None if headers is None else Weights(self.source.repo or str(self.source.folder), headers)
+    def inventory(self) -> Inventory | None:
+        return self.bundle.inventory(self.options.quantize)
+
+    def launch(self, ranks: int = 1, rendezvous: str = "", peers: Sequence[int] = ()) -> Launch:
+        return Launch(self.options, self.limits, self.bundle, self.converted_tokenizer, ranks, rendezvous, list(peers))
 
     def gpus(self) -> int:
         """How many may be used."""
@@ -55,17 +58,18 @@ class Setup:
 def prepare(options: ModelOptions, *, refresh: bool = False, with_weights: bool = False) -> Setup:
     """Fetches the configs and the tokenizer, and checks the flags against them."""
     code = options.trust_remote_code
-    source = Source.find(options.model_id, options.revision, refresh=refresh, code=code)
+    bundle = Bundle.find(options, refresh)
+    source = bundle.base
     if with_weights and not source.repo:
         source.headers()  # A missing or damaged file is told before transformers is asked about the config.
-    spec = read_spec(source.folder, code)
+    spec = read_spec(bundle, code)
     limits = _limits(options, spec)
     if (options.num_shard or 1) > spec.max_shards:
         raise LoadError(
             f"--num-shard is {options.num_shard}, but this {spec.family} model has only {spec.max_shards} "
             f"{spec.shard_limit}. Use at most {spec.max_shards}."
         )
-    tokenizer = source.folder
+    tokenizer = (bundle.adapter if bundle.adapter and has_tokenizer(bundle.adapter.folder) else source).folder
     if options.tokenizer:
         tokenizer = Source.find(options.tokenizer, refresh=refresh, code=code).folder
     elif spec.tokenizer and not has_tokenizer(tokenizer):
@@ -75,12 +79,21 @@ def prepare(options: ModelOptions, *, refresh: bool = False, with_weights: bool 
             raise LoadError(f"This checkpoint has no tokenizer of its own. Pass --tokenizer, because {error}") from None
     options = replace(
         options,
-        model_id=options.model_id if source.repo else str(Path(options.model_id).expanduser().absolute()),
+        model_id=_anchored(options.model_id),
+        base_model=source.name if bundle.adapter and not source.repo else options.base_model,
+        lora_adapters=",".join(f"{name}={_anchored(*at)}" for name, at in options.named_adapters().items()) or None,
         tokenizer=str(tokenizer) if options.tokenizer and is_local(options.tokenizer) else options.tokenizer,
         max_input_tokens=limits.max_input_tokens,
         max_total_tokens=limits.max_total_tokens,
     )
-    return Setup(options, spec, limits, source, tokenizer_files(tokenizer))
+    return Setup(options, spec, limits, bundle, tokenizer_files(tokenizer))
+
+
+def _anchored(place: str, revision: str | None = None) -> str:
+    """So that it means the same from any working directory."""
+    return (str(Path(place).expanduser().absolute()) if is_local(place) else place) + (
+        f"@{revision}" if revision else ""
+    )
 
 
 def _limits(options: ModelOptions, spec: Spec) -> Limits:
@@ -104,4 +117,6 @@ def _limits(options: ModelOptions, spec: Spec) -> Limits:
             f"A prompt of --max-input-tokens {longest} leaves no room for an answer within "
             f"--max-total-tokens {total}. {fix}"
         )
-    return Limits(longest, total, spec.vocab_size, encoder=spec.state.decoder_start is not None)
+    return Limits(
+        longest, total, spec.vocab_size, spec.state.decoder_start is not None, tuple(options.named_adapters())
+    )

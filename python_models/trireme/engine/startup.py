@@ -4,14 +4,10 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
 from trireme import host
-from trireme.checkpoint.config import eos_token_ids
-from trireme.checkpoint.source import Source
-from trireme.checkpoint.weights import Weights
 from trireme.engine.blocks import BlockPool
 from trireme.engine.check import GPU_RESERVE, HOST_SHARE, gigabytes, resolve_dtype
 from trireme.engine.core import Engine
@@ -45,27 +41,31 @@ class Rank:
 
 
 def start_rank(launch: Launch, rank: int) -> Rank:
-    options, folder = launch.options, Path(launch.folder)
-    spec, weights = read_spec(folder, options.trust_remote_code), Weights(str(folder), Source(folder).headers() or [])
+    options, bundle = launch.options, launch.bundle
+    spec, inventory = read_spec(bundle, options.trust_remote_code), bundle.inventory(options.quantize)
+    assert inventory, "the weights were downloaded before the launch"
     device = _device(launch, rank)
-    dtype = resolve_dtype(options, weights, device.type == "cuda")
+    dtype = resolve_dtype(options, inventory.weights, device.type == "cuda")
     if device.type == "cuda" and options.dtype == "auto" and torch.cuda.get_device_capability(device) < (8, 0):
         dtype = "float16"
     threads = max(host.available_cores() // launch.ranks, 1)
     torch.set_num_threads(threads)
     group = Group.join(rank, launch.ranks, launch.rendezvous, device)
     # Only one of torch and the kernels gets threads, or the idle ones would spin against the busy ones.
-    kernels = choose_kernels(
-        options.kernels, device, getattr(torch, dtype), 1 if isinstance(spec, FallbackSpec) else threads
-    )
+    on_torch = isinstance(spec, FallbackSpec) and not inventory.scheme
+    kernels = choose_kernels(options.kernels, device, getattr(torch, dtype), 1 if on_torch else threads)
     log.info("Loading %s: %s, %s, %d shard%s", options.model_id, spec.family, dtype, group.size, "s" * (group.size > 1))
     log.info("Kernels: %s", kernels.description)
+    model: Model
     if isinstance(spec, FallbackSpec):
         from trireme.models.fallback.model import Fallback
 
-        return fit_cache(Fallback(spec, folder, kernels, options.trust_remote_code), launch)
-    model = load_model(spec, weights, kernels, group, _progress())
-    if not isinstance(kernels, ReferenceKernels):
+        model = Fallback(spec, bundle.base.folder, inventory, kernels, options.trust_remote_code)
+    else:
+        model = load_model(spec, inventory, kernels, group, _progress())
+    for note in (*bundle.notes, *inventory.describe()):
+        log.info("Note: %s", note)
+    if not on_torch and not isinstance(kernels, ReferenceKernels):
         torch.set_num_threads(1)
     return fit_cache(model, launch)
 
@@ -107,13 +107,13 @@ def _blocks_that_fit(model: Model, gpu_share: float, host_share: float) -> int:
 def make_engine(launch: Launch, rank: Rank, run: Callable[[list[Chunk]], Result]) -> Engine:
     """`run` computes a step on all ranks."""
     options, kernels, vocab_size = launch.options, rank.model.kernels, rank.limits.vocab_size
-    tokenizer = Tokenizer(Path(launch.tokenizer), continues_prompts=not rank.limits.encoder)
-    named = eos_token_ids(Path(launch.folder)) | {tokenizer.eos_token_id, *rank.model.spec.eos_token_ids}
+    tokenizer = Tokenizer(launch.tokenizer, continues_prompts=not rank.limits.encoder)
+    named = launch.bundle.eos_token_ids() | {tokenizer.eos_token_id, *rank.model.spec.eos_token_ids}
     eos_ids = frozenset(id for id in named if id is not None and 0 <= id < vocab_size)
     budget = options.max_batch_prefill_tokens or _TOKEN_BUDGETS[kernels.device.type]
     scheduler = Scheduler(BlockPool(rank.blocks, kernels.block_size), budget, options.max_concurrent_requests)
     sampler = Sampler(eos_ids, tokenizer.undecodable_ids(vocab_size), kernels.device)
-    return Engine(scheduler, run, sampler, tokenizer, rank.model.spec.state)
+    return Engine(scheduler, run, sampler, tokenizer, rank.model.spec.state, rank.limits.adapters)
 
 
 def _device(launch: Launch, rank: int) -> torch.device:

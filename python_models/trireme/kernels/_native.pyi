@@ -15,10 +15,39 @@ class Activation(Enum):
     gelu_tanh = 3
     relu = 4
 
+class Quantization:
+    def __init__(self, bits: int, runs: int, groups: int, /, *others: int) -> None: ...
+
 class Linear:
+    inputs: int
     def __init__(
-        self, weight: int, bias: int, dtype: Dtype, inputs: int, outputs: int, act: Activation, gated: bool, /
+        self,
+        weight: int,
+        bias: int,
+        dtype: Dtype,
+        inputs: int,
+        outputs: int,
+        act: Activation,
+        gated: bool,
+        q: Quantization,
+        /,
     ) -> None: ...
+
+class Change:
+    def __init__(
+        self,
+        down: Linear | None,
+        up: Linear | None,
+        gain: int,
+        bias: int,
+        outputs: int,
+        act: Activation,
+        gated: bool,
+        /,
+    ) -> None: ...
+
+class Composite:
+    def __init__(self, pieces: list[Linear], changes: list[Change], /) -> None: ...
 
 class Norm:
     def __init__(self, weight: int, bias: int, size: int, eps: float, centered: bool, /) -> None: ...
@@ -49,17 +78,22 @@ class Batch:
 class Variant:
     name: str
     lanes: int
+    def embed(self, table: Linear, ids: int, y: int, rows: int, /) -> None: ...
 
 class Program:
     def __init__(self, variant: Variant, /) -> None: ...
-    def linear(self, linear: Linear, x: int, residual: int, y: int, /) -> None: ...
+    def linear(self, linear: Linear | Composite, x: int, residual: int, y: int, /) -> None: ...
     def norm(self, norm: Norm, x: int, residual: int, y: int, /) -> None: ...
+    def by_adapter(
+        self, programs: list[Program], inputs: int, outputs: int, x: int, residual: int, y: int, /
+    ) -> None: ...
     def attention(self, attention: Attention, batch: int, qkv: int, y: int, /) -> None: ...
     def convolve(self, mixer: Mixer, batch: int, x: int, y: int, /) -> None: ...
     def scan(
         self, mixer: Mixer, batch: int, width: int, x: int, step: int, selection: int, gate: int, y: int, /
     ) -> None: ...
-    def run(self, addresses: list[int], batches: list[Batch], rows: int, /) -> None: ...
+    def run(self, addresses: list[int], batches: list[Batch], rows: int, adapters: int, /) -> None: ...
 
+def has_integer_dots(variant: Variant, /) -> bool: ...
 def set_threads(count: int, /) -> None: ...
 def variants() -> list[Variant]: ...

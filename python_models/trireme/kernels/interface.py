@@ -2,13 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
 
+from trireme.kernels.packed import Packed
+
 # A weight or a cache in the form that some kernels prepared. Only the same kernels can use it.
 Prepared = Any
+
+
+@dataclass(frozen=True)
+class Change:
+    """What one adapter makes of a matrix: gain * (x @ weight.T) + x @ down.T @ up.T + bias."""
+
+    bias: Tensor | None = None
+    down: Tensor | None = None  # [rank, inputs]
+    up: Tensor | None = None  # [outputs, rank]
+    gain: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -66,10 +78,14 @@ class Batch:
     max_query: int
     max_length: int
     rotation: Rotation | None = None
+    adapters: Tensor | None = None  # [tokens] int32. None is 0 for all.
 
 
 class Operations(Protocol):
-    """Activations are contiguous [tokens, features] tensors in a dtype of the implementation's choice."""
+    """Activations are contiguous [tokens, features] tensors in a dtype of the implementation's choice.
+
+    In place of a matrix or a norm there may be a list of them, one for each adapter.
+    """
 
     def linear(self, x: Tensor, matrix: Prepared, residual: Tensor | None = None) -> Tensor:
         """activation(x @ weight.T + bias) + residual"""
@@ -96,11 +112,16 @@ class Kernels(Operations, Protocol):
     description: str
     device: torch.device
     dtype: torch.dtype  # Of the weights and the KV cache.
+    activations: torch.dtype
     block_size: int
+    adapters: Tensor | None
+
+    def on(self, adapters: Tensor | None) -> Self:
+        """The same kernels, for rows with these adapters."""
 
     def prepare_matrix(
         self,
-        weight: Tensor,
+        weight: Tensor | Packed,
         bias: Tensor | None = None,
         activation: str = "none",
         gated: bool = False,
@@ -110,6 +131,11 @@ class Kernels(Operations, Protocol):
 
         If large, its outputs may be beyond float16's range.
         """
+
+    def prepare_composite(
+        self, pieces: Sequence[Tensor | Packed], changes: Sequence[Change], activation: str, gated: bool, large: bool
+    ) -> Prepared:
+        """A matrix of these pieces, stacked, with a change for each adapter."""
 
     def prepare_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Prepared:
         """LayerNorm if centered, else RMSNorm."""
@@ -127,4 +153,7 @@ class Kernels(Operations, Protocol):
         """A matrix's rows, so that a tied head and embedding are stored once."""
 
     def record(self, stack: Stack, width: int) -> Recorded:
-        """The same function of [tokens, width] hidden states, as cheap to call as it can be made."""
+        """The same function of [tokens, width] hidden states, as cheap to call as it can be made.
+
+        Its rows have the adapters of its first batch.
+        """

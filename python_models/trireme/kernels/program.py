@@ -4,10 +4,11 @@ Each matrix product pushes Python's own code and data out of the processor's cac
 kernels the interpreter runs cold: a fifth of a small model's decode step.
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -24,17 +25,20 @@ class Handle:
 
     native: Any
     outputs: int  # The width of what an operation on it returns.
-    tensors: tuple[Tensor | None, ...]  # Kept alive, as `native` holds their addresses.
+    tensors: tuple[Any, ...]  # Kept alive, as `native` holds their addresses.
 
 
 class NativeOperations:
     """Each operation as the name of a method of _native.Program, and that method's arguments."""
 
-    def linear(self, x: Any, matrix: Handle, residual: Any = None) -> Any:
-        return self._call("linear", matrix, [x, residual])
+    def __init__(self, variant: _native.Variant) -> None:
+        self._variant = variant
 
-    def norm(self, x: Any, norm: Handle, residual: Any = None) -> Any:
-        return self._call("norm", norm, [x, residual])
+    def linear(self, x: Any, matrix: Handle | list[Handle], residual: Any = None) -> Any:
+        return self._row_by_row("linear", matrix, x, residual)
+
+    def norm(self, x: Any, norm: Handle | list[Handle], residual: Any = None) -> Any:
+        return self._row_by_row("norm", norm, x, residual)
 
     def attention(self, qkv: Any, attention: Handle, batch: Any) -> Any:
         return self._call("attention", attention, [qkv], batch)
@@ -45,20 +49,32 @@ class NativeOperations:
     def scan(self, x: Any, step: Any, selection: Any, gate: Any, mixer: Handle, batch: Any) -> Any:
         return self._call("scan", mixer, [x, step, selection, gate], batch, selection.shape[1])
 
+    def _row_by_row(self, name: str, handles: Handle | list[Handle], x: Any, residual: Any) -> Any:
+        if isinstance(handles, Handle):
+            return self._call(name, handles, [x, residual])
+        programs, outputs = [_native.Program(self._variant) for _ in handles], handles[0].outputs
+        for program, handle in zip(programs, handles, strict=True):
+            getattr(program, name)(handle.native, 0, 1, 2)
+        return self._call("by_adapter", Handle(programs, outputs, ()), [x, residual], None, x.shape[1], outputs)
+
     def _call(self, name: str, handle: Handle, inputs: list[Any], batch: Any = None, *sizes: int) -> Any:
         raise NotImplementedError
 
 
 class Immediate(NativeOperations):
-    def __init__(self, variant: _native.Variant) -> None:
-        self._variant = variant
+    adapters: Tensor | None = None
+
+    def on(self, adapters: Tensor | None) -> Self:
+        operations = copy.copy(self)
+        operations.adapters = adapters
+        return operations
 
     def _call(self, name: str, handle: Handle, inputs: list[Any], batch: Any = None, *sizes: int) -> Tensor:
         rows, batches = inputs[0].shape[0], [] if batch is None else [_layout(batch)]
         output = torch.empty((rows, handle.outputs), dtype=torch.float32)
         program = _native.Program(self._variant)
         getattr(program, name)(handle.native, *range(len(batches)), *sizes, *range(len(inputs) + 1))
-        program.run([*map(address, inputs), output.data_ptr()], batches, rows)
+        program.run([*map(address, inputs), output.data_ptr()], batches, rows, address(self.adapters))
         return output
 
 
@@ -72,6 +88,7 @@ class _Value:
 
 class Recording(NativeOperations):
     def __init__(self, variant: _native.Variant, stack: Stack, width: int) -> None:
+        super().__init__(variant)
         self._stack = stack  # It keeps alive the weights and caches whose addresses are recorded.
         self._calls: list[tuple[str, list[Any], list[_Value], _Value]] = []
         self._absent, self._input = _Value((None, 0), buffer=0), _Value((None, width), buffer=1)
@@ -91,7 +108,7 @@ class Recording(NativeOperations):
         self._view(self._input, rows).copy_(x)
         base = self._workspace.data_ptr()
         addresses = [0, *(base + 4 * rows * start for start in self._starts[1:])]
-        self._native.run(addresses, [*map(_layout, batches)], rows)
+        self._native.run(addresses, [*map(_layout, batches)], rows, address(batches[0].adapters))
         return self._view(self._output, rows).clone()
 
     def _call(self, name: str, handle: Handle, inputs: list[Any], batch: Any = None, *sizes: int) -> _Value:

@@ -1,16 +1,18 @@
 """The kernels in plain torch, for any device: the oracle for the others."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trireme.kernels.interface import Attention, Batch, Heads, Mixer, Recorded, Rotation, Stack
+from trireme.kernels.interface import Attention, Batch, Change, Heads, Mixer, Recorded, Rotation, Stack
 from trireme.kernels.memory import lazy_zeros
+from trireme.kernels.packed import Packed
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -19,14 +21,16 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "relu": F.relu,
 }
+_UNPACKED_ELEMENTS = 1 << 24  # A quantized matrix is multiplied so much at a time, to bound the copy's memory.
 
 
 @dataclass(frozen=True)
 class Matrix:
-    weight: Tensor
-    bias: Tensor | None
+    pieces: list[Tensor | Packed]
+    changes: list[Change]
     activation: str
     gated: bool
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -54,22 +58,35 @@ class StatefulMixer:
 class ReferenceKernels:
     description = "reference (plain torch)"
     block_size = 32
+    adapters: Tensor | None = None
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.dtype = dtype
+        self.dtype = self.activations = dtype
         self._wide = torch.promote_types(dtype, torch.float32)
+
+    def on(self, adapters: Tensor | None) -> Self:
+        kernels = copy.copy(self)
+        kernels.adapters = adapters
+        return kernels
 
     def prepare_matrix(
         self,
-        weight: Tensor,
+        weight: Tensor | Packed,
         bias: Tensor | None = None,
         activation: str = "none",
         gated: bool = False,
         large: bool = False,
     ) -> Matrix:
+        return self.prepare_composite([weight], [Change(bias)], activation, gated, large)
+
+    def prepare_composite(
+        self, pieces: Sequence[Tensor | Packed], changes: Sequence[Change], activation: str, gated: bool, large: bool
+    ) -> Matrix:
         dtype = self._wide if large and self.dtype == torch.float16 else self.dtype
-        return Matrix(self._own(weight, dtype), None if bias is None else self._own(bias, dtype), activation, gated)
+        pieces = [piece.to(self.device) if isinstance(piece, Packed) else self._own(piece, dtype) for piece in pieces]
+        changes = [Change(*(x if x is None else self._own(x, dtype) for x in vars(c).values())) for c in changes]
+        return Matrix(list(pieces), list(changes), activation, gated, dtype)
 
     def prepare_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Norm:
         return Norm(self._own(weight, self._wide), None if bias is None else self._own(bias, self._wide), eps, centered)
@@ -96,13 +113,21 @@ class ReferenceKernels:
         ]
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
-        return F.embedding(ids, table.weight)
+        [weight] = table.pieces
+        return weight.rows(ids).to(table.dtype) if isinstance(weight, Packed) else F.embedding(ids, weight)
 
     def record(self, stack: Stack, width: int) -> Recorded:
-        return partial(stack, self)
+        return lambda x, batches: stack(self.on(batches[0].adapters), x, batches)
 
-    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        y = F.linear(x.to(matrix.weight.dtype), matrix.weight, matrix.bias)
+    def linear(self, x: Tensor, matrix: Matrix | list[Matrix], residual: Tensor | None = None) -> Tensor:
+        if isinstance(matrix, list):
+            return self._by_adapter(matrix, lambda own: self.linear(x, own, residual))
+        inputs, [first, *others] = x.to(matrix.dtype), matrix.pieces
+        if isinstance(first, Tensor) and not others and not matrix.changes[1:] and matrix.changes[0].up is None:
+            y = F.linear(inputs, first, matrix.changes[0].bias)
+        else:
+            sums = torch.cat([self._multiply(inputs, piece) for piece in matrix.pieces], dim=1)
+            y = self._by_adapter(matrix.changes, lambda change: _changed(inputs, sums, change))
         if matrix.gated:
             gate, up = y.chunk(2, dim=-1)
             y = ACTIVATIONS[matrix.activation](gate) * up
@@ -110,7 +135,9 @@ class ReferenceKernels:
             y = ACTIVATIONS[matrix.activation](y)
         return y if residual is None else y + residual
 
-    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm | list[Norm], residual: Tensor | None = None) -> Tensor:
+        if isinstance(norm, list):
+            return self._by_adapter(norm, lambda own: self.norm(x, own, residual))
         wide, shape = x.to(self._wide), x.shape[-1:]
         y = (
             F.layer_norm(wide, shape, norm.weight, None, norm.eps)
@@ -156,6 +183,21 @@ class ReferenceKernels:
                 y[t] += state @ c[t]
         return (y * gate).to(x.dtype)
 
+    def _multiply(self, x: Tensor, weight: Tensor | Packed) -> Tensor:
+        if isinstance(weight, Tensor):
+            return F.linear(x, weight)
+        count = max(_UNPACKED_ELEMENTS // weight.inputs, 1)
+        parts = (weight.rows(slice(start, start + count)) for start in range(0, len(weight), count))
+        return torch.cat([F.linear(x, part.to(x.dtype)) for part in parts], dim=1)
+
+    def _by_adapter(self, variants: Sequence[Any], compute: Callable[[Any], Tensor]) -> Tensor:
+        """Computes every row in every way, so that the host need not know which rows are whose."""
+        y = compute(variants[0])
+        for number, variant in enumerate(variants):
+            if self.adapters is not None and variant is not variants[0]:
+                y = compute(variant).where((self.adapters == number)[:, None], y)
+        return y
+
     def _attend(self, q: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
         """Takes and returns [tokens, heads, head_dim]."""
         outputs, settings = [], attention.settings
@@ -172,6 +214,13 @@ class ReferenceKernels:
     def _own(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """A copy, as the tensor may be a view of a mapped file that someone could overwrite."""
         return torch.empty(tensor.shape, dtype=dtype, device=self.device).copy_(tensor)
+
+
+def _changed(x: Tensor, sums: Tensor, change: Change) -> Tensor:
+    y = sums if change.gain is None else sums * change.gain
+    if change.down is not None and change.up is not None:
+        y = y + F.linear(F.linear(x, change.down), change.up)
+    return y if change.bias is None else y + change.bias
 
 
 def _adjust(scores: Tensor, settings: Attention) -> Tensor:

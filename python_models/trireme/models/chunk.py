@@ -12,3 +12,4 @@ class Chunk(Struct, array_like=True):
     blocks: list[int]
     samples: bool = False  # Whether the last token's logits are needed.
     targets: list[int] = []  # Prompt tokens to score: those that follow the first so many of `tokens`.
+    adapter: int = 0

@@ -31,7 +31,7 @@ class Decoder(Shard):
         def forward(chunks: Sequence[Chunk], rows: list[int]) -> Tensor:
             tokens, batch = lay_out(chunks, self.kernels)
             batches = [replace(batch, rotation=rotary(tokens.positions, tokens.prompt_lengths)) for rotary in rotaries]
-            return take(run(self._embed(tokens), batches or [batch]), rows)
+            return take(run(self.on(batch.adapters)._embed(tokens), batches or [batch]), rows)
 
         return forward
 
@@ -69,7 +69,7 @@ class Decoder(Shard):
         if weights.projections:
             x = k.linear(x, weights.projections[0])
         if weights.positions:
-            x += k.embed(tokens.positions + spec.position_offset, weights.positions)
+            x += self.look_up(tokens.positions + spec.position_offset, weights.positions)
         return k.norm(x, weights.embedding_norm) if weights.embedding_norm else x
 
     def _stack(self, attentions: list[Prepared], k: Operations, x: Tensor, batches: Sequence[Batch]) -> Tensor:

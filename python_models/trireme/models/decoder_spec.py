@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from trireme.layers.partition import share_heads
 from trireme.layers.rope_config import Rope
-from trireme.models.plan import NormPlan, Outputs, Planner, scaled
+from trireme.models.plan import NormPlan
+from trireme.models.planner import Outputs, Planner, scaled
 from trireme.models.spec import Spec
 
 
@@ -102,14 +103,18 @@ class DecoderSpec(Spec):
 
     def plan(self, planner: Planner) -> DecoderWeights:
         names, hidden, width = self.names, self.hidden_size, self.embedding_size or self.hidden_size
+        size, exact = self.stored_vocab_size or self.vocab_size, replace(planner, scheme=None)
+        embedding, head = planner.vocabulary([names.embedding], names.head, size, width, self.tied)
         return DecoderWeights(
-            *planner.vocabulary([names.embedding], names.head, self.vocab_size, width, self.tied),
+            embedding=embedding,
+            head=head,
             embedding_norm=self._norm(planner, "", names.embedding_norm),
-            positions=names.positions and planner.whole(names.positions, self.context + self.position_offset, hidden),
+            positions=names.positions
+            and planner.positions(names.positions, self.context + self.position_offset, hidden),
             projections=names.projections
             and (
-                planner.whole(names.projections[0], hidden, width),
-                planner.whole(names.projections[1], width, hidden),
+                exact.whole(names.projections[0], hidden, width),
+                exact.whole(names.projections[1], width, hidden),
             ),
             layers=[self._layer(replace(planner, transposed=self.transposed), n) for n in range(len(self.layers))],
             final_norm=self._norm(planner, "", names.final_norm),

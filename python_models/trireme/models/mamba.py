@@ -27,7 +27,8 @@ class Mamba(Shard):
 
         def forward(chunks: Sequence[Chunk], rows: list[int]) -> Tensor:
             tokens, batch = lay_out(chunks, self.kernels, paged=False)
-            return take(run(self.embed(tokens.ids, self.weights.embedding, self.spec.vocab_size), [batch]), rows)
+            x = self.on(batch.adapters).embed(tokens.ids, self.weights.embedding, self.spec.vocab_size)
+            return take(run(x, [batch]), rows)
 
         return forward
 

@@ -1,9 +1,8 @@
 """What the engine asks of a model, and the parts that all models share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -34,6 +33,9 @@ class Model(Protocol):
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary] in float32."""
 
+    def on(self, adapters: Tensor | None) -> Self:
+        """The same model, for rows with these adapters."""
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -51,16 +53,31 @@ class Shard:
     kernels: Kernels
     group: Group
 
+    def on(self, adapters: Tensor | None) -> Self:
+        return self if adapters is None else replace(self, kernels=self.kernels.on(adapters))
+
     def record(self, stack: Stack, width: int) -> Recorded:
         # The collectives between ranks are no kernel calls, and cannot be recorded.
-        return self.kernels.record(stack, width) if self.group.size == 1 else partial(stack, self.kernels)
+        if self.group.size == 1:
+            return self.kernels.record(stack, width)
+        return lambda x, batches: stack(self.kernels.on(batches[0].adapters), x, batches)
+
+    def look_up(self, ids: Tensor, table: Prepared) -> Tensor:
+        """The table may be a list, by adapter."""
+        if not isinstance(table, list):
+            return self.kernels.embed(ids, table)
+        rows, adapters = self.kernels.embed(ids, table[0]), self.kernels.adapters
+        for number, own in enumerate(table):
+            if adapters is not None and own is not table[0]:
+                rows = self.kernels.embed(ids, own).where((adapters == number)[:, None], rows)
+        return rows
 
     def embed(self, ids: Tensor, table: Prepared, vocab_size: int) -> Tensor:
         if self.group.size == 1:
-            return self.kernels.embed(ids, table)
+            return self.look_up(ids, table)
         own = self.group.share(vocab_size)
         held = ids.clamp(own.start, own.stop - 1)
-        return self.group.sum(self.kernels.embed(held - own.start, table).masked_fill_((held != ids)[:, None], 0))
+        return self.group.sum(self.look_up(held - own.start, table).masked_fill_((held != ids)[:, None], 0))
 
     def project(self, hidden: Tensor, head: Prepared, vocab_size: int) -> Tensor:
         return self.group.join_columns(self.kernels.linear(hidden, head), vocab_size).float()
@@ -76,6 +93,10 @@ class Shard:
 
 def take(hidden: Tensor, rows: list[int]) -> Tensor:
     return hidden if rows == list(range(len(hidden))) else hidden[rows]
+
+
+def adapters_of_rows(adapters: list[int], counts: Any, device: torch.device) -> Tensor | None:
+    return torch.from_numpy(np.repeat(np.array(adapters, np.int32), counts)).to(device) if any(adapters) else None
 
 
 def lay_out(chunks: Sequence[Chunk], kernels: Kernels, *, paged: bool = True) -> tuple[Tokens, Batch]:
@@ -106,5 +127,6 @@ def lay_out(chunks: Sequence[Chunk], kernels: Kernels, *, paged: bool = True) ->
         block_tables=place(tables, np.int32),
         max_query=int(counts.max()),
         max_length=int(lengths.max()),
+        adapters=adapters_of_rows([chunk.adapter for chunk in chunks], counts, kernels.device),
     )
     return tokens, batch

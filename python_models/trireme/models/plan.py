@@ -1,4 +1,4 @@
-"""Says which slices of which tensors a rank needs, from the headers alone.
+"""Which slices of which tensors a rank needs. A plan is a tree of dataclasses, lists and the leaves here.
 
 `trireme check` and the loader follow the same plan, so they cannot disagree.
 """
@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
+from trireme.checkpoint.adapter import Lora
 from trireme.checkpoint.headers import Stored
-from trireme.checkpoint.weights import Weights
-from trireme.layers.partition import share
+from trireme.checkpoint.quantized.settings import Scheme
+from trireme.errors import LoadError
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,13 @@ class Part:
     rows: range
     columns: range | None = None
     transposed: bool = False
+    scheme: Scheme | None = None  # If it is to be held quantized. Its LoRA then stays unmerged.
+    lora: Lora | None = None
 
     @property
-    def elements(self) -> int:
+    def inputs(self) -> range:
         shape = self.stored.shape[::-1] if self.transposed else self.stored.shape
-        return len(self.rows) * (math.prod(shape[1:]) if self.columns is None else len(self.columns))
+        return range(math.prod(shape[1:])) if self.columns is None else self.columns
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,14 @@ class MatrixPlan:
     gated: bool = False
     large: bool = False
     spare_inputs: int = 0  # Columns of zeros to add, for inputs that it should ignore.
+    adds_bias: bool = True  # Where the ranks' results are summed, only one does.
+
+
+@dataclass(frozen=True)
+class SharedPlan:
+    """A matrix that is held once for all adapters, with each one's LoRA and bias beside it."""
+
+    plans: tuple[MatrixPlan, ...]
 
 
 @dataclass(frozen=True)
@@ -50,62 +61,7 @@ class NormPlan:
     offset: float = 0.0  # Gemma stores each weight less one.
 
 
-@dataclass(frozen=True)
-class Outputs:
-    """Some of the outputs of a stored projection."""
-
-    module: str
-    total: int
-    wanted: range
-
-
-@dataclass(frozen=True)
-class Planner:
-    weights: Weights
-    rank: int = 0
-    ranks: int = 1
-    transposed: bool = False  # Projections are stored [inputs, outputs], as GPT-2's Conv1D does.
-
-    def share(self, total: int) -> range:
-        return share(total, self.rank, self.ranks)
-
-    def tensor(self, name: str, *shape: int, rows: range | None = None) -> Part:
-        return Part(self.weights.find(name, shape), range(shape[0]) if rows is None else rows)
-
-    def norm(self, module: str, size: int, eps: float, centered: bool = False, offset: float = 0.0) -> NormPlan:
-        weight = self.tensor(f"{module}.weight", size)
-        return NormPlan(size, weight, self.tensor(f"{module}.bias", size) if centered else None, eps, centered, offset)
-
-    def vocabulary(
-        self, embedding: Sequence[str], head: Sequence[str], size: int, width: int, tied: bool
-    ) -> tuple[MatrixPlan, MatrixPlan]:
-        """This rank's rows of the embedding and of the head. Equal plans are loaded once."""
-        names = ([f"{module}.weight" for module in modules] for modules in (embedding, head))
-        table, output = self.weights.find_tied(next(names), next(names), (size, width), tied)
-        return MatrixPlan((Part(table, self.share(size)),)), MatrixPlan((Part(output, self.share(size)),))
-
-    def outputs(self, parts: Sequence[Outputs], inputs: int, biased: bool = False, **options: Any) -> MatrixPlan:
-        """One matrix from several projections of the same input."""
-        weight = tuple(Part(self._matrix(p.module, p.total, inputs), p.wanted, None, self.transposed) for p in parts)
-        bias = tuple(self.tensor(f"{p.module}.bias", p.total, rows=p.wanted) for p in parts if biased)
-        return MatrixPlan(weight, bias, **options)
-
-    def inputs(
-        self, module: str, total: int, wanted: range, outputs: int, biased: bool = False, **options: Any
-    ) -> MatrixPlan:
-        """A projection of this rank's share of its inputs. The ranks' results are summed, so one holds the bias."""
-        weight = Part(self._matrix(module, outputs, total), range(outputs), wanted, self.transposed)
-        bias = (self.tensor(f"{module}.bias", outputs),) if biased else ()
-        return MatrixPlan((weight,), bias if self.rank == 0 else (), **options)
-
-    def whole(self, module: str, outputs: int, inputs: int) -> MatrixPlan:
-        return MatrixPlan((self.tensor(f"{module}.weight", outputs, inputs),))
-
-    def _matrix(self, module: str, outputs: int, inputs: int) -> Stored:
-        return self.weights.find(f"{module}.weight", (inputs, outputs) if self.transposed else (outputs, inputs))
-
-
-Leaf = MatrixPlan | NormPlan | Part
+Leaf = MatrixPlan | SharedPlan | NormPlan | Part
 
 
 def map_leaves(tree: Any, function: Callable[[Leaf], Any]) -> Any:
@@ -119,19 +75,41 @@ def map_leaves(tree: Any, function: Callable[[Leaf], Any]) -> Any:
     return tree
 
 
-def distinct_leaves(tree: Any) -> list[Leaf]:
-    leaves: dict[Leaf, None] = {}
-    map_leaves(tree, leaves.setdefault)
-    return list(leaves)
+def leaves(tree: Any) -> list[Leaf]:
+    found: list[Leaf] = []
+    map_leaves(tree, found.append)
+    return found
+
+
+def combine(trees: Sequence[Any]) -> Any:
+    """One plan from one for each adapter. A leaf that they cannot share becomes a list, by adapter."""
+    variants = zip(*map(leaves, trees), strict=True)
+    return map_leaves(trees[0], lambda _: _combined(next(variants)))
+
+
+def _combined(variants: tuple[Any, ...]) -> Any:
+    first = variants[0]
+    if not (others := [each for each in variants if each != first]):
+        return first
+    if isinstance(first, Part):
+        raise LoadError(
+            f"{others[0].stored.name} in {others[0].stored.file} replaces a tensor that all of --lora-adapters must "
+            "share. Serve that adapter alone, as --model-id."
+        )
+    if isinstance(first, MatrixPlan):
+        bases = {tuple(replace(part, lora=None) for part in plan.parts) for plan in variants}
+        if len(bases) == 1 and not any(part.lora and part.lora.embedding for plan in others for part in plan.parts):
+            return SharedPlan(variants)
+    return list(variants)
 
 
 def leaf_bytes(leaf: Leaf, itemsize: int) -> int:
-    """Matrices have the model's dtype, and the rest is float32."""
-    if isinstance(leaf, MatrixPlan):
-        return sum(part.elements for part in leaf.parts) * itemsize
-    return 4 * (leaf.size if isinstance(leaf, NormPlan) else leaf.elements)
-
-
-def scaled(heads: range, size: int) -> range:
-    """The rows of these heads."""
-    return range(heads.start * size, heads.stop * size)
+    """Matrices are quantized or have the model's dtype, and the rest is float32."""
+    if isinstance(leaf, NormPlan | Part):
+        return 4 * (leaf.size if isinstance(leaf, NormPlan) else len(leaf.rows) * len(leaf.inputs))
+    plans = leaf.plans if isinstance(leaf, SharedPlan) else (leaf,)
+    parts = plans[0].parts
+    width, outputs = len(parts[0].inputs), sum(len(part.rows) for part in parts)
+    unmerged = [{part.lora for part in plan.parts if part.lora and (part.scheme or plans[1:])} for plan in plans]
+    low_rank = sum(lora.a.shape[0] for loras in unmerged for lora in loras) * (width + outputs) * itemsize
+    return low_rank + sum(len(p.rows) * (p.scheme.row_bytes(width) if p.scheme else width * itemsize) for p in parts)

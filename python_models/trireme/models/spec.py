@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from trireme.models.plan import Planner
+from trireme.checkpoint.bundle import Inventory
+from trireme.models.plan import combine
+from trireme.models.planner import Planner
 
 # transformers' names for the activations that the kernels have.
 ACTIVATIONS = {
@@ -44,6 +46,7 @@ class State:
 class Spec:
     family: str
     vocab_size: int
+    stored_vocab_size: int | None = None  # The base's, if an adapter changed it.
     context: int
     firm_context: str = ""  # Why no sequence can be longer, if none can.
     max_shards: int
@@ -53,8 +56,13 @@ class Spec:
     tokenizer: str | None = None  # A Hub id, for a format that comes without one.
     harmless: dict[str, str] = field(default_factory=dict)  # Patterns of unused tensors, and what they are.
 
+    def plan_rank(self, inventory: Inventory, rank: int = 0, ranks: int = 1) -> Any:
+        """For all adapters together."""
+        weights, scheme = inventory.weights, inventory.scheme
+        return combine([self.plan(Planner(weights, rank, ranks, adapter, scheme)) for adapter in inventory.adapters])
+
     def plan(self, planner: Planner) -> Any:
-        """A rank's weights, as a tree of dataclasses, lists and the leaves in plan.py."""
+        """A rank's weights under one adapter, or none."""
         raise NotImplementedError
 
     def cache_bytes(self, rank: int, ranks: int, itemsize: int) -> int:

@@ -41,11 +41,16 @@ class T5(Shard):
         encode = self.record(partial(self._encode, encoder, writers), spec.hidden_size)
         decode = self.record(partial(self._decode, own, cross), spec.hidden_size)
 
+        def embed(ids: Tensor, batch: Batch, half: Half) -> Tensor:
+            return self.on(batch.adapters).embed(ids, half.embedding, spec.vocab_size)
+
         def forward(chunks: Sequence[Chunk], rows: list[int]) -> Tensor:
-            prompts = [Chunk(c.tokens[: c.prompt_length], 0, 0, c.blocks) for c in chunks if c.start == 0]
+            prompts = [
+                Chunk(c.tokens[: c.prompt_length], 0, 0, c.blocks, adapter=c.adapter) for c in chunks if c.start == 0
+            ]
             if prompts:
                 tokens, batch = lay_out(prompts, kernels)
-                encode(self.embed(tokens.ids, self.weights.embedding, spec.vocab_size), [batch])
+                encode(embed(tokens.ids, batch, self.weights.encoder), [batch])
             answers = [*map(self._answer, chunks)]
             tokens, batch = lay_out(answers, kernels)
             # The same queries, over the prompts' keys.
@@ -54,7 +59,7 @@ class T5(Shard):
                 for a, c in zip(answers, chunks, strict=True)
             ]
             batches = [batch, lay_out(sources, kernels, paged=False)[1]]
-            hidden = decode(self.embed(tokens.ids, self.weights.embedding, spec.vocab_size), batches)
+            hidden = decode(embed(tokens.ids, batch, self.weights.decoder), batches)
             # Only a chunk's last row is ever asked for, as a prompt cannot be scored.
             ends = (accumulate(len(chunk.tokens) for chunk in part) for part in (chunks, answers))
             last_rows = {whole - 1: answer - 1 for whole, answer in zip(*ends, strict=True)}
@@ -79,7 +84,9 @@ class T5(Shard):
         """The decoder's part of a chunk, as a sequence of its own."""
         skipped = chunk.prompt_length if chunk.start == 0 else 0
         blocks = chunk.blocks[-(-chunk.prompt_length // self.kernels.block_size) :]
-        return Chunk(chunk.tokens[skipped:], chunk.start + skipped - chunk.prompt_length, 0, blocks)
+        return Chunk(
+            chunk.tokens[skipped:], chunk.start + skipped - chunk.prompt_length, 0, blocks, adapter=chunk.adapter
+        )
 
     def _encode(
         self, attention: Prepared, writers: list[Prepared], k: Operations, x: Tensor, batches: Sequence[Batch]

@@ -1,6 +1,7 @@
 // The Python module. Tensors arrive as bare addresses, which keeps it free of libtorch and its
 // calls cheap; cpu.py and program.py, the only callers, answer for their shapes and lifetimes.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
 #include "pool.h"
@@ -34,12 +35,22 @@ std::vector<const Variant*> variants() {
   return {found.rbegin(), found.rend()};
 }
 
+// The first processors with AVX-512 lack VNNI.
+bool has_integer_dots([[maybe_unused]] const Variant& variant) {
+#if defined(HAS_AVX2)
+  return &variant == &avx2 || (&variant != &portable && CPU_HAS("avx512vnni"));
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // The variants live as long as the process.
   m.attr("CHUNK") = CHUNK;
   m.attr("BLOCK") = BLOCK;
+  m.def("has_integer_dots", has_integer_dots);
   m.def("set_threads", set_threads);
   m.def("variants", variants, nb::rv_policy::reference);
 
@@ -54,11 +65,23 @@ NB_MODULE(_native, m) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu);
 
+  nb::class_<Quantization>(m, "Quantization").def(
+      "__init__", [](Quantization* self, int64_t bits, int64_t runs, int64_t groups, Address scales, Address zeros,
+                     Address run_groups, Address columns, Address book, bool integer) {
+        new (self) Quantization{bits, runs, groups, at(scales), at(zeros), at<int32_t>(run_groups),
+                                at<int32_t>(columns), at(book), integer};
+      });
   nb::class_<Linear>(m, "Linear").def_ro("inputs", &Linear::inputs).def(
       "__init__", [](Linear* self, Address weight, Address bias, Dtype dtype, int64_t inputs, int64_t outputs,
-                     Activation activation, bool gated) {
-        new (self) Linear{at(weight), at(bias), dtype, inputs, outputs, activation, gated};
+                     Activation activation, bool gated, const Quantization& quantization) {
+        new (self) Linear{at(weight), at(bias), dtype, inputs, outputs, activation, gated, quantization};
       });
+  nb::class_<Change>(m, "Change").def(
+      "__init__", [](Change* self, std::optional<Linear> down, std::optional<Linear> up, Address gain, Address bias,
+                     int64_t outputs, Activation activation, bool gated) {
+        new (self) Change{down, up, {at(gain), at(bias), outputs, activation, gated}};
+      }, nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+  nb::class_<Composite>(m, "Composite").def(nb::init<std::vector<Linear>, std::vector<Change>>());
   nb::class_<Norm>(m, "Norm").def(
       "__init__", [](Norm* self, Address weight, Address bias, int64_t size, float eps, bool centered) {
         new (self) Norm{at(weight), at(bias), size, eps, centered};
@@ -80,18 +103,25 @@ NB_MODULE(_native, m) {
                          at<int32_t>(block_tables), sequences, table_width, at(cos), at(sin), pairs};
       });
 
-  nb::class_<Variant>(m, "Variant").def_ro("name", &Variant::name).def_ro("lanes", &Variant::lanes);
+  nb::class_<Variant>(m, "Variant")
+      .def_ro("name", &Variant::name)
+      .def_ro("lanes", &Variant::lanes)
+      .def("embed", [](const Variant& v, const Linear& table, Address ids, Address y, int64_t rows) {
+        v.embed(table, at<int64_t>(ids), at(y), rows);
+      });
+  using Index = Program::Index;
   nb::class_<Program>(m, "Program")
       .def(nb::init<const Variant&>())
-      .def("linear", &Program::linear)
+      .def("linear", nb::overload_cast<const Linear&, Index, Index, Index>(&Program::linear))
+      .def("linear", nb::overload_cast<const Composite&, Index, Index, Index>(&Program::linear))
       .def("norm", &Program::norm)
+      .def("by_adapter", &Program::by_adapter)
       .def("attention", &Program::attention)
       .def("convolve", &Program::convolve)
       .def("scan", &Program::scan)
       .def(
           "run",
-          [](const Program& program, std::vector<Address> addresses, std::vector<Batch> batches, int64_t rows) {
-            program.run({std::move(addresses), std::move(batches), rows});
-          },
+          [](const Program& program, std::vector<Address> addresses, std::vector<Batch> batches, int64_t rows,
+             Address adapters) { program.run({std::move(addresses), std::move(batches), {rows, at<int32_t>(adapters)}}); },
           nb::call_guard<nb::gil_scoped_release>());
 }

@@ -17,7 +17,7 @@ void parallel_for(int64_t count, const F& f) {
 }
 
 // Aligned memory of the calling thread, valid until it asks for the same kind again.
-enum class Scratch { rows, tasks, partials, count };
+enum class Scratch { rows, panel, sums, low_rank, extra, tasks, partials, count };
 void* scratch(Scratch kind, size_t bytes);
 
 }  // namespace trireme

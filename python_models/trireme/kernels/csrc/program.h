@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "variant.h"
+#include "adapted.h"
 
 namespace trireme {
 
@@ -15,7 +15,7 @@ class Program {
   struct Step {
     std::vector<uintptr_t> addresses;
     std::vector<Batch> batches;
-    int64_t rows;
+    Rows rows;
 
     float* operator[](Index i) const { return reinterpret_cast<float*>(addresses[i]); }
   };
@@ -23,11 +23,26 @@ class Program {
   explicit Program(const Variant& variant) : v_(variant) {}
 
   void linear(const Linear& m, Index x, Index residual, Index y) {
-    calls_.push_back([=](const Step& s) { v_.linear(m, s[x], s[residual], s[y], s.rows); });
+    calls_.push_back([=](const Step& s) { v_.linear(m, s[x], s[residual], s[y], s.rows.count); });
+  }
+
+  void linear(const Composite& m, Index x, Index residual, Index y) {
+    calls_.push_back([=](const Step& s) { composite_linear(v_, m, s[x], s[residual], s[y], s.rows); });
+  }
+
+  // Each of the programs takes x, residual and y as its activations 0, 1 and 2.
+  void by_adapter(const std::vector<Program>& programs, int64_t inputs, int64_t outputs, Index x, Index residual,
+                  Index y) {
+    calls_.push_back([=](const Step& s) {
+      s.rows.each_stretch([&](int32_t adapter, int64_t first, int64_t count) {
+        const auto row = [&](Index i, int64_t width) { return s[i] ? s.addresses[i] + first * width * 4 : 0; };
+        programs[adapter].run({{row(x, inputs), row(residual, outputs), row(y, outputs)}, {}, {count, nullptr}});
+      });
+    });
   }
 
   void norm(const Norm& n, Index x, Index residual, Index y) {
-    calls_.push_back([=](const Step& s) { v_.norm(n, s[x], s[residual], s[y], s.rows); });
+    calls_.push_back([=](const Step& s) { v_.norm(n, s[x], s[residual], s[y], s.rows.count); });
   }
 
   void attention(const Attention& a, Index batch, Index qkv, Index y) {

@@ -1,5 +1,6 @@
 // All the kernels for one instruction set, which the build names in VARIANT.
 #include "attention.h"
+#include "embed.h"
 #include "linear.h"
 #include "mamba.h"
 #include "norm.h"
@@ -8,5 +9,5 @@
 #define NAME(name) QUOTE(name)
 
 namespace trireme {
-const Variant VARIANT{NAME(VARIANT), LANES, linear, norm, attention, convolve, scan};
+const Variant VARIANT{NAME(VARIANT), LANES, linear, finish, embed, norm, attention, convolve, scan};
 }

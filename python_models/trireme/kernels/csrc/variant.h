@@ -10,6 +10,18 @@ enum class Activation { none, silu, gelu, gelu_tanh, relu };
 
 constexpr int CHUNK = 16;  // A packed matrix's inputs and a cached value are padded to a multiple of this.
 constexpr int BLOCK = 32;  // Tokens in a cache block.
+constexpr int RUN = 32;    // Inputs of a quantized matrix that are sure to share a scale.
+
+// The layout of packed.py, in panels. Four neighbouring bytes of an output's codes share 32 bits.
+struct Quantization {
+  int64_t bits;  // 0 if the matrix is not quantized.
+  int64_t runs, groups;
+  const void *scales, *zeros;  // [panels][groups][panel width], in the matrix's dtype. Null zeros are mid-range.
+  const int32_t* run_groups;   // [runs]
+  const int32_t* columns;      // [runs * RUN], or null if the inputs are in order.
+  const float* book;           // 16 values, or null.
+  bool integer;                // Whether to round the inputs to 8 bits, for the integer dot products.
+};
 
 // A matrix packed in panels, each two vectors of outputs wide and `inputs` deep. In bfloat16 the
 // weights of two neighbouring inputs share 32 bits. If gated, a panel's first vector is the gate.
@@ -18,6 +30,16 @@ struct Linear {
   const float* bias;  // In panel order, or null.
   Dtype dtype;
   int64_t inputs, outputs;
+  Activation activation;
+  bool gated;
+  Quantization quantization;
+  int64_t stride = outputs;  // Between rows of the result.
+};
+
+// y = activation(gain * sums + extra + bias) + residual, for sums that were not finished in their product.
+struct Finish {
+  const float *gain, *bias;  // Either may be null.
+  int64_t outputs;           // If gated, there are twice as many sums, and the first half is the gate.
   Activation activation;
   bool gated;
 };
@@ -72,6 +94,8 @@ struct Variant {
   const char* name;
   int lanes;
   void (*linear)(const Linear&, const float* x, const float* residual, float* y, int64_t rows);
+  void (*finish)(const Finish&, const float* sums, const float* extra, const float* residual, float* y, int64_t rows);
+  void (*embed)(const Linear&, const int64_t* ids, float* y, int64_t rows);
   void (*norm)(const Norm&, const float* x, const float* residual, float* y, int64_t rows);
   void (*attention)(const Attention&, const Batch&, float* qkv, float* y);
   void (*convolve)(const Mixer&, const Batch&, const float* x, float* y);

@@ -4,12 +4,13 @@ import inspect
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
 from torch import Tensor
 
+from trireme.checkpoint.bundle import Inventory
 from trireme.checkpoint.files import clean_view
 from trireme.errors import LoadError
 from trireme.kernels.interface import Kernels
@@ -17,6 +18,7 @@ from trireme.layers.group import Group
 from trireme.models.chunk import Chunk
 from trireme.models.fallback import attention
 from trireme.models.fallback.describe import USE_ANOTHER
+from trireme.models.fallback.modules import refit
 from trireme.models.model import Forward, lay_out
 from trireme.models.spec import Spec
 
@@ -29,16 +31,22 @@ _TOLERANCES = {torch.float32: (1e-3, 1.0), torch.float16: (0.03, 0.75), torch.bf
 
 
 class Fallback:
-    def __init__(self, spec: Spec, folder: Path, kernels: Kernels, trust_remote_code: bool) -> None:
+    def __init__(
+        self, spec: Spec, folder: Path, inventory: Inventory, kernels: Kernels, trust_remote_code: bool
+    ) -> None:
         self.spec, self.kernels, self.group = spec, kernels, Group()
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        table = kernels.prepare_matrix(torch.zeros(1, 1))
-        self._activations = kernels.embed(torch.zeros(1, dtype=torch.int64, device=kernels.device), table).dtype
         try:
             self._model = self._load(folder, trust_remote_code)
             self._keeps_rows = "logits_to_keep" in inspect.signature(self._model.forward).parameters
             self._adopt()
+            if inventory.scheme or inventory.adapters[0]:
+                refit(self._model, inventory, kernels)
+                with (
+                    torch.inference_mode()
+                ):  # Code that reaches into a replaced module fails here, not under a request.
+                    self.with_cache(1, spec.context)([Chunk([0], 0, 1, [0])], [0])
         except Exception as error:  # It is the model's own code that runs, and it may raise anything.
             cause = str(error) if isinstance(error, LoadError) else f"it fails with {type(error).__name__}: {error}"
             cause = " ".join(cause.split())[:400]
@@ -53,7 +61,7 @@ class Fallback:
 
         def forward(chunks: Sequence[Chunk], rows: list[int]) -> Tensor:
             tokens, batch = lay_out(chunks, self.kernels)
-            attention.attend_with(self.kernels, iter(layers), batch, self._activations)
+            attention.attend_with(self.kernels, iter(layers), batch, self.kernels.activations)
             return self._run(tokens.ids, rows, position_ids=tokens.positions[None])
 
         return forward
@@ -61,6 +69,9 @@ class Fallback:
     def logits(self, hidden: Tensor) -> Tensor:
         """The forward pass has already made them, with whatever scaling its head has."""
         return hidden.float()
+
+    def on(self, adapters: Tensor | None) -> Self:
+        return self
 
     def _load(self, folder: Path, trust_remote_code: bool) -> Any:
         auto: Any = transformers.AutoModelForCausalLM
@@ -82,7 +93,8 @@ class Fallback:
     def _adopt(self) -> None:
         """Swaps our attention in, and checks chunked, batched and cached steps against transformers' own."""
         device, generator = self.kernels.device, torch.Generator().manual_seed(0)
-        trials = [torch.randint(self.spec.vocab_size, (n + _TRIAL_STEPS,), generator=generator) for n in _TRIAL_PROMPTS]
+        size = self.spec.stored_vocab_size or self.spec.vocab_size
+        trials = [torch.randint(size, (n + _TRIAL_STEPS,), generator=generator) for n in _TRIAL_PROMPTS]
         theirs = [self._run(ids.to(device), list(range(len(ids))))[-_TRIAL_STEPS - 1 :] for ids in trials]
         self._model.set_attn_implementation(attention.IMPLEMENTATION)
         self._layers = attention.trace(lambda: self._run(trials[0].to(device), [0]), self.spec.context)

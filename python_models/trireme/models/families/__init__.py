@@ -1,8 +1,9 @@
 """Each family maps its config.json to a Spec. Defaults are those of transformers' config classes."""
 
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import replace
 
+from trireme.checkpoint.bundle import Bundle
 from trireme.checkpoint.config import Config
 from trireme.checkpoint.files import require
 from trireme.models.families import fallback, gpt_like, llama_like, mamba, t5
@@ -31,12 +32,13 @@ FAMILIES: dict[str, Callable[[Config], Spec]] = {
 }
 
 
-def read_spec(folder: Path, trust_remote_code: bool = False) -> Spec:
-    if not (folder / "config.json").exists() and (folder / "adapter_config.json").exists():
-        raise Config({}, folder).error("it is a PEFT adapter. Merge it into its base with merge_and_unload().")
-    config = Config.read(require(folder / "config.json"))
-    if config.get("quantization_config", dict, None):
-        raise config.error("quantized weights (quantization_config) are not supported. Use unquantized ones.")
+def read_spec(bundle: Bundle, trust_remote_code: bool = False) -> Spec:
+    spec = _base_spec(Config.read(require(bundle.base.folder / "config.json")), trust_remote_code)
+    size = bundle.vocab_size(spec.vocab_size)
+    return spec if size == spec.vocab_size else replace(spec, vocab_size=size, stored_vocab_size=spec.vocab_size)
+
+
+def _base_spec(config: Config, trust_remote_code: bool) -> Spec:
     if "ssm_cfg" in config.values and "model_type" not in config.values:
         return mamba.original_mamba(config)
     family = config.get("model_type", str)

@@ -5,7 +5,7 @@ from typing import Any
 
 from trireme.checkpoint.config import Config, read_json
 from trireme.helper import cached_answer
-from trireme.models.plan import Planner
+from trireme.models.planner import Planner
 from trireme.models.spec import Spec
 
 

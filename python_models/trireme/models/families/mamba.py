@@ -6,7 +6,7 @@ from typing import Any
 
 from trireme.checkpoint.config import Config
 from trireme.layers.partition import share
-from trireme.models.plan import Outputs, Planner
+from trireme.models.planner import Outputs, Planner
 from trireme.models.spec import Spec, State
 
 _CONTEXT = 8192  # A recurrence sets no limit of its own.
@@ -63,8 +63,13 @@ class MambaSpec(Spec):
         return self.layers * len(share(self.channels, rank, ranks)) * (self.taps - 1 + self.states) * 4
 
     def plan(self, planner: Planner) -> MambaWeights:
+        size = self.stored_vocab_size or self.vocab_size
+        embedding, head = planner.vocabulary(
+            ["embeddings", "embedding"], ["lm_head"], size, self.hidden_size, self.tied
+        )
         return MambaWeights(
-            *planner.vocabulary(["embeddings", "embedding"], ["lm_head"], self.vocab_size, self.hidden_size, self.tied),
+            embedding,
+            head,
             [self._layer(planner, f"layers.{number}") for number in range(self.layers)],
             planner.norm("norm_f", self.hidden_size, self.norm_eps),
         )
@@ -74,6 +79,7 @@ class MambaSpec(Spec):
         own = planner.share(channels)
         gates = range(channels + own.start, channels + own.stop)
         step = Outputs(f"{mixer}.dt_proj", channels, own)
+        exact = replace(planner, scheme=None)  # For the two small matrices that steer the recurrence.
         return Layer(
             norm=planner.norm(f"{prefix}.norm", hidden, self.norm_eps),
             input=planner.outputs([Outputs(f"{mixer}.in_proj", 2 * channels, own)], hidden, self.bias),
@@ -82,8 +88,8 @@ class MambaSpec(Spec):
             ),
             filter=planner.tensor(f"{mixer}.conv1d.weight", channels, 1, self.taps, rows=own),
             filter_bias=planner.tensor(f"{mixer}.conv1d.bias", channels, rows=own) if self.filter_bias else None,
-            selection=planner.inputs(f"{mixer}.x_proj", channels, own, self.step_rank + 2 * self.states),
-            step=planner.outputs([step], self.step_rank, biased=True, spare_inputs=2 * self.states),
+            selection=exact.inputs(f"{mixer}.x_proj", channels, own, self.step_rank + 2 * self.states),
+            step=exact.outputs([step], self.step_rank, biased=True, spare_inputs=2 * self.states),
             a_log=planner.tensor(f"{mixer}.A_log", channels, self.states, rows=own),
             d=planner.tensor(f"{mixer}.D", channels, rows=own),
             output=planner.inputs(f"{mixer}.out_proj", channels, own, hidden, self.bias, large=True),

@@ -5,7 +5,7 @@ from typing import Any
 
 from trireme.checkpoint.config import Config
 from trireme.layers.partition import share
-from trireme.models.plan import Outputs, Planner, scaled
+from trireme.models.planner import Outputs, Planner, scaled
 from trireme.models.spec import ACTIVATIONS, Spec, State
 
 _CONTEXT = 2048  # Relative positions set no limit of their own.
@@ -36,6 +36,7 @@ class Block:
 class Half:
     """The encoder or the decoder."""
 
+    embedding: Any
     bias: Any  # [buckets, heads]
     blocks: list[Block]
     final_norm: Any
@@ -43,7 +44,6 @@ class Half:
 
 @dataclass(frozen=True)
 class T5Weights:
-    embedding: Any
     head: Any
     encoder: Half
     decoder: Half
@@ -70,15 +70,18 @@ class T5Spec(Spec):
 
     def plan(self, planner: Planner) -> T5Weights:
         embeddings = ("shared", "encoder.embed_tokens", "decoder.embed_tokens")
+        size = self.stored_vocab_size or self.vocab_size
+        *tables, head = planner.vocabulary(embeddings, ["lm_head"], size, self.hidden_size, self.tied, readers=2)
         return T5Weights(
-            *planner.vocabulary(embeddings, ["lm_head"], self.vocab_size, self.hidden_size, self.tied),
-            self._half(planner, "encoder", self.encoder_layers),
-            self._half(planner, "decoder", self.decoder_layers),
+            head,
+            self._half(planner, "encoder", tables[0], self.encoder_layers),
+            self._half(planner, "decoder", tables[1], self.decoder_layers),
         )
 
-    def _half(self, planner: Planner, name: str, layers: int) -> Half:
+    def _half(self, planner: Planner, name: str, embedding: Any, layers: int) -> Half:
         bias = f"{name}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         return Half(
+            embedding,
             planner.tensor(bias, self.buckets, self.heads),
             [self._block(planner, f"{name}.block.{number}.layer", name == "decoder") for number in range(layers)],
             planner.norm(f"{name}.final_layer_norm", self.hidden_size, self.norm_eps),

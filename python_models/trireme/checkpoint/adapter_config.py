@@ -1,0 +1,82 @@
+"""A LoRA adapter's adapter_config.json, as any version of PEFT writes it."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trireme.checkpoint.config import Config
+from trireme.checkpoint.files import ADAPTER_CONFIG, require
+
+_MERGE = "Merge it into its base with PEFT's merge_and_unload(), and serve the result."
+_READ = {
+    *("peft_type", "base_model_name_or_path", "revision", "r", "lora_alpha", "use_rslora", "rank_pattern"),
+    *("alpha_pattern", "use_dora", "lora_bias", "modules_to_save", "target_modules", "exclude_modules"),
+    *("layers_to_transform", "init_lora_weights", "ensure_weight_tying"),
+}
+# These act only in training, or show in the tensors.
+_INERT = {
+    *("task_type", "auto_mapping", "peft_version", "inference_mode", "lora_dropout", "fan_in_fan_out", "bias"),
+    *("layers_pattern", "merge_weights", "megatron_core", "qalora_group_size", "runtime_config", "eva_config"),
+    *("loftq_config", "corda_config"),
+}
+# The others change the base's weights too, and PEFT does so again whenever it loads the adapter.
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True)
+class AdapterConfig(Config):
+    @classmethod
+    def open(cls, folder: Path) -> "AdapterConfig":
+        config = cls.read(require(folder / ADAPTER_CONFIG))
+        if (kind := config.get("peft_type", str, "LORA")) != "LORA":
+            raise config.error(f"peft_type {kind} is not supported, only LORA. {_MERGE}", "peft_type")
+        if (start := config.values.get("init_lora_weights")) not in _PLAIN_STARTS:
+            raise config.error(
+                f"init_lora_weights {start} changes the base's weights, and is not supported. Save the adapter with "
+                f"path_initial_model_for_weight_conversion, or: {_MERGE}",
+                "init_lora_weights",
+            )
+        for key in sorted(config.values.keys() - _READ - _INERT):
+            if config.values[key] not in (None, False, [], {}):
+                raise config.error(f"{key} is set, and is not supported. {_MERGE}", key)
+        return config
+
+    def rank(self, module: str) -> int:
+        """`module` is a name in transformers' model, as all below are."""
+        return int(self._by_pattern("rank_pattern", module, self.size("r", 8)))
+
+    def scale(self, module: str) -> float:
+        alpha = self._by_pattern("alpha_pattern", module, self.get("lora_alpha", float, 8))
+        return float(alpha / self.rank(module) ** (0.5 if self.get("use_rslora", bool, False) else 1))
+
+    def targets(self, module: str) -> bool:
+        if self.get("ensure_weight_tying", bool, False) and module in ("lm_head", "embed_out"):
+            return True
+        layers = self.get("layers_to_transform", int | list[int], [])
+        layers, number = [layers] if isinstance(layers, int) else layers, re.findall(r"\.(\d+)\.", module)
+        named = self.get("target_modules", str | list[str], "all-linear")
+        if named != "all-linear" and not self._names("target_modules", module):
+            return False
+        in_layers = not layers or module in named or any(int(each) in layers for each in number)
+        return in_layers and not self._names("exclude_modules", module)
+
+    def copies(self, module: str) -> bool:
+        """Whether PEFT trained a copy of it, which no longer shares the weights that it was tied to."""
+        return module.endswith(tuple(self.get("modules_to_save", list[str], [])))
+
+    def _names(self, key: str, module: str) -> bool:
+        given = self.get(key, str | list[str], [])
+        if isinstance(given, str):
+            return self._matches(key, given, module)
+        return f".{module}".endswith(tuple(f".{name}" for name in given))
+
+    def _by_pattern(self, key: str, module: str, default: float) -> float:
+        patterns: dict[str, Any] = self.get(key, dict[str, float], {})
+        return next((v for each, v in patterns.items() if self._matches(key, rf"(.*\.)?({each})", module)), default)
+
+    def _matches(self, key: str, pattern: str, module: str) -> bool:
+        try:
+            return bool(re.fullmatch(pattern, module))
+        except re.error as error:
+            raise self.error(f"{key} is no regular expression ({error}). Fix that value.", key) from None

@@ -1,0 +1,109 @@
+"""A base checkpoint together with the adapters that are served on it. No torch here."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from trireme.checkpoint import files
+from trireme.checkpoint.adapter import Adapter
+from trireme.checkpoint.adapter_config import AdapterConfig
+from trireme.checkpoint.config import eos_token_ids
+from trireme.checkpoint.quantized.formats import gather
+from trireme.checkpoint.quantized.settings import Scheme, for_vocabulary, read_settings, scheme_to_apply
+from trireme.checkpoint.source import Source
+from trireme.checkpoint.weights import Weights
+from trireme.errors import LoadError
+from trireme.options import ModelOptions
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """Every tensor there is, and what to quantize them to."""
+
+    weights: Weights
+    adapters: list[Adapter | None]  # By the number that rows carry. 0 is what a request without adapter_id gets.
+    scheme: Scheme | None
+
+    def describe(self) -> list[str]:
+        """The schemes really used. Stored ones are known once a plan has been made."""
+        notes = [f"stored as {scheme}" for scheme in self.weights.schemes()[:1]]
+        if self.scheme:
+            tables = for_vocabulary(self.scheme) or "unquantized"
+            notes = [f"quantized while loading to {self.scheme}; the embedding and the head are {tables}"]
+        if self.adapters[0]:
+            notes.append("the adapter stays unmerged over quantized weights" if notes else "the adapter is merged")
+        return notes
+
+
+@dataclass(frozen=True)
+class Bundle:
+    base: Source
+    adapter: Source | None = None  # If --model-id is one.
+    named: dict[str, Source] = field(default_factory=dict)  # From --lora-adapters.
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def find(cls, options: ModelOptions, refresh: bool) -> Self:
+        """Fetches configs, tokenizers and adapters, but not the base's weights."""
+        code = options.trust_remote_code
+        source, notes = Source.find(options.model_id, options.revision, refresh=refresh, code=code), []
+        if files.present(source.folder / files.ADAPTER_CONFIG):
+            if options.base_model or not source.has_full_weights():
+                if options.lora_adapters:
+                    raise LoadError(
+                        f"--model-id {options.model_id} is itself an adapter. Give its base as --model-id, and add it "
+                        "to --lora-adapters."
+                    )
+                base = _base_of(source, options.base_model, refresh, code)
+                return cls(base, source.as_adapter(), notes=(f"a LoRA adapter on {base.name}",))
+            notes.append(
+                "it has full weights and an adapter; the full weights are served, taken to be merged already. "
+                "To apply the adapter instead, pass --base-model with what it should be applied to"
+            )
+        elif options.base_model:
+            raise LoadError(f"--base-model is for adapters, and {source.name} has no {files.ADAPTER_CONFIG}. Drop it.")
+        named = {
+            name: Source.find(place, revision, refresh=refresh).as_adapter()
+            for name, (place, revision) in options.named_adapters().items()
+        }
+        return cls(source, None, named, tuple(notes))
+
+    def vocab_size(self, base: int) -> int:
+        for name, source in self.named.items():
+            if (size := Adapter(source).vocab_size() or base) != base:
+                raise LoadError(
+                    f"The adapter {name} has a vocabulary of {size} tokens and the base one of {base}, so they cannot "
+                    f"share a server. Serve it alone, with --model-id {source.name}."
+                )
+        return (self.adapter and Adapter(self.adapter).vocab_size()) or base
+
+    def eos_token_ids(self) -> set[int]:
+        return eos_token_ids(self.base.folder) | (eos_token_ids(self.adapter.folder) if self.adapter else set())
+
+    def inventory(self, quantize: str | None) -> Inventory | None:
+        """None if the weights are on the Hub, and it does not give their headers."""
+        settings = read_settings(self.base.folder, quantize)
+        if (headers := self.base.headers()) is None:
+            return None
+        weights = Weights(self.base.name, gather(headers, settings))
+        if settings.method and not weights.formats() and settings.method != quantize:
+            weights.notes.append(f"the config says {settings.method}, but the weights are not quantized")
+        scheme = scheme_to_apply(quantize, weights.formats(), self.base.name, weights.example())
+        own = Adapter(self.adapter) if self.adapter else None
+        return Inventory(weights, [own, *map(Adapter, self.named.values())], scheme)
+
+
+def _base_of(adapter: Source, given: str | None, refresh: bool, code: bool) -> Source:
+    if given:
+        return Source.find(given, refresh=refresh, code=code)
+    config, fix = AdapterConfig.open(adapter.folder), "Pass --base-model with the base's Hub id or folder."
+    if not (name := config.get("base_model_name_or_path", str, "")):
+        raise config.error(f"it does not name its base. {fix}")
+    if adapter.repo and files.is_local(name):
+        raise LoadError(f"The adapter {adapter.name} names a folder on the trainer's machine as its base. {fix}")
+    if not Path(name).exists() and (adapter.folder / name).is_dir():
+        name = str((adapter.folder / name).resolve())
+    try:
+        return Source.find(name, config.get("revision", str, None), refresh=refresh, code=code)
+    except LoadError as error:
+        raise LoadError(f"Cannot find {name}, the base of the adapter {adapter.name}. {fix} ({error})") from None

@@ -1,0 +1,151 @@
+"""Quantized checkpoints, each written by its format's own library. `.model` has the dequantized weights."""
+
+import importlib
+import json
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from unittest.mock import patch
+
+import torch
+import transformers
+from transformers.pytorch_utils import Conv1D
+
+from tests.support import tiny
+
+
+def llama(folder, **settings):
+    """Two ranks cut its groups in the middle."""
+    return tiny.llama(folder, **{"hidden_size": 192, "intermediate_size": 320, "tie_word_embeddings": False} | settings)
+
+
+def smaller(checkpoint):
+    """Wide matrices need smaller entries, or rounding is amplified past any tolerance."""
+    for parameter in checkpoint.model.parameters():
+        parameter.data *= 0.5 if parameter.dim() == 2 else 1
+    checkpoint.model.save_pretrained(checkpoint.folder)
+    return checkpoint
+
+
+@contextmanager
+def packer(name):
+    """Imports a module without the packages above it, which no longer import with today's transformers."""
+    parents, stubs = name.split(".")[:-1], {}
+    for depth in range(1, len(parents) + 1):
+        stub = stubs[".".join(parents[:depth])] = ModuleType("stub")
+        stub.__path__ = [str(Path(sys.prefix, "packers", *parents[:depth]))]
+    sys.modules.update(stubs)
+    try:
+        with patch("warnings.warn"):
+            yield importlib.import_module(name)
+    finally:
+        for loaded in [each for each in sys.modules if each.split(".")[0] == parents[0]]:
+            del sys.modules[loaded]
+
+
+def projections(model, skip=("lm_head",)):
+    """Each one's name, and its weight as [outputs, inputs]."""
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear | Conv1D) and not name.endswith(skip):
+            yield name, module, module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+
+
+def round_in_place(weight, bits, groups, symmetric=False):
+    """Returns the scales and zeros, as [outputs, groups]."""
+    count = int(groups.max()) + 1
+    sizes = torch.stack([weight[:, groups == group].abs().amax(1) for group in range(count)], dim=1)
+    scales, middle = (sizes / (2 ** (bits - 1) - 1)).half().float(), 2 ** (bits - 1)
+    zeros = torch.full_like(scales, middle) + (0 if symmetric else torch.randint_like(scales, -2, 3))
+    codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, 2**bits - 1)
+    weight.copy_((codes - zeros[:, groups]) * scales[:, groups])
+    return scales, zeros
+
+
+def save_packed(checkpoint, packed):
+    def change(tensors):
+        for name, own in packed.items():
+            del tensors[f"{name}.weight"]
+            tensors |= {f"{name}.{key}": tensor.contiguous() for key, tensor in own.items()}
+        return tensors
+
+    return checkpoint.resave(change)
+
+
+def gptq(checkpoint, bits=4, group_size=64, desc_act=False, sym=False, v2=False, skip=("lm_head",), file=None):
+    packed = {}
+    with packer("auto_gptq.nn_modules.qlinear.qlinear_cuda") as library:
+        for name, module, weight in projections(checkpoint.model, skip):
+            outputs, inputs = weight.shape
+            groups = torch.arange(inputs) // (inputs if group_size < 0 else group_size)
+            groups = groups[torch.randperm(inputs)] if desc_act else groups  # Even Q, K and V then differ.
+            scales, zeros = round_in_place(weight, bits, groups, sym)
+            layer = library.QuantLinear(bits, group_size, inputs, outputs, bias=True)
+            layer.pack(module, scales, zeros + 0, groups.int())
+            if v2:  # As GPTQModel converts them.
+                layer.qzeros += 0x11111111 if bits == 4 else 0x01010101
+            packed[name] = layer.state_dict() | {"scales": layer.scales.half()}
+    settings = {"bits": bits, "group_size": group_size, "desc_act": desc_act, "sym": sym}
+    save_packed(checkpoint, packed)
+    if file:
+        (checkpoint.folder / "quantize_config.json").write_text(json.dumps(settings))
+        (checkpoint.folder / "model.safetensors").rename(checkpoint.folder / file)
+        return checkpoint
+    settings |= {"quant_method": "gptq", "checkpoint_format": "gptq_v2" if v2 else "gptq"}
+    return checkpoint.edit(quantization_config=settings)
+
+
+def awq(checkpoint, own_file=False):
+    packed = {}
+    with packer("awq.modules.linear.gemm") as library:
+        for name, module, weight in projections(checkpoint.model):
+            scales, zeros = round_in_place(weight, 4, torch.arange(weight.shape[1]) // 64)
+            layer = library.WQLinear_GEMM.from_linear(module, 4, 64, scales=scales.T, zeros=zeros.T)
+            packed[name] = {key: tensor for key, tensor in layer.state_dict().items() if key != "bias"}
+    save_packed(checkpoint, packed)
+    if own_file:
+        settings = {"zero_point": True, "q_group_size": 64, "w_bit": 4, "version": "GEMM"}
+        (checkpoint.folder / "quant_config.json").write_text(json.dumps(settings))
+        return checkpoint
+    return checkpoint.edit(quantization_config={"quant_method": "awq", "bits": 4, "group_size": 64, "version": "gemm"})
+
+
+def bitsandbytes(checkpoint, save=True, **settings):
+    from bitsandbytes import functional
+
+    config = transformers.BitsAndBytesConfig(**settings)
+    loaded = type(checkpoint.model).from_pretrained(checkpoint.folder, quantization_config=config, device_map="cpu")
+    for name, _, weight in projections(checkpoint.model):
+        stored = loaded.get_submodule(name).weight
+        if config.load_in_8bit:
+            weight.copy_(functional.int8_vectorwise_dequant(stored.data, stored.SCB))
+        else:
+            weight.copy_(functional.dequantize_4bit(stored.data, stored.quant_state))
+    if save:
+        loaded.save_pretrained(checkpoint.folder)
+    return checkpoint
+
+
+def compressed(checkpoint, layout="pack-quantized", **weights):
+    import copy
+
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+    from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    model = copy.deepcopy(checkpoint.model)
+    scheme = {"targets": ["Linear"], "weights": weights, "format": layout}
+    apply_quantization_config(model, QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"]))
+    for name, _, weight in projections(checkpoint.model):
+        module = model.get_submodule(name)
+        arguments = module.quantization_scheme.weights
+        groups = weight.reshape(*module.weight_scale.shape, -1)
+        scales, zeros = calculate_qparams(groups.amin(-1), groups.amax(-1), arguments)
+        module.weight_scale.data, module.weight_zero_point.data = scales, zeros
+        weight.copy_(fake_quantize(weight, scales, zeros, arguments))
+    compressor = ModelCompressor.from_pretrained_model(model, quantization_format=layout)
+    compressor.compress_model(model)
+    model.save_pretrained(checkpoint.folder)
+    compressor.update_config(str(checkpoint.folder))
+    return checkpoint
