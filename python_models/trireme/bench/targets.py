@@ -19,9 +19,8 @@ class Target(Protocol):
 
 
 class ServerTarget:
-    name = "trireme"
-
-    def __init__(self, address: str, clients: int) -> None:
+    def __init__(self, address: str, clients: int, name: str = "trireme") -> None:
+        self.name = name
         self._idle: SimpleQueue[Client] = SimpleQueue()
         for _ in range(clients):
             self._idle.put(Client(address))

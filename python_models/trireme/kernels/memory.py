@@ -1,10 +1,17 @@
 """Memory for weights and caches."""
 
+import ctypes
 import math
 import mmap
 from pathlib import Path
 
 import torch
+
+
+def give_back() -> None:
+    """Returns freed memory to the system, which glibc would otherwise keep."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -8,6 +8,7 @@ import torch
 from trireme.checkpoint.bundle import Inventory
 from trireme.checkpoint.reader import Reader
 from trireme.kernels.interface import Kernels
+from trireme.kernels.memory import give_back
 from trireme.layers.group import Group
 from trireme.models.decoder import Decoder
 from trireme.models.decoder_spec import DecoderSpec
@@ -34,6 +35,7 @@ def load_model(
         loaded[leaf] = _load(leaf, MatrixMaker(reader.view, kernels), kernels)
         done += size
         progress(done / total)
+    give_back()
     return _MODELS[type(spec)](kernels, group, spec, map_leaves(plan, loaded.__getitem__))
 
 

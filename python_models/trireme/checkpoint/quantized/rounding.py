@@ -23,6 +23,7 @@ _BOOKS = {
 }  # fmt: skip
 _SMALLEST_SCALE = 2**-24  # In float16.
 _REFITS = 3
+_SAMPLED_ROWS = 128
 
 
 def quantize(weight: Tensor, rows: range, columns: range, scheme: Scheme) -> Codes:
@@ -31,9 +32,13 @@ def quantize(weight: Tensor, rows: range, columns: range, scheme: Scheme) -> Cod
     if scheme in _BOOKS:
         return _to_book(weight, rows, size, _BOOKS[scheme]).columns(columns)
     first = columns.start // size * size
-    part = weight[rows.start : rows.stop, first : -(-columns.stop // size) * size].float()
-    groups = F.pad(part, (0, -part.shape[1] % size)).contiguous().unflatten(1, (-1, size))
-    values, scales, zeros = _symmetric(groups) if scheme == INT8 else _fitted(groups)
+
+    def grouped(which: slice) -> Tensor:
+        part = weight[which, first : -(-columns.stop // size) * size].float()
+        return F.pad(part, (0, -part.shape[1] % size)).contiguous().view(len(part), -1, size)
+
+    groups, sample = grouped(slice(rows.start, rows.stop)), slice(None, None, -(-len(weight) // _SAMPLED_ROWS))
+    values, scales, zeros = _symmetric(groups) if scheme == INT8 else _fitted(groups, _importance(grouped(sample)))
     values = values.byte().flatten(1)
     codes = Codes(scheme.bits, values, torch.arange(values.shape[1]) // size, scales, zeros)
     return codes.columns(range(columns.start - first, columns.stop - first))
@@ -44,7 +49,14 @@ def _symmetric(groups: Tensor) -> tuple[Tensor, Tensor, None]:
     return (groups / scales[..., None]).round_().clamp_(-127, 127).add_(128), scales, None
 
 
-def _fitted(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _importance(sample: Tensor) -> Tensor:
+    """Each input's share of its group. Training leaves small weights on large inputs, where errors cost the most."""
+    power = sample.square().mean(0).bfloat16().float() + 1e-30
+    importance = (power.mean(-1, keepdim=True) / power).clamp(max=16)
+    return importance / importance.sum(-1, keepdim=True)
+
+
+def _fitted(groups: Tensor, importance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Starts from each group's range, then takes turns at rounding and at fitting scale and zero by least squares."""
 
     def rounded(scales: Tensor, zeros: Tensor) -> Tensor:
@@ -52,12 +64,13 @@ def _fitted(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
     low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
     scales = (high - low) / 15 + _SMALLEST_SCALE
-    zeros, mean = -low / scales, groups.mean(-1, keepdim=True)
+    zeros, mean = -low / scales, (groups * importance).sum(-1, keepdim=True)
     for _ in range(_REFITS):
         codes = rounded(scales, zeros)
-        codes -= (middle := codes.mean(-1, keepdim=True))
-        slope = (codes * groups).sum(-1, keepdim=True) / codes.square_().sum(-1, keepdim=True)
-        sound = slope > scales / 2  # Not so where all codes are equal.
+        codes -= (middle := (codes * importance).sum(-1, keepdim=True))
+        weighted = codes * importance
+        slope = (weighted * groups).sum(-1, keepdim=True) / (weighted * codes).sum(-1, keepdim=True)
+        sound = (slope > scales / 2) & (slope < scales * 2)  # Not so where all codes are equal.
         scales, zeros = slope.where(sound, scales), (middle - mean / slope).where(sound, zeros)
     scales, zeros = scales.clamp(min=_SMALLEST_SCALE).half(), zeros.half()
     return rounded(scales.float(), zeros.float()), scales[..., 0], zeros[..., 0]

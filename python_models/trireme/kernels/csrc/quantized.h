@@ -46,25 +46,51 @@ struct Codes {
   }
 };
 
-// Only the low four bits of each code count.
-INLINE Vec look_up(const float* book, Bits codes) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)codes, load(book));
-#elif defined(__AVX2__)
-  const auto half = [&](const float* from) { return _mm256_permutevar8x32_ps(load(from), (__m256i)codes); };
-  return _mm256_blendv_ps(half(book), half(book + 8), (Vec)(codes << 28));
+// Looks up the low four bits of each byte. Vector j of the result is for the words' bytes j.
+struct Book {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // AVX2 shuffles bytes far faster than floats, so each of a float's bytes is looked up alone.
+  __m256i planes[4];
+
+  Book(const float* book) {
+    uint8_t bytes[4][32] = {};
+    for (int i = 0; book && i < 4 * 32; ++i) bytes[i / 32][i % 32] = reinterpret_cast<const uint8_t*>(book + i % 16)[i / 32];
+    std::memcpy(planes, bytes, sizeof bytes);
+  }
+
+  INLINE void look_up(Bits codes, Vec (&to)[4]) const {
+    const __m256i transpose = _mm256_broadcastsi128_si256(_mm_setr_epi32(0x0c080400, 0x0d090501, 0x0e0a0602, 0x0f0b0703));
+    const __m256i index = _mm256_shuffle_epi8((__m256i)(codes & 0x0f0f0f0f), transpose);
+    __m256i b[4];
+    UNROLL for (int i = 0; i < 4; ++i) b[i] = _mm256_shuffle_epi8(planes[i], index);
+    const __m256i low[2] = {_mm256_unpacklo_epi8(b[0], b[1]), _mm256_unpackhi_epi8(b[0], b[1])};
+    const __m256i high[2] = {_mm256_unpacklo_epi8(b[2], b[3]), _mm256_unpackhi_epi8(b[2], b[3])};
+    UNROLL for (int i = 0; i < 2; ++i) {
+      to[2 * i] = (Vec)_mm256_unpacklo_epi16(low[i], high[i]);
+      to[2 * i + 1] = (Vec)_mm256_unpackhi_epi16(low[i], high[i]);
+    }
+  }
 #else
-  Vec values;
-  for (int i = 0; i < LANES; ++i) values[i] = book[codes[i] & 15];
-  return values;
+  const float* book;
+
+  INLINE void look_up(Bits codes, Vec (&to)[4]) const {
+    UNROLL for (int j = 0; j < 4; ++j, codes >>= 8) {
+#if defined(__AVX512F__)
+      to[j] = _mm512_maskz_permutexvar_ps(0xffff, (__m512i)codes, load(book));
+#else
+      to[j] = Vec{book[codes[0] & 15], book[codes[1] & 15], book[codes[2] & 15], book[codes[3] & 15]};
 #endif
-}
+    }
+  }
+#endif
+};
 
 struct Widened : Codes {
   static constexpr int TILE = ROWS, FEW = ROWS / 2;
-  static constexpr int streams(int) { return 2; }
+  static constexpr int streams(int rows) { return rows == 1 ? 2 : 1; }
 
   const int64_t depth = q.runs * RUN, row_bytes = depth * sizeof(float);
+  const Book book{q.book};
 
   Widened(const Linear& m) : Codes{m} {}
 
@@ -80,50 +106,58 @@ struct Widened : Codes {
     }
   }
 
-  // Writes one run of a panel as [RUN][PANEL] floats.
-  NOINLINE void widen(int64_t panel, int64_t run, float* to) const {
+  // Calls take(first, j, v, weights) for each input first + j of a run, in order, and for both vectors of the panel.
+  template <bool BOOK, class F>
+  INLINE void widen(int64_t panel, int64_t run, const F& take) const {
     Vec scales[2], zeros[2];
     factors(panel, run, scales, zeros);
-    const uint32_t* from = words(panel, run);
-    const auto each_code = [&](auto bits, const auto& level) __attribute__((always_inline)) {
-      for (int word = 0; word < bits.value; ++word) {
-        UNROLL for (int v = 0; v < 2; ++v) {
-          const Bits codes = read<Bits>(from + word * PANEL + v * LANES);
-          UNROLL for (int shift = 0; shift < 32; shift += bits.value) {
-            const int input = 4 * word + shift / 8 + (shift % 8 ? RUN / 2 : 0);
-            store(to + input * PANEL + v * LANES, level(codes >> shift, v) * scales[v]);
-          }
+    const int bits = BOOK ? 4 : q.bits;
+    const uint32_t *from = words(panel, run), mask = (1 << bits) - 1;
+    _Pragma("GCC unroll 1") for (int first = 0; first < RUN; first += 4) {
+      UNROLL for (int v = 0; v < 2; ++v) {
+        const Bits codes = read<Bits>(from + (first / 4 & (bits - 1)) * PANEL + v * LANES) >> (first / 4 & bits);
+        Vec four[4] = {};
+        if (BOOK) book.look_up(codes, four);
+        UNROLL for (int j = 0; j < 4; ++j) {
+          const Vec level = BOOK ? four[j] : __builtin_convertvector((Ints)(codes >> 8 * j & mask), Vec) - zeros[v];
+          take(first, j, v, level * scales[v]);
         }
       }
-    };
-    const auto number = [&](Bits code, int v) { return __builtin_convertvector((Ints)code, Vec) - zeros[v]; };
-    if (const float* book = q.book) return each_code(Count<4>{}, [&](Bits code, int) { return look_up(book, code); });
-    if (q.bits == 4) return each_code(Count<4>{}, [&](Bits code, int v) { return number(code & 15, v); });
-    each_code(Count<8>{}, [&](Bits code, int v) { return number(code & 255, v); });
+    }
+  }
+
+  template <int R, int P, bool BOOK>
+  NOINLINE void multiply_as(const float* x, int64_t panel, Prefetch ahead, Vec* out) const {
+    Vec sums[P][R][2] = {};
+    for (int64_t run = 0; run < q.runs; ++run, x += R * RUN, ahead.from += q.bits * ahead.step) {
+      UNROLL for (int p = 0; p < P; ++p) {
+        for (int64_t byte = 0; byte < q.bits * ahead.step; byte += LINE)
+          __builtin_prefetch(ahead.from + p * panel_bytes + byte);
+        widen<BOOK>(panel + p, run, [&](int first, int j, int v, Vec weights) __attribute__((always_inline)) {
+          const float* input = x + (first & -CHUNK) * R + (first & (CHUNK - 1)) + j;
+          UNROLL for (int r = 0; r < R; ++r) sums[p][r][v] = fma(splat(input[r * CHUNK]), weights, sums[p][r][v]);
+        });
+      }
+    }
+    UNROLL for (int i = 0; i < 2 * R * P; ++i) out[i] = sums[i / 2 / R][i / 2 % R][i % 2];
   }
 
   template <int R, int P>
-  NOINLINE void multiply(const void* rows, int64_t panel, Prefetch ahead, Vec* out) const {
-    const float* x = static_cast<const float*>(rows);
-    alignas(64) float weights[P][RUN * PANEL];
-    Vec sums[P][R][2] = {};
-    for (int64_t run = 0; run < q.runs; ++run, x += R * RUN, ahead.from += q.bits * ahead.step) {
-      for (int p = 0; p < P; ++p) {
-        for (int64_t byte = 0; byte < q.bits * ahead.step; byte += LINE)
-          __builtin_prefetch(ahead.from + p * panel_bytes + byte);
-        widen(panel + p, run, weights[p]);
-      }
-      UNROLL for (int k = 0; k < RUN; k += 2)
-        UNROLL for (int p = 0; p < P; ++p)
-          multiply_pair<R>(x + (k - k % CHUNK) * R + k % CHUNK, weights[p] + k * PANEL, sums[p]);
-    }
-    std::memcpy(out, sums, sizeof sums);
+  void multiply(const void* x, int64_t panel, Prefetch ahead, Vec* out) const {
+    if (q.book) return multiply_as<R, P, true>(static_cast<const float*>(x), panel, ahead, out);
+    multiply_as<R, P, false>(static_cast<const float*>(x), panel, ahead, out);
   }
 
-  const float* widen_panel(int64_t panel) const {
-    float* weights = static_cast<float*>(scratch(Scratch::panel, depth * PANEL * sizeof(float)));
-    for (int64_t run = 0; run < q.runs; ++run) widen(panel, run, weights + run * RUN * PANEL);
-    return weights;
+  // As [depth][PANEL] floats.
+  NOINLINE const float* widen_panel(int64_t panel) const {
+    float* const all = static_cast<float*>(scratch(Scratch::panel, depth * PANEL * sizeof(float)));
+    for (int64_t run = 0; run < q.runs; ++run) {
+      const auto keep = [&](int first, int j, int v, Vec weights) {
+        store(all + (run * RUN + first + j) * PANEL + v * LANES, weights);
+      };
+      q.book ? widen<true>(panel, run, keep) : widen<false>(panel, run, keep);
+    }
+    return all;
   }
 
   auto hold(int64_t panel) const {

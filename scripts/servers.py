@@ -1,0 +1,50 @@
+"""Starts servers for the benchmark scripts, each on free loopback ports."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Running:
+    address: str
+    process: "subprocess.Popen[bytes]"
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+@contextmanager
+def running(
+    command: Sequence[str], port: int, ready: Callable[[str], bool], environment: Mapping[str, str] | None = None
+) -> Iterator[Running]:
+    """`ready` is given the log so far."""
+    with tempfile.NamedTemporaryFile("a") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+        try:
+            while not ready(text := Path(log.name).read_text(errors="replace")):
+                if process.poll() is not None:
+                    raise SystemExit(f"{' '.join(command)} failed:\n{text}")
+                time.sleep(0.02)
+            yield Running(f"127.0.0.1:{port}", process)
+        finally:
+            process.terminate()
+            process.wait()
+
+
+@contextmanager
+def trireme(*flags: str) -> Iterator[Running]:
+    """Its address is the gRPC one."""
+    ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
+    command = [str(Path(sys.executable).with_name("trireme")), "serve", *flags]
+    command += [f"--{name}-port={port}" for name, port in ports.items()]
+    with running(command, ports["grpc"], lambda log: "Ready:" in log) as server:
+        yield server
