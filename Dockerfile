@@ -2,29 +2,40 @@
 ARG TRITON_VERSION=26.10
 FROM nvcr.io/nvidia/tritonserver:${TRITON_VERSION}-py3
 
+# The compiler stays: the Triton language builds its launchers when the server starts.
+# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
-# The image's own NumPy stays visible, as its Python backend was built against it.
-RUN python3 -m venv --system-site-packages /opt/trireme
-ENV PATH=/opt/trireme/bin:$PATH
-
+ENV VIRTUAL_ENV=/opt/trireme
+ENV PATH=$VIRTUAL_ENV/bin:$PATH
 WORKDIR /src
-COPY requirements/server.txt requirements/
-RUN pip install --no-cache-dir -r requirements/server.txt
 
-# A long source build. With --build-arg FLASH_ATTN= the image runs on plain torch attention instead.
-ARG FLASH_ATTN=flash-attn==2.8.3
+# The image's own NumPy stays visible, as its Python backend was built against it.
+COPY requirements/server.txt requirements/
+RUN python3 -m venv --system-site-packages "$VIRTUAL_ENV" \
+    && pip install --no-cache-dir -r requirements/server.txt
+
+# A long source build. With --build-arg FLASH_ATTN= it is skipped, and Trireme's own kernel does all attention.
+ARG FLASH_ATTN=2.8.3
+ARG MAX_JOBS=4
 RUN if [ -n "$FLASH_ATTN" ]; then \
-        pip install --no-cache-dir psutil wheel && pip install --no-cache-dir --no-build-isolation "$FLASH_ATTN"; \
+        pip install --no-cache-dir psutil==7.2.2 einops==0.8.1 wheel==0.45.1 \
+        && pip install --no-cache-dir --no-build-isolation --no-deps "flash-attn==$FLASH_ATTN"; \
     fi
 
 COPY pyproject.toml CMakeLists.txt README.md LICENSE ./
 COPY python_models python_models
-RUN pip install --no-cache-dir --no-build-isolation --no-deps . && python3 -c "import trireme.kernels._native"
+RUN pip install --no-cache-dir --no-build-isolation --no-deps . \
+    && python3 -c "import trireme.kernels._native"
 
+RUN useradd --non-unique --uid 1000 --create-home trireme \
+    && install -d -o trireme /data
+USER 1000
 WORKDIR /data
-ENV HF_HUB_CACHE=/data
+# Compiled kernels and converted tokenizers go outside /data, which may be read-only.
+ENV HF_HUB_CACHE=/data HOME=/home/trireme TRIREME_HOSTNAME=0.0.0.0
 EXPOSE 8000 8001 8002
-ENTRYPOINT ["trireme", "serve", "--hostname", "0.0.0.0"]
+HEALTHCHECK --start-period=30m --timeout=10s CMD ["python3", "-m", "trireme.repository.health"]
+ENTRYPOINT ["trireme", "serve"]

@@ -23,6 +23,7 @@ from trireme.engine.setup import Setup
 from trireme.kernels.choose import choose_kernels
 from trireme.layers.group import Group
 from trireme.models.chunk import Chunk
+from trireme.models.inputs import View, lay_out
 from trireme.models.loader import load_model
 from trireme.models.model import Model
 from trireme.options import ModelOptions
@@ -35,7 +36,7 @@ Logits = Callable[[list[int]], Tensor]
 
 def load(scheme: str | None) -> Model:
     setup = fetch(ModelOptions(quantize=scheme))
-    inventory, kernels = setup.inventory(), choose_kernels("auto", torch.device("cpu"), torch.bfloat16, 2)
+    inventory, kernels = setup.inventory(), choose_kernels(setup.options, torch.device("cpu"), torch.bfloat16, 2)
     assert inventory
     return load_model(setup.spec, inventory, kernels, Group(), lambda share: None)
 
@@ -55,7 +56,7 @@ def ours(scheme: str | None) -> Logits:
     model = load(scheme)
     blocks = list(range(WINDOW // model.kernels.block_size))
     forward = model.with_cache(len(blocks), WINDOW)
-    return lambda ids: model.logits(forward([Chunk(ids, 0, len(ids), blocks)], list(range(len(ids)))))
+    return lambda ids: model.logits(forward.compute([lay_out(View([Chunk(ids, 0, 0, blocks)]), model.kernels)], None))
 
 
 def theirs(setup: Setup, kind: str | None = None) -> Logits:

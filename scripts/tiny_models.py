@@ -67,6 +67,6 @@ def tiny_model(model_type: str) -> Any:
     return model.eval()
 
 
-def save_tokenizer(folder: Path) -> None:
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(VOCABULARY)}, unk_token="0"))
+def save_tokenizer(folder: Path, size: int = VOCABULARY) -> None:
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(size)}, unk_token="0"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)

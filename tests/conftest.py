@@ -1,19 +1,38 @@
+import os
+from importlib.util import find_spec
+
 import pytest
-from hypothesis import settings
 
-from tests.support import tiny
+if find_spec("hypothesis"):  # scripts/gpu-check runs without it.
+    from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
-settings.load_profile("seeded")
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+    settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="cuda runs the CUDA tests on the real flash-attn")
+    parser.addoption("--device", default="cpu", help="cuda runs tests/gpu on a GPU, and not in the interpreter")
+    parser.addoption("--share", default="0/1", help="I/N runs only the Ith of every N tests")
+    parser.addoption("--first-cases", action="store_true", help="Runs only the first case of each test")
+
+
+def pytest_configure(config):
+    if config.getoption("--device") == "cpu":  # Both are read when torch and the Triton language are imported.
+        os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--first-cases"):
+        items[:] = reversed({item.function: item for item in reversed(items)}.values())
+    number, count = map(int, config.getoption("--share").split("/"))
+    items[:] = items[number::count]
 
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """A tiny random Llama: `.folder`, and `.model` as its oracle."""
+    from tests.support import tiny
+
     return tiny.llama(tmp_path_factory.mktemp("llama"))
 
 

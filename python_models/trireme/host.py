@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 from trireme.errors import LoadError
 
 PYTHON_VARIABLE = "TRIREME_PYTHON"
+MORE_SHARED_MEMORY = "In Docker pass --shm-size 1g; in Kubernetes mount an emptyDir with medium Memory at /dev/shm."
 
 
 def python() -> str:
@@ -45,6 +47,25 @@ def available_cores(root: Path = Path("/")) -> int:
         if len(quota) == 2:
             cores = min(cores, math.ceil(quota[0] / quota[1]))
     return cores
+
+
+def has_gpu(root: Path = Path("/")) -> bool:
+    """Even one whose driver does not work, unless the user hid it."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and (visible_gpus() > 0 or any((root / "dev").glob("nvidia[0-9]*")))
+
+
+def too_few_gpus(shards: int, gpus: int) -> LoadError:
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    more = f"add to CUDA_VISIBLE_DEVICES, which is {chosen}" if chosen else "in Docker pass --gpus all"
+    return LoadError(f"--num-shard is {shards}, but only {gpus} GPUs are visible. Use at most {gpus}, or {more}.")
+
+
+def require_shared_memory(size: int, user: str, folder: Path = Path("/dev/shm")) -> None:
+    if (free := shutil.disk_usage(folder).free if folder.is_dir() else 0) < size:
+        raise LoadError(
+            f"{user} needs {size >> 20} MB of shared memory, and {folder} has {free >> 20} MB. {MORE_SHARED_MEMORY}"
+        )
 
 
 def visible_gpus() -> int:

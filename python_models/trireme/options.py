@@ -1,12 +1,12 @@
 """The model flags: one table for the command line, the LLM class and config.pbtxt."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import msgspec
-
+from trireme.coerce import coerce
 from trireme.errors import LoadError, did_you_mean
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,12 +61,21 @@ class ModelOptions:
     )
     max_concurrent_requests: int = _flag(128, "Requests running or waiting; more are refused as overload.")
     cuda_memory_fraction: float = _flag(1.0, "The share of each GPU's memory to use.")
+    cuda_graphs: str | None = _flag(
+        None,
+        "Batch sizes to replay decode steps at, with commas between; 0 is none. Default: 1, 2, 4, 8, 16, 24, … 512.",
+    )
+    attention: Literal["auto", "flash-attn", "triton", "reference"] = _flag(
+        "auto",
+        "On a GPU. auto is flash-attn where it is installed and applies, else our Triton-language kernel.",
+        variable="TRIREME_ATTENTION",
+    )
     trust_remote_code: bool = _flag(
         False, "Run a checkpoint's own code, if neither Trireme nor transformers has its model."
     )
-    kernels: Literal["auto", "reference", "portable", "avx2", "avx512", "avx512_bf16"] = _flag(
+    kernels: Literal["auto", "reference", "cuda", "portable", "avx2", "avx512", "avx512_bf16"] = _flag(
         "auto",
-        "auto is the fastest; reference is plain torch; others run on CPU.",
+        "auto is the fastest; reference is plain torch; those after cuda run on the CPU.",
         variable="TRIREME_KERNELS",
     )
 
@@ -84,13 +93,13 @@ class ModelOptions:
             flag = known[name]
             if isinstance(value, bool):
                 value = str(value).lower()
-            elif hasattr(value, "__fspath__"):
+            elif hasattr(value, "__fspath__") or flag.name == "cuda_graphs":
                 value = str(value)
             elif isinstance(value, Mapping):
                 value = ",".join(f"{key}={place}" for key, place in value.items())
             try:
-                parsed[flag.name] = value = msgspec.convert(value, flag.type, strict=False)
-            except msgspec.ValidationError as error:
+                parsed[flag.name] = value = coerce(value, flag.type)
+            except ValueError as error:
                 raise LoadError(f"{flag_name(name)} cannot be {value!r}: {error}.") from None
             if type(value) in (int, float) and not 0 < value < 2**31:
                 raise LoadError(f"{flag_name(name)} must be above 0 and below 2**31, not {value}.")
@@ -114,6 +123,10 @@ class ModelOptions:
         values = {name: str(value) for name, value in vars(self).items() if value not in (None, False)}
         return {"format_version": str(FORMAT_VERSION), **values}
 
+    @property
+    def may_use_gpus(self) -> bool:
+        return self.kernels in ("auto", "reference", "cuda")
+
     def named_adapters(self) -> dict[str, tuple[str, str | None]]:
         """By name, where each of --lora-adapters is, and its revision: a Hub id may end with @revision."""
         adapters: dict[str, tuple[str, str | None]] = {}
@@ -131,6 +144,8 @@ class ModelOptions:
 
     def _check(self) -> None:
         self.named_adapters()
+        if self.cuda_graphs and not re.fullmatch(r"\d{1,9}(, ?\d{1,9})*", self.cuda_graphs):
+            raise LoadError(f"--cuda-graphs cannot be {self.cuda_graphs!r}. Give batch sizes such as 1,2,4,8, or 0.")
         if self.quantize and self.quantize not in _QUANTIZE:
             raise LoadError(
                 f"--quantize {self.quantize} is not supported. Use one of: {', '.join(_QUANTIZE)}; "

@@ -1,5 +1,6 @@
 """Runs prompts through the engine, then has transformers score the same tokens."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from trireme.engine.check import check, fetch
 from trireme.llm import LLM
 from trireme.options import ModelOptions
 from trireme.oracle import load_oracle
+
+log = logging.getLogger(__name__)
 
 PROMPTS = (
     "Once upon a time",
@@ -38,6 +41,10 @@ def compare(options: ModelOptions, prompts: Sequence[str], max_tokens: int) -> t
     dtype, tokenizer, limits = str(check(setup).dtype), setup.tokenizer(), setup.limits
     inventory = setup.inventory()
     tolerance = math.inf if inventory and inventory.scheme else _TOLERANCES[dtype]
+    if inventory and inventory.weights.formats():  # Their libraries round the dequantized weights to 16 bits.
+        tolerance = max(tolerance, _TOLERANCES["float16"])
+    if setup.bundle.named:
+        log.warning("Only the base is compared. To compare an adapter, give it as --model-id.")
     max_tokens = min(max_tokens, limits.max_total_tokens // 2)
     longest = min(limits.max_input_tokens, limits.max_total_tokens - max_tokens)
     ids = [tokenizer.encode(prompt, add_special_tokens=True)[-longest:] for prompt in prompts]

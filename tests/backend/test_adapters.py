@@ -2,7 +2,7 @@
 
 from tests.support import tiny
 from tests.support.adapters import adapt
-from tests.support.server import Server
+from tests.support.server import Server, obey_modes
 
 PROMPTS = tiny.prompts(3, 40)
 
@@ -16,12 +16,12 @@ def test_an_adapter_in_a_read_only_folder(tmp_path):
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
     for path in before:
         path.chmod(0o555)
-    with Server.serve("--model-id", "adapter", cwd=tmp_path) as server:
+    with Server.serve("--model-id", "adapter", cwd=tmp_path, preexec_fn=obey_modes) as server:
         answer = server.generate(input_ids=PROMPTS[1], max_tokens=12, ignore_eos=True)
         assert answer["output_ids"] == tokens(adapter.model, PROMPTS[1])
         status, body = server.post("ensemble/generate", {"text_input": "Hi", "adapter_id": "x"})
         assert (status, "without --lora-adapters" in body["error"]) == (400, True)
-    assert before == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}  # Modes do not stop root.
+    assert before == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
 
 
 def test_requests_choose_their_adapters_on_two_shards(llama, tmp_path):

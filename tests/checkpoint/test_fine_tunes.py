@@ -111,6 +111,21 @@ def test_adapter_tensors(adapter, change, message):
         report(adapter.folder)
 
 
+def test_targeted_modules_without_tensors_get_a_warning(adapter, caplog):
+    report(adapter.folder)
+    assert not caplog.text
+    rewrite(adapter.folder / "adapter_model.safetensors", lambda all: {k: v for k, v in all.items() if ".1." not in k})
+    report(adapter.folder)
+    assert "no tensors for 7 modules that its config targets, such as layers.1." in caplog.text
+
+
+def test_a_merge_saved_over_a_sharded_checkpoint(tmp_path):
+    checkpoint = tiny.llama(tmp_path, saving={"max_shard_size": "300KB"})
+    checkpoint.model.save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    assert_is(tmp_path, checkpoint.model)
+
+
 def test_lists_of_adapters(llama, adapter, tmp_path):
     grown = adapt(llama, tmp_path / "grown", vocabulary=340).folder
     qwen = tiny.model(tmp_path / "qwen", "qwen3")
@@ -153,6 +168,17 @@ def test_flags_on_a_quantized_checkpoint(gptq, tmp_path):
     with pytest.raises(LoadError, match="no config beside it says how"):
         report(bare.folder)
     assert report(bare.folder, quantize="gptq").memory.weights == found.memory.weights
+
+
+def test_gptq_has_its_other_tensors_dtype_and_no_hidden_bias(gptq, tmp_path):
+    copy = shutil.copytree(gptq.folder, tmp_path / "copy")
+    rewrite(
+        copy / "model.safetensors", lambda all: {k: v.half() if v.is_floating_point() else v for k, v in all.items()}
+    )
+    assert report(copy).dtype == "float16"
+    rewrite(copy / "model.safetensors", lambda all: {k: v + 1 if k.endswith("bias") else v for k, v in all.items()})
+    with pytest.raises(LoadError, match=r"bias in .* is not zero"):
+        LocalEngine(copy)
 
 
 def compressed(**scheme):

@@ -13,7 +13,7 @@ import torch
 
 from tests.support import tiny
 from tests.support.adapters import adapt
-from tests.support.server import run
+from tests.support.server import obey_modes, run
 
 COMMIT = "a" * 40
 
@@ -67,6 +67,7 @@ def hub(tmp_path):
         server.folder, server.requests = checkpoint.folder, []
         settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | settings
+        server.environment = environment
         server.run = lambda *arguments, **more: run(*arguments, env=environment | more)
         server.downloaded = lambda: {path.name for path in tmp_path.glob("home/hub/*/snapshots/*/*")}
         threading.Thread(target=server.serve_forever).start()
@@ -97,6 +98,30 @@ def test_one_format_is_downloaded_and_then_works_offline(hub, form):
     assert hub.run("check", "--model-id", "org/model", HF_HUB_OFFLINE="1").returncode == 0
     assert hub.run("check", "--model-id", hub.folder).returncode == 0
     assert hub.requests == []
+
+
+def test_a_volume_that_cannot_be_written_is_still_read(hub, tmp_path):
+    def check(model_id, cache):
+        return run(
+            "check", "--model-id", model_id, env=hub.environment | {"HF_HUB_CACHE": cache}, preexec_fn=obey_modes
+        )
+
+    assert hub.run("verify", "--model-id", "org/model", "--max-tokens", 1).returncode == 0
+    for path in (tmp_path / "home", *(tmp_path / "home").rglob("*")):
+        path.chmod(0o555)
+    hub.requests.clear()
+    for volume in ("home/hub", "home"):  # As TGI's older and newer images fill it.
+        assert check("org/model", str(tmp_path / volume)).returncode == 0
+    result = check("org/other", str(tmp_path / "home"))
+    assert (result.returncode, "cannot write to" in result.stderr, "--user" in result.stderr) == (2, True, True)
+    assert hub.requests == []
+
+
+def test_a_folder_that_cannot_be_read(tmp_path):
+    (tmp_path / "private").mkdir(0o000)
+    for place in ("private/model", "private", "x" * 300):
+        result = run("check", "--model-id", tmp_path / place, preexec_fn=obey_modes)
+        assert (result.returncode, "Traceback" in result.stderr) == (2, False), result.stderr
 
 
 def test_an_adapter_on_the_hub(hub, llama):

@@ -73,6 +73,18 @@ def test_an_interrupt_while_loading_leaves_no_process(llama):
     assert not any(map(alive, processes))
 
 
+def test_the_image_s_settings_and_health_check(llama, tmp_path):
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "MODEL_ID": str(llama.folder)}
+
+    def health():
+        return subprocess.run([sys.executable, "-m", "trireme.repository.health"], env=environment).returncode
+
+    assert health() == 1
+    with Server.serve(env=environment | {"TRIREME_HOSTNAME": "127.0.0.2"}) as server:
+        assert (health(), "HTTP on 127.0.0.2:" in server.log, str(llama.folder) in server.log) == (0, True, True)
+    assert health() == 1
+
+
 def test_a_killed_tritonserver_ends_the_command(llama):
     with Server.serve("--model-id", llama.folder) as server:
         processes = server.descendants()

@@ -4,6 +4,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trireme.engine.device_sampler import DeviceSampler, filtered
+from trireme.engine.runner import Result
 from trireme.engine.sampler import Sampler, candidates
 from trireme.engine.sequence import Sequence
 from trireme.models.spec import State
@@ -19,10 +21,21 @@ WARPERS = {
 SHARE = st.floats(0.01, 0.99)
 
 
-def sample(logits, generated=(), prompt=(0,), undecodable=(), **fields):
-    sequence = Sequence("", Request(list(prompt), Fields.parse(fields), []), State(), generated)
-    [token] = Sampler(set(), list(undecodable), torch.device("cpu")).sample(torch.tensor([logits]), [sequence])
-    return token
+@pytest.fixture(params=[Sampler, DeviceSampler], scope="module")
+def sample(request):
+    def sample(logits, generated=(), prompt=(0,), undecodable=(), **fields):
+        """Between two neighbours with other settings."""
+        others = {"temperature": 2, "top_k": 1, "typical_p": 0.5, "top_logprobs": 1, "presence_penalty": 9}
+        requests = [
+            Request(list(prompt), Fields.parse(own), []) for own in (others, fields, {"return_log_probs": True})
+        ]
+        sampler = request.param(set(), list(undecodable), torch.device("cpu"))
+        sequences = [Sequence("", own, State(), generated) for own in requests]
+        tokens, scores = sampler.draw(Result(torch.tensor([logits] * 3), torch.ones(2)), sequences).read()
+        assert scores == [1, 1]
+        return tokens[1]
+
+    return sample
 
 
 @given(
@@ -40,10 +53,13 @@ def test_filters_keep_what_transformers_keeps(seed, settings):
     ids, scores = candidates(logits - logits.max(), Fields.parse(settings))
     assert sorted(ids.tolist()) == expected[0].isfinite().nonzero()[:, 0].tolist()
     torch.testing.assert_close(scores.softmax(0), expected[0].softmax(0)[ids])
+    both = filtered((logits - logits.max()).repeat(2, 1), [Fields.parse(settings), Fields(temperature=1)])
+    assert torch.equal(both[0].isfinite(), expected[0].isfinite()) and both[1].isfinite().all()
+    torch.testing.assert_close(both[0].softmax(0), expected[0].softmax(0))
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])
-def test_draws_follow_the_distribution(varied):
+def test_draws_follow_the_distribution(sample, varied):
     logits, draws = [2.0, 1.0, 0.0, -1.0, 1.5], 3000
     cases = [{"seed": n} if varied == "seed" else {"seed": 7, "generated": [0] * n} for n in range(draws)]
     counts = torch.tensor([sample(logits, temperature=1.5, **case).id for case in cases]).bincount()
@@ -63,7 +79,7 @@ def test_draws_follow_the_distribution(varied):
         ({"repetition_penalty": 1.6}, 2),
     ],
 )
-def test_penalties(fields, expected):
+def test_penalties(sample, fields, expected):
     assert sample([2.5, 3.0, 2.0], generated=[1, 1], **fields).id == expected
 
 
@@ -78,11 +94,11 @@ def test_penalties(fields, expected):
         },
     )
 )
-def test_extreme_settings_still_give_an_allowed_token(fields):
+def test_extreme_settings_still_give_an_allowed_token(sample, fields):
     assert sample([9.0, -1.0, 2.0, 0.0], generated=[1, 2, 2], undecodable=[0], **fields).id in (1, 2, 3)
 
 
-def test_log_probabilities_are_the_model_s_own():
+def test_log_probabilities_are_the_model_s_own(sample):
     logits = [1.0, 5.0, 2.0, 0.0]
     expected = torch.tensor(logits).log_softmax(0).tolist()
     token = sample(logits, undecodable=[1], temperature=0.01, presence_penalty=1, top_logprobs=2, seed=0)
@@ -90,5 +106,5 @@ def test_log_probabilities_are_the_model_s_own():
 
 
 @pytest.mark.parametrize("logits", [[1.0, torch.nan], [1.0, torch.inf], [-torch.inf] * 2])
-def test_an_overflow_gives_no_token(logits):
+def test_an_overflow_gives_no_token(sample, logits):
     assert sample(logits) is None

@@ -132,10 +132,15 @@ def test_qlora_stays_unmerged_over_nf4(tmp_path, stored, settings):
     assert_serves(adapter.folder, adapter.model, quantize=None if stored else "bitsandbytes-nf4")
 
 
+def test_an_adapter_that_also_wraps_gemma_3_s_vision_tower(tmp_path):
+    adapter = adapt(FORMS["multimodal gemma3"](tmp_path / "base"), tmp_path / "adapter", target_modules=["q_proj"])
+    assert_serves(adapter.folder, adapter.model)
+
+
 @pytest.mark.parametrize("quantize", [None, "bitsandbytes-nf4"])
 def test_a_model_that_transformers_runs(tmp_path, quantize):
-    base = tiny.model(tmp_path / "base", "starcoder2")
+    base = tiny.model(tmp_path / "base", "phi", hidden_size=96)
     if quantize:
         quantized.bitsandbytes(base, save=False, load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    adapter = adapt(base, tmp_path / "adapter", vocabulary=340, bias="all", modules_to_save=["norm"])
+    adapter = adapt(base, tmp_path / "adapter", vocabulary=340, bias="all", modules_to_save=["final_layernorm"])
     assert_agree(LocalEngine(adapter.folder, quantize=quantize).generate(PROMPTS, **FIELDS), expected_of(adapter.model))

@@ -22,9 +22,16 @@ def test_one_and_two_shards(tmp_path, form):
         assert_agree(outputs, expected)
     tight = LocalEngine(checkpoint.folder, max_batch_prefill_tokens=7, max_batch_total_tokens=96)
     assert tight.generate(PROMPTS, **FIELDS) == outputs, "chunks or preemption changed the bits"
-    with LLM(checkpoint.folder, num_shard=2, max_batch_prefill_tokens=24) as llm:
-        assert_agree(llm.generate(PROMPTS, **FIELDS), expected)
+    sharded = LocalEngine(checkpoint.folder, num_shard=2, max_batch_prefill_tokens=24)
+    assert_agree(sharded.generate(PROMPTS, **FIELDS), expected)
     assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize("form", ["hub cache", "flan", "original mamba"])
+def test_two_shards_in_processes(tmp_path, form):
+    checkpoint = FORMS[form](tmp_path)
+    with LLM(checkpoint.folder, num_shard=2, max_batch_prefill_tokens=24) as llm:
+        assert_agree(llm.generate(PROMPTS, **FIELDS), expected_of(checkpoint.model))
 
 
 def test_falcon_40b_on_eight_shards(tmp_path):

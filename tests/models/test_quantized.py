@@ -63,8 +63,16 @@ def test_fused_and_transposed_projections(tmp_path, family, form):
     assert_serves(tmp_path, checkpoint.model)
 
 
+@pytest.mark.parametrize(("family", "activation"), [("gpt_bigcode", "act"), ("bloom", "gelu_impl")])
+def test_awq_s_scaled_activations(tmp_path, family, activation):
+    checkpoint = awq(
+        smaller(tiny.model(tmp_path, family, hidden_size=128, num_attention_heads=4)), activation=activation
+    )
+    assert_serves(tmp_path, checkpoint.model)
+
+
 @pytest.mark.parametrize("book", ["nf4", "fp4"])
-@pytest.mark.parametrize("save", [tiny.llama, tiny.gpt2])
+@pytest.mark.parametrize("save", [tiny.llama, tiny.gpt2, FORMS["opt-350m"]])
 def test_code_books_while_loading_are_bitsandbytes_own(tmp_path, save, book):
     checkpoint = bitsandbytes(save(tmp_path), save=False, load_in_4bit=True, bnb_4bit_quant_type=book)
     assert_serves(tmp_path, checkpoint.model, quantize=f"bitsandbytes-{book}")

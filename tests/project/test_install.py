@@ -8,7 +8,6 @@ import venv
 from pathlib import Path
 
 import pytest
-import torch
 
 from tests.support import tiny
 from tests.support.server import ROOT, Server
@@ -37,9 +36,3 @@ def test_setup_says_how_to_get_a_python(tmp_path):
     environment = os.environ | {"PYTHON": "false"}
     result = subprocess.run(["bash", tmp_path / "scripts/setup"], capture_output=True, text=True, env=environment)
     assert (result.returncode, "uv python install 3.12" in result.stderr) == (2, True)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-def test_gpu_check_fails_without_a_gpu():
-    result = subprocess.run([ROOT / "scripts/gpu-check"], capture_output=True, text=True)
-    assert (result.returncode, "nothing was checked" in result.stderr) == (1, True)

@@ -98,7 +98,9 @@ class LocalEngine:
                     output.logprobs.append(update.token.logprob)
         return list(outputs.values())
 
-    def _run(self, chunks):
+    def _run(self, chunks, drawn):
         self.steps.append([(chunk.start, len(chunk.tokens)) for chunk in chunks])
-        result, *_ = self._each(lambda rank: rank.runner.run(chunks), self._ranks)
+        result, *_ = self._each(
+            lambda rank: rank.runner.run(chunks, None if rank is not self.rank else drawn), self._ranks
+        )
         return result

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.pytorch_utils import Conv1D
 
 from tests.support import tiny
@@ -95,7 +96,7 @@ def gptq(checkpoint, bits=4, group_size=64, desc_act=False, sym=False, v2=False,
     return checkpoint.edit(quantization_config=settings)
 
 
-def awq(checkpoint, own_file=False):
+def awq(checkpoint, own_file=False, activation=None):
     packed = {}
     with packer("awq.modules.linear.gemm") as library:
         for name, module, weight in projections(checkpoint.model):
@@ -103,6 +104,13 @@ def awq(checkpoint, own_file=False):
             layer = library.WQLinear_GEMM.from_linear(module, 4, 64, scales=scales.T, zeros=zeros.T)
             packed[name] = {key: tensor for key, tensor in layer.state_dict().items() if key != "bias"}
     save_packed(checkpoint, packed)
+    if activation:  # AutoAWQ divides its outputs, which the oracle does in the next matrix.
+        tensors = load_file(checkpoint.folder / "model.safetensors")
+        for name, _, weight in projections(checkpoint.model):
+            if name.endswith(("mlp.c_proj", "4h_to_h")):
+                divisors = tensors[f"{name.rpartition('.')[0]}.{activation}.scales"] = torch.rand(weight.shape[1]) + 0.5
+                weight /= divisors
+        save_file({name: tensor.clone() for name, tensor in tensors.items()}, checkpoint.folder / "model.safetensors")
     if own_file:
         settings = {"zero_point": True, "q_group_size": 64, "w_bit": 4, "version": "GEMM"}
         (checkpoint.folder / "quant_config.json").write_text(json.dumps(settings))

@@ -1,5 +1,6 @@
 """A real tritonserver, started as a user would start it, and real clients of it."""
 
+import ctypes
 import json
 import queue
 import re
@@ -40,6 +41,12 @@ def alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def obey_modes():
+    """Takes from a child of root the right to ignore file modes."""
+    for capability in (1, 2):
+        ctypes.CDLL(None).prctl(24, capability)  # PR_CAPBSET_DROP
 
 
 def run(*arguments, **options):

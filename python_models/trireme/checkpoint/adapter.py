@@ -1,7 +1,8 @@
 """A LoRA adapter's tensors, by the modules that they change. No torch here."""
 
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from trireme.checkpoint.adapter_config import AdapterConfig
@@ -9,6 +10,8 @@ from trireme.checkpoint.headers import FLOATS, Stored
 from trireme.checkpoint.names import INFIXES, bare
 from trireme.checkpoint.source import Source
 from trireme.errors import LoadError
+
+log = logging.getLogger(__name__)
 
 _LORA = re.compile(r"(.+)\.lora_((?:embedding_)?[AB]|magnitude_vector)(?:\.default)?(?:\.weight|(\.bias))?")
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save(\.default)?)(?=\.)")
@@ -36,6 +39,7 @@ class Adapter:
         self._loras: dict[str, dict[str, Stored]] = {}
         self._saved: dict[str, Stored] = {}
         self._unused: dict[Stored, None] = {}
+        self._absent: dict[str, None] = {}
         # A whole state dict also has the originals of saved modules, which their copies replace.
         for tensor in sorted(source.headers() or (), key=lambda tensor: ".modules_to_save." in tensor.name):
             if tensor.dtype not in FLOATS:
@@ -54,6 +58,9 @@ class Adapter:
         """Known if it saved an embedding or a head, as PEFT does when the vocabulary was resized."""
         return next((t.shape[0] for name, t in self._saved.items() if _VOCABULARY.fullmatch(name) and t.shape), None)
 
+    def module_like(self, pattern: str) -> str | None:
+        return next((module for module in self._loras if re.fullmatch(pattern, module)), None)
+
     def saved(self, names: Sequence[str], shape: tuple[int, ...], tied: Sequence[str] = ()) -> Stored | None:
         """What replaces the base's tensor, which goes by these names and shares its memory with the `tied` ones."""
         own, others = ([self._saved[name] for name in each if name in self._saved] for each in (names, tied))
@@ -66,6 +73,7 @@ class Adapter:
     def lora(self, modules: Sequence[str], outputs: int, inputs: int, embedding: bool = False) -> Lora | None:
         tensors = next((self._loras[module] for module in modules if module in self._loras), None)
         if tensors is None:
+            self._absent |= dict.fromkeys(filter(self._config.lists, modules[:1]))
             return None
         config, kind = self._config, "embedding_" * embedding
         module = _module(next(iter(tensors.values())))
@@ -86,12 +94,19 @@ class Adapter:
         a, b = tensors[f"{kind}A"], tensors[f"{kind}B"]
         return Lora(a, b, config.scale(module), tensors.get("magnitude_vector"), tensors.get("B.bias"), embedding)
 
-    def account_for_unused(self) -> None:
-        if names := [tensor.name for tensor in self._unused]:
+    def account_for_unused(self, harmless: Collection[str] = ()) -> None:
+        """`harmless` has patterns of names, in parts of the base that are not served."""
+        if names := [t.name for t in self._unused if not any(re.fullmatch(each, bare(t.name)) for each in harmless)]:
             raise LoadError(
                 f"The adapter {self.place} has {len(names)} tensors that reach no module of the base, or none that "
                 f"its config targets ({', '.join(names[:3])}{', …' * (len(names) > 3)}). Check that it was trained "
                 "on this base, to generate text; --base-model names another."
+            )
+        if self._absent:  # PEFT too only warns.
+            log.warning(
+                "The adapter %s has no tensors for %d modules that its config targets, such as %s. They stay as in the "
+                "base. If they were trained, the save is incomplete.",
+                *(self.place, len(self._absent), next(iter(self._absent))),
             )
 
     def _is_copy(self, tensor: Stored) -> bool:

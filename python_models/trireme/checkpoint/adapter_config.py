@@ -21,7 +21,7 @@ _INERT = {
     *("loftq_config", "corda_config"),
 }
 # The others change the base's weights too, and PEFT does so again whenever it loads the adapter.
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class AdapterConfig(Config):
         config = cls.read(require(folder / ADAPTER_CONFIG))
         if (kind := config.get("peft_type", str, "LORA")) != "LORA":
             raise config.error(f"peft_type {kind} is not supported, only LORA. {_MERGE}", "peft_type")
-        if (start := config.values.get("init_lora_weights")) not in _PLAIN_STARTS:
+        if str(start := config.values.get("init_lora_weights")).lower() not in _PLAIN_STARTS:
             raise config.error(
                 f"init_lora_weights {start} changes the base's weights, and is not supported. Save the adapter with "
                 f"path_initial_model_for_weight_conversion, or: {_MERGE}",
@@ -60,6 +60,12 @@ class AdapterConfig(Config):
             return False
         in_layers = not layers or module in named or any(int(each) in layers for each in number)
         return in_layers and not self._names("exclude_modules", module)
+
+    def lists(self, module: str) -> bool:
+        """Whether it must have a LoRA, as far as can be told from its name without prefixes."""
+        plain = isinstance(self.values.get("target_modules"), list) and not self.values.get("exclude_modules")
+        saved = any(f".{name}." in f".{module}." for name in self.get("modules_to_save", list[str], []))
+        return plain and not saved and self.targets(module)
 
     def copies(self, module: str) -> bool:
         """Whether PEFT trained a copy of it, which no longer shares the weights that it was tied to."""

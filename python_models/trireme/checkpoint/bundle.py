@@ -1,7 +1,7 @@
 """A base checkpoint together with the adapters that are served on it. No torch here."""
 
+import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Self
 
 from trireme.checkpoint import files
@@ -55,7 +55,12 @@ class Bundle:
                         "to --lora-adapters."
                     )
                 base = _base_of(source, options.base_model, refresh, code)
-                return cls(base, source.as_adapter(), notes=(f"a LoRA adapter on {base.name}",))
+                notes.append(f"a LoRA adapter on {base.name}")
+                if not files.has_tokenizer(source.folder):
+                    notes.append(
+                        "the adapter has no vocabulary file, so the tokenizer and chat template are the base's"
+                    )
+                return cls(base, source.as_adapter(), notes=tuple(notes))
             notes.append(
                 "it has full weights and an adapter; the full weights are served, taken to be merged already. "
                 "To apply the adapter instead, pass --base-model with what it should be applied to"
@@ -66,6 +71,10 @@ class Bundle:
             name: Source.find(place, revision, refresh=refresh).as_adapter()
             for name, (place, revision) in options.named_adapters().items()
         }
+        own = [name for name, adapter in named.items() if files.has_tokenizer(adapter.folder)]
+        notes += [
+            f"{name} has its own tokenizer, but is served with the base's, its chat template and EOS" for name in own
+        ]
         return cls(source, None, named, tuple(notes))
 
     def vocab_size(self, base: int) -> int:
@@ -101,7 +110,7 @@ def _base_of(adapter: Source, given: str | None, refresh: bool, code: bool) -> S
         raise config.error(f"it does not name its base. {fix}")
     if adapter.repo and files.is_local(name):
         raise LoadError(f"The adapter {adapter.name} names a folder on the trainer's machine as its base. {fix}")
-    if not Path(name).exists() and (adapter.folder / name).is_dir():
+    if not os.path.exists(name) and os.path.isdir(adapter.folder / name):
         name = str((adapter.folder / name).resolve())
     try:
         return Source.find(name, config.get("revision", str, None), refresh=refresh, code=code)

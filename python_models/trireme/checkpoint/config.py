@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import msgspec
-
+from trireme.coerce import coerce
 from trireme.errors import LoadError
 
 _REQUIRED: Any = object()
@@ -43,8 +42,8 @@ class Config:
         for key in keys:
             if (value := self.values.get(key)) is not None:
                 try:
-                    return msgspec.convert(value.strip() if isinstance(value, str) else value, kind, strict=False)
-                except msgspec.ValidationError as error:
+                    return coerce(value.strip() if isinstance(value, str) else value, kind)
+                except ValueError as error:
                     raise self.error(f"{key} cannot be {value!r}: {error}. Fix that value.", key) from None
         if default is _REQUIRED:
             raise self.error(f"{keys[0]} is missing. Add it.")

@@ -1,6 +1,7 @@
 """Finds a checkpoint's folder, and the files in it that count."""
 
 import codecs
+import os
 import re
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
@@ -34,18 +35,22 @@ _LFS_POINTER = b"version https://git-lfs"
 
 def is_local(source: str) -> bool:
     """Whether this names a folder rather than a Hub repository."""
-    return Path(source).expanduser().exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source)
+    return os.path.exists(os.path.expanduser(source)) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source)
 
 
 def local_folder(source: str, revision: str | None) -> Path:
     """The folder itself, or the right snapshot if it is one of the Hub cache's models--org--name folders."""
     folder = Path(source).expanduser().absolute()
-    if not folder.is_dir():
-        problem = "is a file" if folder.exists() else "does not exist"
+    try:
+        os.listdir(folder)
+    except PermissionError:
+        raise LoadError(f"User {os.getuid()} may not read {folder}. Check its permissions and its parents'.") from None
+    except (OSError, ValueError):
+        problem = "is a file" if os.path.exists(folder) else "does not exist"
         raise LoadError(
             f"{folder} {problem}. Give a checkpoint's folder or a Hub id; in a container, "
             "check that the volume is mounted (docker run -v HOST_FOLDER:FOLDER)."
-        )
+        ) from None
     if not (folder / "snapshots").is_dir() or present(folder / "config.json"):
         return folder
     snapshots = sorted(path.name for path in (folder / "snapshots").iterdir())
@@ -87,12 +92,20 @@ def require(path: Path) -> Path:
 def choose_form(names: Collection[str], forms: tuple[str, ...]) -> str | None:
     """AutoGPTQ names its one file after its settings."""
     others = [name for name in names if name.endswith(".safetensors") and name not in ADAPTER_FORMS]
+    others = others or [name for name in names if re.fullmatch(r"gptq_model.*\.bin", name)]
     only = others[0] if forms == WEIGHT_FORMS and len(others) == 1 and QUANTIZATION_FILES[0] in names else None
     return next((name for name in forms if name in names), only)
 
 
 def weight_form(folder: Path, forms: tuple[str, ...] = WEIGHT_FORMS) -> str | None:
-    return choose_form([path.name for path in folder.iterdir()], forms)
+    """Saving one file over several leaves their index behind, which then does not count."""
+    names = set(os.listdir(folder))
+    for index in names & {
+        form for form in forms if form.endswith(".json") and form.removesuffix(".index.json") in names
+    }:
+        if not any(present(folder / name) for name in weight_map(folder, index)):
+            names.remove(index)
+    return choose_form(names, forms)
 
 
 def weight_map(folder: Path, form: str) -> dict[str, list[str] | None]:

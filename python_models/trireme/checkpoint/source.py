@@ -1,9 +1,11 @@
 """Where a checkpoint comes from: a folder, or the Hub, from which only what is needed is fetched."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Self
 
@@ -25,13 +27,19 @@ class Source:
 
     @classmethod
     def find(cls, name: str, revision: str | None = None, *, refresh: bool = False, code: bool = False) -> Self:
-        """Fetches configs and tokenizer. Without `refresh`, a complete cached copy needs no network call."""
+        """Fetches configs and tokenizer.
+
+        A complete cached copy needs no network call, unless it is to be refreshed and can be.
+        """
         if files.is_local(name):
             return cls(files.local_folder(name, revision))
-        from huggingface_hub import try_to_load_from_cache
+        from huggingface_hub import constants, try_to_load_from_cache
 
-        for config in () if refresh or code else _CONFIGS:
-            if isinstance(path := try_to_load_from_cache(name, config, revision=revision), str):
+        # TGI's newer images keep their cache one folder further down in the volume.
+        own = Path(constants.HF_HUB_CACHE)
+        caches = [own / "hub"] if (refresh or code) and _writable(own) else [own, own / "hub"]
+        for cache, config in product(caches, _CONFIGS):
+            if os.path.isdir(cache) and isinstance(path := try_to_load_from_cache(name, config, cache, revision), str):
                 folder = Path(path).parent
                 # The weights come last, so with them there, no other process is still fetching the small files.
                 full = files.has_tokenizer(folder) and files.has_weights(folder)
@@ -124,10 +132,19 @@ class Source:
         return tensors
 
 
+def _writable(folder: Path) -> bool:
+    return os.access(next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path)), os.W_OK)
+
+
 def _download(repo: str, revision: str | None, names: list[str], quiet: bool) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    if not constants.HF_HUB_OFFLINE and not _writable(cache := Path(constants.HF_HUB_CACHE)):
+        raise LoadError(
+            f"{repo} must be downloaded, and user {os.getuid()} cannot write to {cache}. Make that writable (in "
+            "Docker: mount the volume without :ro, and pass --user $(id -u) -e HOME=/tmp), or set HF_HUB_CACHE."
+        )
     with _reaching(repo), disable_progress_bars() if quiet else nullcontext():
         return Path(snapshot_download(repo, revision=revision, allow_patterns=names))
 

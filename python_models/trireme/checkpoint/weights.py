@@ -48,6 +48,8 @@ class Weights:
     def dtype(self) -> str:
         """That of most matrices: norms and embeddings are often kept wider than the rest."""
         matrices = Counter(tensor.dtype for tensor in self._tensors.values() if len(tensor.shape) == 2)
+        for format in self.formats():
+            del matrices[format]
         return FLOATS.get(max(matrices, key=matrices.__getitem__, default=""), "float32")
 
     def formats(self) -> set[str]:
@@ -118,11 +120,19 @@ class Weights:
         self.notes.append(f"{head[0]} is tied to {table.name}")
         return table, table
 
+    def spare_biases(self) -> dict[str, Stored]:
+        """Those of GPTQ layers that nothing has asked for."""
+        names = (
+            name.removesuffix("weight") + "bias" for name, tensor in self._tensors.items() if tensor.dtype == "gptq"
+        )
+        return {name: self._unused[name] for name in names if name in self._unused}
+
     def account_for_unused(self, harmless: dict[str, str]) -> None:
         """`harmless` gives patterns of names, and what those tensors are."""
-        if gptq := [name for name, tensor in self._tensors.items() if tensor.dtype == "gptq"]:
-            biases = "|".join(re.escape(name.removesuffix("weight") + "bias") for name in gptq)
-            harmless = harmless | {biases: "zeros that GPTQ's packers give every layer"}
+        if biases := [self._unused.pop(name).name for name in self.spare_biases()]:
+            self.notes.append(
+                f"{len(biases)} biases that GPTQ's packers give every layer are ignored, if they are zero"
+            )
         for pattern, reason in (_HARMLESS | harmless).items():
             if ignored := [self._unused.pop(name).name for name in list(self._unused) if re.fullmatch(pattern, name)]:
                 more = f" and {len(ignored) - 1} like it" if ignored[1:] else ""
@@ -131,7 +141,7 @@ class Weights:
             raise LoadError(
                 f"{self._place} has {len(names)} tensors that the model in its config.json does not use "
                 f"({', '.join(names[:3])}{', …' * (len(names) > 3)}), so it could answer wrongly. "
-                "Fix the config to match the weights, or remove those tensors."
+                "Fix the config to match the weights. Remove those tensors only if the model never used them."
             )
 
 

@@ -11,7 +11,8 @@ from typing import Annotated
 
 import typer
 
-from trireme.cli.flags import GrpcPort, Hostname, endpoint, with_model_flags
+from trireme import host
+from trireme.cli.flags import GrpcPort, endpoint, with_model_flags
 from trireme.options import ModelOptions
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 @with_model_flags
 def serve(
     options: ModelOptions,
-    hostname: Hostname = "127.0.0.1",
+    hostname: Annotated[str, typer.Option(envvar="TRIREME_HOSTNAME", help="The address to listen on.")] = "127.0.0.1",
     http_port: Annotated[int, typer.Option(min=1, max=65535, help="Triton's HTTP port.")] = 8000,
     grpc_port: GrpcPort = 8001,
     metrics_port: Annotated[int, typer.Option(min=1, max=65535, help="Triton's metrics port.")] = 8002,
@@ -29,6 +30,7 @@ def serve(
     """Serve a model through tritonserver."""
     from trireme.engine.check import fetch
     from trireme.repository.configs import write_repository
+    from trireme.repository.health import address_file
     from trireme.repository.server import Address, Server
     from trireme.repository.tritonserver import tritonserver_command
 
@@ -41,12 +43,14 @@ def serve(
         # What can be refused is refused before a download.
         address.check()
         tritonserver_command([])
+        host.require_shared_memory(16 << 20, "Triton's Python backend")
         setup = fetch(options, refresh=True)
         write_repository(setup, Path(repository))
         log.info("Starting tritonserver")
         server = Server(Path(repository), address, verbose)
         try:
             server.wait_until_ready()
+            address_file().write_text(address.reachable(http_port))
             body = json.dumps({"text_input": "Once upon a time", "max_tokens": 20, "stream": True})
             print(
                 f"Ready: HTTP on {endpoint(hostname, http_port)}, gRPC on port {grpc_port}, metrics on port "

@@ -1,5 +1,6 @@
 """Says whether and how a checkpoint would load, from its configs and headers alone. No torch here."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import product
@@ -15,7 +16,8 @@ from trireme.models.plan import leaf_bytes, leaves
 from trireme.options import ModelOptions
 
 HOST_SHARE = 0.5  # Of the memory that the weights leave, for the cache.
-GPU_RESERVE = 0.1  # Of a GPU's memory, for activations and NCCL.
+_GPU_RESERVE = 0.1  # Of a GPU's memory: a guess at what activations take, which the engine later measures.
+_NCCL_BYTES = 48 << 20  # Of shared memory, for each rank.
 _ITEMSIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _SHORTEST_CONTEXT = 256  # With cache for fewer tokens than this, a model does not count as fitting.
 _MOST_SHARDS = 64
@@ -58,7 +60,9 @@ def check(setup: Setup) -> Report:
     """Raises LoadError for every obstacle but memory, which is in the report."""
     spec, shards, inventory, gpus = setup.spec, setup.shards(), setup.inventory(), setup.gpus()
     if 0 < gpus < shards:
-        raise LoadError(f"--num-shard is {shards}, but only {gpus} GPUs are visible. Use at most {gpus}.")
+        raise host.too_few_gpus(shards, gpus)
+    if gpus and shards > 1 and os.environ.get("NCCL_SHM_DISABLE") != "1":
+        host.require_shared_memory(shards * _NCCL_BYTES, f"NCCL on {shards} GPUs")
     setup.bundle.eos_token_ids()
     dtype = memory = None
     notes = ["tensors and memory are checked after the download: the Hub does not give these files' headers"]
@@ -100,7 +104,7 @@ def _account(setup: Setup, inventory: Inventory) -> list[str]:
     if not isinstance(spec, FallbackSpec):
         spec.plan_rank(inventory)
         for adapter in filter(None, inventory.adapters):
-            adapter.account_for_unused()
+            adapter.account_for_unused(spec.harmless)
         weights.account_for_unused(spec.harmless)
         return list(dict.fromkeys(weights.notes))
     cannot = f"transformers runs {spec.family} models for Trireme, and so they cannot"
@@ -108,13 +112,15 @@ def _account(setup: Setup, inventory: Inventory) -> list[str]:
         raise LoadError(f"{cannot} be {min(weights.formats())}. Use the unquantized one, with --quantize int8 or int4.")
     if setup.bundle.named:
         raise LoadError(f"{cannot} take --lora-adapters. Serve one adapter, as --model-id.")
+    if (own := inventory.adapters[0]) and (expert := own.module_like(r".*\.experts\..*")):
+        raise LoadError(f"{cannot} adapt {expert}, an expert. Merge the adapter with PEFT's merge_and_unload().")
     return ["tensors and logits are checked while loading, by transformers"]
 
 
 def _memory(setup: Setup, inventory: Inventory, dtype: str, shards: int, gpus: int) -> Memory:
     spec, options = setup.spec, setup.options
     gpu_room = min(map(host.free_gpu_memory, range(min(gpus, shards))), default=0) * (
-        options.cuda_memory_fraction - GPU_RESERVE
+        options.cuda_memory_fraction - _GPU_RESERVE
     )
     host_room = host.available_memory()
 

@@ -2,10 +2,14 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+
+from torch import Tensor
 
 from trireme.engine.messages import Load, Submit, Update
 from trireme.engine.runner import Result
-from trireme.engine.sampler import Sampler
+from trireme.engine.sampler import Draw, Sampler
 from trireme.engine.scheduler import Scheduler
 from trireme.engine.sequence import Sequence
 from trireme.models.chunk import Chunk
@@ -20,18 +24,33 @@ _NO_CHOICE = (
 )
 
 
+Run = Callable[[list[Chunk], Tensor | None], Result]
+
+
+@dataclass(frozen=True)
+class _Flight:
+    """A step whose tokens the host has not yet read."""
+
+    chunks: list[tuple[Sequence, Chunk]]
+    draw: Draw
+
+
 class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
-        run: Callable[[list[Chunk]], Result],
+        run: Run,
         sampler: Sampler,
         tokenizer: Tokenizer,
         state: State,
         adapters: tuple[str, ...] = (),
+        overlaps: bool = False,
     ) -> None:
         self._scheduler = scheduler
         self._run = run
+        self._overlaps = overlaps
+        self._flight: _Flight | None = None
+        self._live: dict[str, Sequence] = {}
         self._state = state
         self._adapters = {name: number for number, name in enumerate(("", *adapters))}
         self._sampler = sampler
@@ -41,7 +60,7 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not self._scheduler.running and not self._scheduler.waiting
+        return not self._live and not self._flight
 
     def load(self) -> Load:
         scheduler = self._scheduler
@@ -50,7 +69,8 @@ class Engine:
     def submit(self, message: Submit) -> None:
         request = message.request
         adapter = self._adapters[request.fields.adapter_id]
-        self._scheduler.add(Sequence(message.id, request, self._state, message.generated, adapter))
+        self._live[message.id] = Sequence(message.id, request, self._state, message.generated, adapter)
+        self._scheduler.add(self._live[message.id])
         if request.fields.stop_words:
             decoder = Decoder(self._tokenizer, request.prompt, request.fields.skip_special_tokens)
             self._watchers[message.id] = decoder, StopFilter(request.fields.stop_words)
@@ -59,29 +79,48 @@ class Engine:
 
     def remove(self, id: str) -> None:
         self._scheduler.remove(id)
+        self._live.pop(id, None)
         self._watchers.pop(id, None)
 
     def step(self) -> list[Update]:
+        """If steps overlap, this one is queued first, and the updates are those of the one before."""
         now, work = time.monotonic(), self._scheduler.schedule()
         work.sort(key=lambda pair: pair[0].adapter)  # Neighbouring rows share the reading of an adapter.
-        chunks = [_chunk(sequence, count) for sequence, count in work]
-        result = self._run(chunks)
-        sampling = []
-        for (sequence, count), chunk, scores in zip(work, chunks, result.scores, strict=True):
+        chunks = [(sequence, _chunk(sequence, count)) for sequence, count in work]
+        for sequence, count in work:
             sequence.first_scheduled = sequence.first_scheduled or now
             sequence.computed += count
-            if scores:  # In place of any from before a preemption.
-                sequence.prompt_logprobs[chunk.start :] = scores
+        drawn = self._flight.draw.ids if self._flight else None
+        result = self._run([chunk for _, chunk in chunks], drawn) if work else None
+        updates = self._land()  # Before sampling, as penalties need every earlier token.
+        if result:
+            sampling = [sequence for sequence, chunk in chunks if chunk.samples]
+            self._flight = _Flight(chunks, self._sampler.draw(result, sampling))
+            for row, sequence in enumerate(sampling):
+                sequence.append(-1 - row)
+                if sequence.generated == sequence.request.fields.max_tokens:
+                    self._scheduler.remove(sequence.id)
+        return updates if self._overlaps else updates + self._land()
+
+    def _land(self) -> list[Update]:
+        if not (flight := self._flight):
+            return []
+        self._flight, (drawn, scored), updates = None, flight.draw.read(), []
+        tokens, scores = iter(drawn), iter(scored)
+        for sequence, chunk in flight.chunks:
+            if chunk.targets:  # In place of any from before a preemption.
+                sequence.prompt_logprobs[chunk.start :] = islice(scores, len(chunk.targets))
             if chunk.samples:
-                sampling.append(sequence)
-        tokens = self._sampler.sample(result.logits, sampling) if sampling else []
-        return [self._advance(sequence, token) for sequence, token in zip(sampling, tokens, strict=True)]
+                token = next(tokens)
+                sequence.tokens[-1] = token.id if token else 0
+                if self._live.get(sequence.id) is sequence:  # Else it ended while this step was queued.
+                    updates.append(self._advance(sequence, token))
+        return updates
 
     def _advance(self, sequence: Sequence, token: Token | None) -> Update:
         if token is None:
             self.remove(sequence.id)
             return Update(sequence.id, error=_NO_CHOICE)
-        sequence.append(token.id)
         update = Update(sequence.id, token, self._finish_reason(sequence, token.id))
         if sequence.generated == 1:
             update.prompt_logprobs = sequence.prompt_logprobs

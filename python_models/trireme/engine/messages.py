@@ -1,12 +1,10 @@
-"""What passes between an engine's processes and its client, as MessagePack."""
+"""What passes between an engine's processes and its client."""
 
-import os
+import pickle
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Generic, TypeVar
-
-import msgspec
-from msgspec import Struct
+from typing import Generic, TypeVar
 
 from trireme.checkpoint.bundle import Bundle
 from trireme.options import ModelOptions
@@ -14,7 +12,8 @@ from trireme.request import Limits, Request
 from trireme.text.answer import Token
 
 
-class Launch(Struct):
+@dataclass
+class Launch:
     """The first message to each rank."""
 
     options: ModelOptions
@@ -23,51 +22,61 @@ class Launch(Struct):
     tokenizer: Path
     ranks: int = 1
     rendezvous: str = ""
-    peers: list[int] = []  # File descriptors: rank 0's lead to the others, and theirs to rank 0.
+    peers: list[int] = field(
+        default_factory=list
+    )  # File descriptors: rank 0's lead to the others, and theirs to rank 0.
 
 
-class Submit(Struct, tag=True):
+@dataclass
+class Submit:
     id: str
     request: Request
-    generated: list[int] = []  # By an engine that has since died.
+    generated: list[int] = field(default_factory=list)  # By an engine that has since died.
 
 
-class Abort(Struct, tag=True):
+@dataclass
+class Abort:
     id: str
 
 
-class Log(Struct, tag=True):
+@dataclass
+class Log:
     level: int
     text: str
 
 
-class Ready(Struct, tag=True):
+@dataclass
+class Ready:
     limits: Limits  # Lower than those asked for if memory is short.
 
 
-class Failed(Struct, tag=True):
+@dataclass
+class Failed:
     cause: str
     mistake: bool  # The user's, as opposed to a fault.
 
 
-class Update(Struct, array_like=True):
+@dataclass
+class Update:
     """One sequence's news from one step: a token, or else an error."""
 
     id: str
     token: Token | None = None
     finish_reason: str = ""
-    prompt_logprobs: list[float] = []  # With the first token.
+    prompt_logprobs: list[float] = field(default_factory=list)  # With the first token.
     queue_seconds: float | None = None  # Likewise.
     error: str = ""
 
 
-class Load(Struct, frozen=True, array_like=True):
+@dataclass(frozen=True)
+class Load:
     running: int = 0
     waiting: int = 0
     cache_usage: float = 0.0
 
 
-class Step(Struct, tag=True):
+@dataclass
+class Step:
     updates: list[Update]
     load: Load
 
@@ -78,19 +87,21 @@ Incoming = TypeVar("Incoming")
 
 
 class Channel(Generic[Incoming]):
-    """One end of a socket pair. `receive` raises EOFError once the other end is gone."""
+    """One end of a socket pair. `receive` raises EOFError once the other end is gone.
 
-    def __init__(self, descriptor: int, incoming: Any) -> None:
+    The pair has no address, and only a parent and its children hold its ends. That is why pickles are safe on it.
+    """
+
+    def __init__(self, descriptor: int) -> None:
         self.connection = Connection(descriptor)
-        self._decoder = msgspec.msgpack.Decoder(incoming, dec_hook=lambda kind, value: kind(value))
 
     def send(self, message: object) -> None:
-        self.connection.send_bytes(msgspec.msgpack.encode(message, enc_hook=os.fspath))
+        self.connection.send_bytes(pickle.dumps(message))
 
     def receive(self) -> Incoming:
         try:
             data = self.connection.recv_bytes()
         except OSError as error:
             raise EOFError from error
-        message: Incoming = self._decoder.decode(data)
+        message: Incoming = pickle.loads(data)
         return message

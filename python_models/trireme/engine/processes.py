@@ -62,7 +62,7 @@ class EngineProcesses:
             command = [host.python(), "-P", "-m", "trireme.engine.worker", *arguments]
             process = subprocess.Popen(command, pass_fds=[theirs.fileno(), *peers], stdin=subprocess.DEVNULL)
             self._processes.append(process)
-            self._channels.append(Channel(ours.detach(), Report))
+            self._channels.append(Channel(ours.detach()))
             self._channels[-1].send(setup.launch(ranks, rendezvous, peers))
             for end in (theirs, *ends):
                 end.close()

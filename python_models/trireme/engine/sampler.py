@@ -2,36 +2,49 @@
 
 import math
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Callable, Set
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from trireme.engine.runner import Result
 from trireme.engine.sequence import Sequence
+from trireme.kernels.transfer import upload
 from trireme.request import Fields
 from trireme.text.answer import Token
 
 _LARGEST = torch.finfo(torch.float32).max
 
 
+@dataclass(frozen=True)
+class Draw:
+    ids: Tensor | None  # On the device, for a next step that is queued before they are read.
+    # Waits for each row's token, which is None if it had no finite choice, and for the step's scores.
+    read: Callable[[], tuple[list[Token | None], list[float]]]
+
+
 class Sampler:
+    """Takes each row alone, on the host, so that no row can change another's bits."""
+
     def __init__(self, eos_ids: Set[int], undecodable_ids: list[int], device: torch.device) -> None:
         self._eos_ids = eos_ids
-        self._undecodable = torch.tensor(undecodable_ids, dtype=torch.int64, device=device)
+        self._undecodable = upload(undecodable_ids, device)
 
     def ending_ids(self, fields: Fields) -> Set[int]:
         return self._eos_ids if fields.end_id < 0 else self._eos_ids | {fields.end_id}
 
     @torch.inference_mode()
-    def sample(self, logits: Tensor, sequences: list[Sequence]) -> list[Token | None]:
-        """Overwrites the logits. None stands for a row with no finite choice."""
+    def draw(self, result: Result, sequences: list[Sequence]) -> Draw:
+        """Overwrites the logits."""
+        tokens = self._sample(result.logits, sequences) if sequences else []
+        return Draw(None, lambda: (tokens, [] if result.scores is None else result.scores.tolist()))
+
+    def _sample(self, logits: Tensor, sequences: list[Sequence]) -> list[Token | None]:
         wanted = [row for row, sequence in enumerate(sequences) if sequence.request.fields.wants_logprobs]
         logprobs = {row: logits[row].log_softmax(0) for row in wanted}
-        if len(self._undecodable):
-            logits.index_fill_(1, self._undecodable, -math.inf)
-        for row, sequence in enumerate(sequences):
-            self._penalise(logits, row, sequence)
+        self._restrict(logits, sequences)
         tokens: list[Token | None] = []
         for row, (sequence, (id, best)) in enumerate(zip(sequences, _best(logits), strict=True)):
             fields = sequence.request.fields
@@ -43,31 +56,39 @@ class Sampler:
             tokens.append(_describe(id, logprobs[row], fields.top_logprobs) if row in logprobs else Token(id))
         return tokens
 
-    def _penalise(self, all_logits: Tensor, row: int, sequence: Sequence) -> None:
-        fields, tokens = sequence.request.fields, sequence.history
-        if fields.repetition_penalty != 1:
-            logits, seen = all_logits[row], torch.tensor(list(set(tokens)), device=all_logits.device)
-            old, penalty = logits[seen], fields.repetition_penalty
-            logits[seen] = torch.where(old < 0, old * penalty, old / penalty).clamp(-_LARGEST, _LARGEST)
-        if (fields.presence_penalty or fields.frequency_penalty) and sequence.generated:
-            counts = Counter(tokens[-sequence.generated :])
-            logits, seen = all_logits[row], torch.tensor(list(counts), device=all_logits.device)
-            cost = logits.new_tensor(list(counts.values())) * fields.frequency_penalty + fields.presence_penalty
-            logits[seen] = (logits[seen] - cost).clamp(-_LARGEST, _LARGEST)
-        banned = [
-            word[-1] for word in sequence.request.banned if len(word) == 1 or tokens[1 - len(word) :] == word[:-1]
-        ]
-        if sequence.generated < fields.min_tokens:
-            banned += self.ending_ids(fields)
+    def _restrict(self, logits: Tensor, sequences: list[Sequence]) -> None:
+        """Applies all rows' penalties and bans, in a few operations."""
+        repeated, factors, counted, costs, banned = list[int](), list[float](), list[int](), list[float](), list[int]()
+        for row, sequence in enumerate(sequences):
+            fields, start = sequence.request.fields, row * logits.shape[1]
+            if fields.repetition_penalty != 1:
+                repeated += [start + id for id in set(sequence.history)]
+                factors += [fields.repetition_penalty] * (len(repeated) - len(factors))
+            if (fields.presence_penalty or fields.frequency_penalty) and sequence.generated:
+                counts = Counter(sequence.tokens[-sequence.generated :])
+                counted += [start + id for id in counts]
+                costs += [count * fields.frequency_penalty + fields.presence_penalty for count in counts.values()]
+            banned += [start + id for id in self._banned(sequence)]
+        flat, device = logits.view(-1), logits.device
+        if repeated:
+            index, factor = upload(repeated, device), upload(factors, device, np.float32)
+            flat[index] = torch.where((old := flat[index]) < 0, old * factor, old / factor).clamp(-_LARGEST, _LARGEST)
+        if counted:
+            index, cost = upload(counted, device), upload(np.clip(costs, -_LARGEST, _LARGEST), device, np.float32)
+            flat[index] = (flat[index] - cost).clamp(-_LARGEST, _LARGEST)
+        if len(self._undecodable):  # After the penalties, whose clamping would make -inf finite.
+            logits.index_fill_(1, self._undecodable, -math.inf)
         if banned:
-            all_logits[row, banned] = -math.inf
+            flat.index_fill_(0, upload(banned, device), -math.inf)
+
+    def _banned(self, sequence: Sequence) -> list[int]:
+        fields, words = sequence.request.fields, sequence.request.banned
+        banned = [word[-1] for word in words if len(word) == 1 or sequence.history[1 - len(word) :] == word[:-1]]
+        return [*banned, *self.ending_ids(fields)] if sequence.generated < fields.min_tokens else banned
 
 
 def _best(logits: Tensor) -> list[tuple[int, float]]:
     """Each row's highest logit, with its id. A NaN counts as the highest."""
-    if logits.is_cuda:
-        values, ids = logits.max(dim=1)
-        return list(zip(ids.tolist(), values.tolist(), strict=True))
     rows = logits.numpy()  # NumPy's argmax is vectorised, and torch's is not.
     return [(id, float(rows[row, id])) for row, id in enumerate(rows.argmax(axis=1).tolist())]
 
@@ -75,7 +96,7 @@ def _best(logits: Tensor) -> list[tuple[int, float]]:
 def candidates(logits: Tensor, fields: Fields) -> tuple[Tensor, Tensor]:
     """The ids that pass the filters, and their scores. The logits' maximum must be 0."""
     scores = logits / fields.temperature
-    ids = torch.arange(len(scores), device=scores.device)
+    ids = torch.arange(len(scores))
     if 0 < fields.top_k < len(scores):
         ids, scores = _keep(scores >= scores.topk(fields.top_k, sorted=False).values.min(), ids, scores)
     if fields.top_p < 1:
@@ -110,7 +131,7 @@ def _draw(logits: Tensor, fields: Fields, position: int) -> int:
     """The Gumbel-max trick, on noise that is a function of seed, position and token id alone."""
     ids, scores = candidates(logits, fields)
     uniform = np.random.default_rng([position, fields.seed or 0]).random(len(logits))
-    noise = -(-torch.from_numpy(uniform).to(ids.device)[ids].clamp(min=1e-300).log()).log()
+    noise = -(-torch.from_numpy(uniform)[ids].clamp(min=1e-300).log()).log()
     return int(ids[(scores + noise).argmax()])
 
 

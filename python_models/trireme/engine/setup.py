@@ -41,7 +41,7 @@ class Setup:
 
     def gpus(self) -> int:
         """How many may be used."""
-        return host.visible_gpus() if self.options.kernels in ("auto", "reference") else 0
+        return host.visible_gpus() if self.options.may_use_gpus else 0
 
     def shards(self) -> int:
         """Left open in a model repository, which may be served on another machine than it was built on."""

@@ -9,27 +9,29 @@ import torch
 
 from trireme import host
 from trireme.engine.blocks import BlockPool
-from trireme.engine.check import GPU_RESERVE, HOST_SHARE, gigabytes, resolve_dtype
-from trireme.engine.core import Engine
+from trireme.engine.check import HOST_SHARE, gigabytes, resolve_dtype
+from trireme.engine.core import Engine, Run
+from trireme.engine.device_sampler import DeviceSampler
+from trireme.engine.devices import take_device
 from trireme.engine.messages import Launch
-from trireme.engine.runner import Result, Runner
+from trireme.engine.replay import batch_sizes
+from trireme.engine.runner import Runner
 from trireme.engine.sampler import Sampler
 from trireme.engine.scheduler import Scheduler
+from trireme.engine.sizing import gpu_room, host_room
 from trireme.errors import LoadError
 from trireme.kernels.choose import choose_kernels
 from trireme.kernels.reference import ReferenceKernels
 from trireme.layers.group import Group
-from trireme.models.chunk import Chunk
 from trireme.models.families import read_spec
 from trireme.models.families.fallback import FallbackSpec
 from trireme.models.loader import load_model
 from trireme.models.model import Model
+from trireme.options import ModelOptions
 from trireme.request import Limits
 from trireme.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-
-_TOKEN_BUDGETS = {"cpu": 256, "cuda": 4096}
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def start_rank(launch: Launch, rank: int) -> Rank:
     options, bundle = launch.options, launch.bundle
     spec, inventory = read_spec(bundle, options.trust_remote_code), bundle.inventory(options.quantize)
     assert inventory, "the weights were downloaded before the launch"
-    device = _device(launch, rank)
+    device = take_device(options, rank, launch.ranks)
     dtype = resolve_dtype(options, inventory.weights, device.type == "cuda")
     if device.type == "cuda" and options.dtype == "auto" and torch.cuda.get_device_capability(device) < (8, 0):
         dtype = "float16"
@@ -53,7 +55,7 @@ def start_rank(launch: Launch, rank: int) -> Rank:
     group = Group.join(rank, launch.ranks, launch.rendezvous, device)
     # Only one of torch and the kernels gets threads, or the idle ones would spin against the busy ones.
     on_torch = isinstance(spec, FallbackSpec) and not inventory.scheme
-    kernels = choose_kernels(options.kernels, device, getattr(torch, dtype), 1 if on_torch else threads)
+    kernels = choose_kernels(options, device, getattr(torch, dtype), 1 if on_torch else threads)
     log.info("Loading %s: %s, %s, %d shard%s", options.model_id, spec.family, dtype, group.size, "s" * (group.size > 1))
     log.info("Kernels: %s", kernels.description)
     model: Model
@@ -73,11 +75,14 @@ def start_rank(launch: Launch, rank: int) -> Rank:
 def fit_cache(model: Model, launch: Launch) -> Rank:
     options, limits, size, state = launch.options, launch.limits, model.kernels.block_size, model.spec.state
     asked = None if state.recurrent else options.max_batch_total_tokens
-    fits = _blocks_that_fit(model, options.cuda_memory_fraction, 1 if asked else HOST_SHARE)
+    room = _room(model, launch, 1 if asked else HOST_SHARE)
+    fits = model.group.least(max(room, 0) // model.block_bytes(), model.kernels.device)
     for_one = state.most_blocks(limits.max_total_tokens, size)
     blocks = min(state.most_blocks(asked, size) if asked else fits, options.max_concurrent_requests * for_one)
     if not state.most_blocks(1, size) <= blocks <= fits:
-        fix = "Lower --max-batch-total-tokens" if asked else "Use a smaller --dtype or more shards"
+        fix = "Lower --max-batch-total-tokens" if asked else "Use --quantize, a smaller --dtype or more shards"
+        if model.kernels.device.type == "cuda":
+            fix += ", lower --max-batch-prefill-tokens, or raise --cuda-memory-fraction"
         raise LoadError(f"Beside the weights there is memory for a KV cache of {fits * size} tokens. {fix}.")
     if blocks < for_one:
         total = (blocks - state.most_blocks(0, size)) * size
@@ -89,44 +94,37 @@ def fit_cache(model: Model, launch: Launch) -> Rank:
         )
     held = f"{blocks} sequences" if state.recurrent else f"{blocks * size} tokens"
     log.info("Cache: %s, %s a shard when full", held, gigabytes(blocks * model.block_bytes()))
-    return Rank(model, Runner(model, blocks, limits.max_total_tokens), blocks, limits)
+    sizes = []
+    # transformers' models and plain torch attention read values on the host, which a graph cannot.
+    if model.kernels.queued and not isinstance(model.spec, FallbackSpec) and options.attention != "reference":
+        sizes = batch_sizes(options.cuda_graphs, min(options.max_concurrent_requests, blocks))
+        log.info("Decode steps are replayed at batch sizes: %s", ", ".join(map(str, sizes)) or "none")
+    return Rank(model, Runner(model, blocks, limits.max_total_tokens, sizes, bool(limits.adapters)), blocks, limits)
 
 
-def _blocks_that_fit(model: Model, gpu_share: float, host_share: float) -> int:
-    device, group = model.kernels.device, model.group
-    group.least(0, device)  # Memory is measured once every rank has its weights.
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(device)
-        room = free - total * (1 - gpu_share + GPU_RESERVE)
-    else:
-        room = host.available_memory() * host_share / group.size
-    return group.least(max(int(room), 0) // model.block_bytes(), device)
-
-
-def make_engine(launch: Launch, rank: Rank, run: Callable[[list[Chunk]], Result]) -> Engine:
+def make_engine(launch: Launch, rank: Rank, run: Run) -> Engine:
     """`run` computes a step on all ranks."""
     options, kernels, vocab_size = launch.options, rank.model.kernels, rank.limits.vocab_size
     tokenizer = Tokenizer(launch.tokenizer, continues_prompts=not rank.limits.encoder)
     named = launch.bundle.eos_token_ids() | {tokenizer.eos_token_id, *rank.model.spec.eos_token_ids}
     eos_ids = frozenset(id for id in named if id is not None and 0 <= id < vocab_size)
-    budget = options.max_batch_prefill_tokens or _TOKEN_BUDGETS[kernels.device.type]
-    scheduler = Scheduler(BlockPool(rank.blocks, kernels.block_size), budget, options.max_concurrent_requests)
-    sampler = Sampler(eos_ids, tokenizer.undecodable_ids(vocab_size), kernels.device)
-    return Engine(scheduler, run, sampler, tokenizer, rank.model.spec.state, rank.limits.adapters)
+    pool = BlockPool(rank.blocks, kernels.block_size)
+    scheduler = Scheduler(pool, _budget(options, kernels.device), options.max_concurrent_requests)
+    on_device = kernels.queued or kernels.device.type != "cpu"
+    sampler = (DeviceSampler if on_device else Sampler)(eos_ids, tokenizer.undecodable_ids(vocab_size), kernels.device)
+    return Engine(scheduler, run, sampler, tokenizer, rank.model.spec.state, rank.limits.adapters, kernels.queued)
 
 
-def _device(launch: Launch, rank: int) -> torch.device:
-    if launch.options.kernels not in ("auto", "reference"):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        if host.visible_gpus():
-            log.warning("SLOW PATH: there is a GPU, but this torch cannot use it. Install a CUDA build of torch.")
-        return torch.device("cpu")
-    if launch.ranks > (gpus := torch.cuda.device_count()):
-        raise LoadError(f"--num-shard is {launch.ranks}, but only {gpus} GPUs are visible. Use at most {gpus}.")
-    torch.cuda.set_device(rank)
-    return torch.device("cuda", rank)
+def _budget(options: ModelOptions, device: torch.device) -> int:
+    return options.max_batch_prefill_tokens or (256 if device.type == "cpu" else 4096)
+
+
+def _room(model: Model, launch: Launch, host_share: float) -> int:
+    options, device = launch.options, model.kernels.device
+    if device.type != "cuda":
+        return host_room(model, host_share)
+    sizes = _budget(options, device), options.max_concurrent_requests
+    return gpu_room(model, DeviceSampler(set(), [], device), launch.limits, *sizes, options.cuda_memory_fraction)
 
 
 def _progress() -> Callable[[float], None]:

@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import traceback
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
 
@@ -15,6 +16,8 @@ from trireme.errors import LoadError
 from trireme.models.chunk import Chunk
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from trireme.engine.core import Engine
     from trireme.engine.runner import Result
 
@@ -25,8 +28,8 @@ def main() -> NoReturn:
     parser.add_argument("--channel", type=int, required=True)
     arguments = parser.parse_args()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the client decides.
-    launch = Channel[Launch](os.dup(arguments.channel), Launch).receive()
-    client = Channel[Command](arguments.channel, Command)
+    launch = Channel[Launch](os.dup(arguments.channel)).receive()
+    client = Channel[Command](arguments.channel)
     commands: SimpleQueue[Command] = SimpleQueue()
     threading.Thread(target=_listen, args=(client, commands), daemon=True).start()
     if arguments.rank == 0:
@@ -41,22 +44,31 @@ def main() -> NoReturn:
     except (EOFError, ConnectionError):
         pass  # Another process is gone, and its end is the one to report.
     except Exception as error:
-        client.send(Failed(f"{type(error).__name__}: {error}", mistake=False))
-        traceback.print_exc()
+        client.send(_failure(error))
     finally:
         os._exit(1)  # An orderly exit could wait for ever on a peer that is gone.
+
+
+def _failure(error: Exception) -> Failed:
+    with suppress(ImportError, OSError):  # It may be torch itself that failed to load.
+        from trireme.engine.devices import explain
+
+        if cause := explain(error):
+            return Failed(cause, mistake=True)
+    traceback.print_exception(error)
+    return Failed(f"{type(error).__name__}: {error}", mistake=False)
 
 
 def _work(launch: Launch, number: int, client: Channel[Command], commands: SimpleQueue[Command]) -> NoReturn:
     from trireme.engine.startup import make_engine, start_rank  # Slow, so only once _listen is watching.
 
     rank = start_rank(launch, number)
-    peers = [Channel[list[Chunk]](descriptor, list[Chunk]) for descriptor in launch.peers]
+    peers = [Channel[list[Chunk]](descriptor) for descriptor in launch.peers]
 
-    def run_everywhere(chunks: list[Chunk]) -> "Result":
+    def run_everywhere(chunks: list[Chunk], drawn: "Tensor | None") -> "Result":
         for peer in peers:
             peer.send(chunks)
-        return rank.runner.run(chunks)
+        return rank.runner.run(chunks, drawn)
 
     engine = make_engine(launch, rank, run_everywhere) if number == 0 else None
     gc.freeze()  # Or a full collection would walk all of torch in the middle of a step.

@@ -1,26 +1,31 @@
 """Picks the fastest kernels that can run here, and says so when they are the slow ones."""
 
 import logging
+import os
+from importlib.util import find_spec
 
 import torch
 
 from trireme.errors import LoadError
 from trireme.kernels.interface import Kernels
 from trireme.kernels.reference import ReferenceKernels
+from trireme.options import ModelOptions
 
 log = logging.getLogger(__name__)
 
 
-def choose_kernels(choice: str, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
-    """`choice` is the --kernels flag."""
+def choose_kernels(options: ModelOptions, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
+    choice, for_gpu = options.kernels, options.kernels == "cuda" or device.type == "cuda"
+    insists = options.attention in ("flash-attn", "triton")
+    if insists and (choice == "reference" or not for_gpu):
+        raise LoadError(f"--attention {options.attention} is for the GPU kernels, and these are not. Drop the flag.")
     if choice == "reference":
         return ReferenceKernels(device, dtype)
-    if device.type == "cuda":
-        obstacle = _flash_attn_obstacle(device, dtype)
-        if obstacle is None:
-            from trireme.kernels.cuda import CudaKernels
+    if for_gpu:
+        if not (obstacle := _gpu_obstacle(device)):
+            from trireme.kernels.gpu.kernels import CudaKernels
 
-            return CudaKernels(device, dtype)
+            return CudaKernels(device, dtype, options.attention)
     else:
         try:
             from trireme.kernels.cpu import VARIANTS, CpuKernels
@@ -33,19 +38,19 @@ def choose_kernels(choice: str, device: torch.device, dtype: torch.dtype, thread
             if choice == "auto" or choice in VARIANTS:
                 return CpuKernels(next(iter(VARIANTS)) if choice == "auto" else choice, dtype, threads)
             obstacle = f"This processor and build offer only {', '.join(VARIANTS)}."
-    if choice != "auto":
-        raise LoadError(f"Cannot use --kernels {choice}. {obstacle}")
+    if choice != "auto" or insists:
+        raise LoadError(
+            f"Cannot use {f'--attention {options.attention}' if insists else f'--kernels {choice}'}. {obstacle}"
+        )
     log.warning("SLOW PATH: running on plain torch, several times slower than it could. %s", obstacle)
     return ReferenceKernels(device, dtype)
 
 
-def _flash_attn_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
-    if dtype == torch.float32:
-        return "flash-attn does not compute in float32. Use --dtype bfloat16 or float16."
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "flash-attn needs an Ampere or newer GPU."
-    try:
-        import flash_attn  # noqa: F401
-    except ImportError as error:
-        return f"flash-attn cannot be imported ({error}). Run: pip install --no-build-isolation flash-attn"
+def _gpu_obstacle(device: torch.device) -> str | None:
+    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        return "torch sees no GPU. Drop the flag, or set TRITON_INTERPRET=1 to rehearse the GPU kernels on the CPU."
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        return "The GPU kernels need compute capability 8.0: use an Ampere or newer card."
+    if not find_spec("triton"):
+        return "The GPU kernels need the Triton language, which comes with torch's CUDA builds. Run: pip install triton"
     return None

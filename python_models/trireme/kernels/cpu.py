@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trireme.kernels import _native
-from trireme.kernels.interface import Attention, Change, Heads, Mixer, Recorded, Stack
+from trireme.kernels.interface import Attention, Change, Heads, Mixer, Ranks, Recorded, Stack
 from trireme.kernels.memory import lazy_zeros
 from trireme.kernels.packed import Packed
 from trireme.kernels.panels import Packer, native_dtype, round_up, widen
@@ -19,6 +19,7 @@ VARIANTS = {variant.name: variant for variant in _native.variants()}  # Fastest 
 class CpuKernels(Immediate):
     device = torch.device("cpu")
     activations = torch.float32
+    queued = False
     block_size = _native.BLOCK
 
     def __init__(self, variant: str, dtype: torch.dtype, threads: int) -> None:
@@ -92,7 +93,9 @@ class CpuKernels(Immediate):
         self._variant.embed(table.native, ids.data_ptr(), rows.data_ptr(), len(ids))
         return rows
 
-    def record(self, stack: Stack, width: int) -> Recorded:
+    def record(self, stack: Stack, width: int, ranks: Ranks) -> Recorded:
+        if ranks.size > 1:  # The collectives between ranks are no kernel calls, and cannot be recorded.
+            return lambda x, batches: stack(self.on(batches[0].adapters), x, batches)
         return Recording(self._variant, stack, width)
 
     def _block_elements(self, heads: Heads) -> int:

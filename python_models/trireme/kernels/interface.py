@@ -81,6 +81,13 @@ class Batch:
     adapters: Tensor | None = None  # [tokens] int32. None is 0 for all.
 
 
+class Ranks(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    def sum(self, x: Tensor) -> Tensor: ...
+
+
 class Operations(Protocol):
     """Activations are contiguous [tokens, features] tensors in a dtype of the implementation's choice.
 
@@ -92,6 +99,9 @@ class Operations(Protocol):
 
     def norm(self, x: Tensor, norm: Prepared, residual: Tensor | None = None) -> Tensor:
         """norm(x) + residual"""
+
+    def sum(self, x: Tensor, ranks: Ranks, residual: Tensor | None = None) -> Tensor:
+        """All ranks' x, added up, + residual. May overwrite x."""
 
     def attention(self, qkv: Tensor, attention: Prepared, batch: Batch) -> Tensor:
         """Rotates queries and keys, caches keys and values, and attends. May overwrite qkv."""
@@ -114,6 +124,7 @@ class Kernels(Operations, Protocol):
     dtype: torch.dtype  # Of the weights and the KV cache.
     activations: torch.dtype
     block_size: int
+    queued: bool  # Whether calls return before their work is done.
     adapters: Tensor | None
 
     def on(self, adapters: Tensor | None) -> Self:
@@ -152,7 +163,7 @@ class Kernels(Operations, Protocol):
     def embed(self, ids: Tensor, table: Prepared) -> Tensor:
         """A matrix's rows, so that a tied head and embedding are stored once."""
 
-    def record(self, stack: Stack, width: int) -> Recorded:
+    def record(self, stack: Stack, width: int, ranks: Ranks) -> Recorded:
         """The same function of [tokens, width] hidden states, as cheap to call as it can be made.
 
         Its rows have the adapters of its first batch.

@@ -27,6 +27,7 @@ class Packed:
     run_groups: Tensor  # [runs] int32
     columns: Tensor | None  # [runs * RUN] int32: each place's input, or `inputs` for padding. None is in order.
     book: Tensor | None  # [16] float32
+    factors: Tensor | None = None  # [inputs] float32, which the inputs are first multiplied by.
 
     @classmethod
     def of(cls, codes: Codes, spare_inputs: int = 0) -> Self:
@@ -70,7 +71,7 @@ class Packed:
         return self.bits == other.bits and all(a is b if a is None or b is None else a.equal(b) for a, b in pairs)
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, **{k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)})  # type: ignore[arg-type]
+        return replace(self, **{k: v.to(device).contiguous() for k, v in vars(self).items() if isinstance(v, Tensor)})  # type: ignore[arg-type]
 
     def rows(self, index: Tensor | slice) -> Tensor:
         """[rows, inputs] in float32."""
@@ -83,4 +84,4 @@ class Packed:
         weights = Codes(self.bits, values, groups, self.scales[index], zeros, self.book).dequantized()
         if self.columns is not None:
             weights = weights.new_zeros(len(weights), self.inputs + 1).index_copy_(1, self.columns.long(), weights)
-        return weights[:, : self.inputs]
+        return weights[:, : self.inputs] if self.factors is None else weights[:, : self.inputs] * self.factors

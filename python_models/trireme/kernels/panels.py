@@ -13,7 +13,7 @@ from trireme.kernels.program import Handle, address
 
 _ARENA_BYTES = 64 << 20
 _PACKING_ROWS = 1024  # A matrix is converted this many rows at a time, to bound the copies' memory.
-_UNQUANTIZED = _native.Quantization(0, 0, 0, 0, 0, 0, 0, 0, False)
+_UNQUANTIZED = _native.Quantization(0, 0, 0, 0, 0, 0, 0, 0, 0, False)
 
 
 class Packer:
@@ -32,7 +32,7 @@ class Packer:
             inputs, dtype = weight.inputs, weight.scales.dtype
             panels = self._panels(weight.codes.view(torch.int32), order, torch.int32)
             kept = [None if x is None else self._panels(x, order, dtype) for x in (weight.scales, weight.zeros)]
-            kept += [weight.run_groups, weight.columns, weight.book]
+            kept += [weight.run_groups, weight.columns, weight.book, weight.factors]
             sizes = weight.bits, len(weight.run_groups), weight.scales.shape[1]
             quantization = _native.Quantization(
                 *sizes, *map(address, kept), self._rounds_inputs and weight.book is None

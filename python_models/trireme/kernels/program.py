@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from trireme.kernels import _native
-from trireme.kernels.interface import Batch, Stack
+from trireme.kernels.interface import Batch, Ranks, Stack
 
 _MOST_BATCHES = 4
 
@@ -39,6 +39,9 @@ class NativeOperations:
 
     def norm(self, x: Any, norm: Handle | list[Handle], residual: Any = None) -> Any:
         return self._row_by_row("norm", norm, x, residual)
+
+    def sum(self, x: Any, ranks: Ranks, residual: Any = None) -> Any:
+        return ranks.sum(x) if residual is None else ranks.sum(x) + residual
 
     def attention(self, qkv: Any, attention: Handle, batch: Any) -> Any:
         return self._call("attention", attention, [qkv], batch)

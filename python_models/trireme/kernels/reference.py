@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trireme.kernels.interface import Attention, Batch, Change, Heads, Mixer, Recorded, Rotation, Stack
+from trireme.kernels.interface import Attention, Batch, Change, Heads, Mixer, Ranks, Recorded, Rotation, Stack
 from trireme.kernels.memory import lazy_zeros
 from trireme.kernels.packed import Packed
 
@@ -58,6 +58,7 @@ class StatefulMixer:
 class ReferenceKernels:
     description = "reference (plain torch)"
     block_size = 32
+    queued = False
     adapters: Tensor | None = None
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -98,14 +99,16 @@ class ReferenceKernels:
         return [lazy_zeros((2, blocks, self.block_size, h.kv, h.dim), self.dtype, self.device) for h in layers]
 
     def prepare_attention(self, attention: Attention, cache: Tensor) -> PagedAttention:
-        bias, slopes = (None if x is None else x.to(self.device) for x in (attention.bias, attention.slopes))
+        bias, slopes = (
+            None if x is None else x.to(self.device).contiguous() for x in (attention.bias, attention.slopes)
+        )
         norms = attention.norms and (attention.norms[0].to(self.device), attention.norms[1].to(self.device))
         return PagedAttention(replace(attention, bias=bias, slopes=slopes, norms=norms), cache[0], cache[1])
 
     def prepare_mixers(self, layers: Sequence[Mixer], blocks: int) -> list[StatefulMixer]:
         return [
             StatefulMixer(
-                Mixer(*(weight.to(self.device) for weight in vars(mixer).values())),
+                Mixer(*(weight.to(self.device).contiguous() for weight in vars(mixer).values())),
                 lazy_zeros((blocks, *mixer.filter.T.shape), torch.float32, self.device)[:, 1:],
                 lazy_zeros((blocks, *mixer.a.shape), torch.float32, self.device),
             )
@@ -116,7 +119,7 @@ class ReferenceKernels:
         [weight] = table.pieces
         return weight.rows(ids).to(table.dtype) if isinstance(weight, Packed) else F.embedding(ids, weight)
 
-    def record(self, stack: Stack, width: int) -> Recorded:
+    def record(self, stack: Stack, width: int, ranks: Ranks) -> Recorded:
         return lambda x, batches: stack(self.on(batches[0].adapters), x, batches)
 
     def linear(self, x: Tensor, matrix: Matrix | list[Matrix], residual: Tensor | None = None) -> Tensor:
@@ -126,18 +129,21 @@ class ReferenceKernels:
         if isinstance(first, Tensor) and not others and not matrix.changes[1:] and matrix.changes[0].up is None:
             y = F.linear(inputs, first, matrix.changes[0].bias)
         else:
-            sums = torch.cat([self._multiply(inputs, piece) for piece in matrix.pieces], dim=1)
+            products = [self._multiply(inputs, piece) for piece in matrix.pieces]
+            sums = torch.cat(products, dim=1) if others else products[0]
             y = self._by_adapter(matrix.changes, lambda change: _changed(inputs, sums, change))
-        if matrix.gated:
-            gate, up = y.chunk(2, dim=-1)
-            y = ACTIVATIONS[matrix.activation](gate) * up
-        else:
-            y = ACTIVATIONS[matrix.activation](y)
+        y = self._activate(y, matrix.activation, matrix.gated)
         return y if residual is None else y + residual
+
+    def sum(self, x: Tensor, ranks: Ranks, residual: Tensor | None = None) -> Tensor:
+        return ranks.sum(x) if residual is None else ranks.sum(x) + residual
 
     def norm(self, x: Tensor, norm: Norm | list[Norm], residual: Tensor | None = None) -> Tensor:
         if isinstance(norm, list):
-            return self._by_adapter(norm, lambda own: self.norm(x, own, residual))
+            return self._by_adapter(norm, lambda own: self._norm(x, own, residual))
+        return self._norm(x, norm, residual)
+
+    def _norm(self, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
         wide, shape = x.to(self._wide), x.shape[-1:]
         y = (
             F.layer_norm(wide, shape, norm.weight, None, norm.eps)
@@ -148,19 +154,12 @@ class ReferenceKernels:
         return y if residual is None else y + residual
 
     def attention(self, qkv: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
-        settings, heads = attention.settings, attention.settings.heads
-        q = qkv.to(self.dtype).unflatten(1, (-1, heads.dim))
-        if settings.caches:
-            q, k, v = q.split([heads.query, heads.kv, heads.kv], dim=1)
-            if settings.norms:
-                pairs = zip((q, k), settings.norms, strict=True)
-                q, k = (
-                    self.norm(x, Norm(weight.to(self._wide), None, settings.norm_eps, False)) for x, weight in pairs
-                )
-            if batch.rotation:
-                q, k = _rotate(q, batch.rotation), _rotate(k, batch.rotation)
-            attention.keys.flatten(0, 1)[batch.slots] = k
-            attention.values.flatten(0, 1)[batch.slots] = v
+        heads, qkv = attention.settings.heads, qkv.to(self.dtype)
+        q = (
+            self._rotate_and_cache(qkv, attention, batch)
+            if attention.settings.caches
+            else qkv.view(len(qkv), -1, heads.dim)
+        )
         return (self._attend(q, attention, batch) if heads.query else q).flatten(1)
 
     def convolve(self, x: Tensor, mixer: StatefulMixer, batch: Batch) -> Tensor:
@@ -182,6 +181,26 @@ class ReferenceKernels:
                 state.mul_((dt[t, :, None] * weights.a).exp()).addr_(dt[t] * inputs[t], b[t])
                 y[t] += state @ c[t]
         return (y * gate).to(x.dtype)
+
+    def _activate(self, y: Tensor, activation: str, gated: bool) -> Tensor:
+        if not gated:
+            return ACTIVATIONS[activation](y)
+        gate, up = y.chunk(2, dim=-1)
+        return ACTIVATIONS[activation](gate) * up
+
+    def _rotate_and_cache(self, qkv: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
+        """Returns the queries, as [tokens, heads, head_dim]."""
+        settings, heads = attention.settings, attention.settings.heads
+        q, k, v = qkv.view(len(qkv), -1, heads.dim).split([heads.query, heads.kv, heads.kv], dim=1)
+        if settings.norms:
+            pairs = zip((q, k), settings.norms, strict=True)
+            q, k = (self.norm(x, Norm(weight.to(self._wide), None, settings.norm_eps, False)) for x, weight in pairs)
+        if batch.rotation:
+            q, k = _rotate(q, batch.rotation), _rotate(k, batch.rotation)
+        attention.keys.flatten(0, 1)[batch.slots] = k
+        attention.values.flatten(0, 1)[batch.slots] = v
+        queries: Tensor = q
+        return queries
 
     def _multiply(self, x: Tensor, weight: Tensor | Packed) -> Tensor:
         if isinstance(weight, Tensor):

@@ -23,8 +23,10 @@ class Group:
         if size > 1:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            backend = "nccl" if device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, init_method=f"file://{rendezvous}", rank=rank, world_size=size)
+            backend, own = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+            dist.init_process_group(
+                backend, init_method=f"file://{rendezvous}", rank=rank, world_size=size, device_id=own
+            )
         return cls(rank, size)
 
     def share(self, total: int) -> range:
@@ -41,6 +43,10 @@ class Group:
         for part in others:
             total += part
         return total
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Rank 0's."""
+        return x if self.size == 1 else self._gather(x)[0]
 
     def join_columns(self, x: Tensor, total: int) -> Tensor:
         """Puts the ranks' shares of `total` columns side by side."""

@@ -17,19 +17,18 @@ class Rotary:
     a preempted sequence again, changes nothing.
     """
 
-    def __init__(self, rope: Rope, device: torch.device) -> None:
+    def __init__(self, rope: Rope, device: torch.device, max_length: int) -> None:
         self._rope = rope
-        self._device = device
-        self._frequencies = _frequencies(rope, rope.trained_context).to(device)
+        last = {"dynamic": max_length, "longrope": rope.trained_context + 1}.get(rope.kind, 0)
+        lengths = range(rope.trained_context, max(last, rope.trained_context) + 1)
+        self._frequencies = torch.stack([_frequencies(rope, length) for length in lengths]).to(device)
 
     def __call__(self, positions: Tensor, prompt_lengths: Tensor) -> Rotation:
         """Both are [tokens]."""
         frequencies = self._frequencies
-        if self._rope.kind in ("dynamic", "longrope"):
-            lengths = torch.maximum(prompt_lengths, positions + 1).clamp(min=self._rope.trained_context)
-            distinct, index = lengths.unique(return_inverse=True)
-            table = torch.stack([_frequencies(self._rope, length) for length in distinct.tolist()])
-            frequencies = table.to(self._device)[index]
+        if len(frequencies) > 1:
+            beyond = torch.maximum(prompt_lengths, positions + 1) - self._rope.trained_context
+            frequencies = frequencies[beyond.clamp(0, len(frequencies) - 1)]
         angles = positions[:, None].float() * frequencies
         return Rotation(angles.cos() * self._rope.magnitude, angles.sin() * self._rope.magnitude)
 

@@ -1,15 +1,17 @@
 """What the scheduler asks a model to compute. No torch here."""
 
-from msgspec import Struct
+from dataclasses import dataclass, field
 
 
-class Chunk(Struct, array_like=True):
+@dataclass
+class Chunk:
     """Some of one sequence's tokens. A list of these tells every rank what to compute in a step."""
 
-    tokens: list[int]
+    tokens: list[int]  # The last may be -1 - n, for the nth id that the step before drew, and the host has yet to see.
     start: int
     prompt_length: int
     blocks: list[int]
     samples: bool = False  # Whether the last token's logits are needed.
-    targets: list[int] = []  # Prompt tokens to score: those that follow the first so many of `tokens`.
+    # Prompt tokens to score: those that follow the first so many of `tokens`.
+    targets: list[int] = field(default_factory=list)
     adapter: int = 0

@@ -9,9 +9,9 @@ from torch import Tensor
 from trireme.kernels.interface import Attention, Batch, Heads, Operations, Prepared
 from trireme.layers.biases import alibi
 from trireme.layers.rotary import Rotary
-from trireme.models.chunk import Chunk
 from trireme.models.decoder_spec import DecoderSpec, DecoderWeights, Layer
-from trireme.models.model import Forward, Shard, Tokens, lay_out, take
+from trireme.models.inputs import Inputs
+from trireme.models.model import Forward, Shard, take
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class Decoder(Shard):
         caches = self.kernels.allocate_cache([self._heads()] * len(self.spec.layers), blocks)
         attentions = [*map(self.kernels.prepare_attention, self._attentions(max_length), caches)]
         run = self.record(partial(self._stack, attentions), self.spec.hidden_size)
-        rotaries = [Rotary(rope, self.kernels.device) for rope in self.spec.ropes]
+        rotaries = [Rotary(rope, self.kernels.device, max_length) for rope in self.spec.ropes]
 
-        def forward(chunks: Sequence[Chunk], rows: list[int]) -> Tensor:
-            tokens, batch = lay_out(chunks, self.kernels)
+        def compute(inputs: Sequence[Inputs], rows: Tensor | None) -> Tensor:
+            tokens, batch = inputs[0], inputs[0].batch
             batches = [replace(batch, rotation=rotary(tokens.positions, tokens.prompt_lengths)) for rotary in rotaries]
             return take(run(self.on(batch.adapters)._embed(tokens), batches or [batch]), rows)
 
-        return forward
+        return Forward(compute)
 
     def logits(self, hidden: Tensor) -> Tensor:
         weights, cap = self.weights, self.spec.logit_softcap
@@ -61,7 +61,7 @@ class Decoder(Shard):
             attentions.append(replace(shared, scale=settings.scale, window=settings.window, norms=norms))
         return attentions
 
-    def _embed(self, tokens: Tokens) -> Tensor:
+    def _embed(self, tokens: Inputs) -> Tensor:
         spec, weights, k = self.spec, self.weights, self.kernels
         x = self.embed(tokens.ids, weights.embedding, spec.vocab_size)
         if spec.embedding_scale != 1:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from trireme.checkpoint.quantized.settings import INT4, INT8
 from trireme.layers.partition import share_heads
 from trireme.layers.rope_config import Rope
 from trireme.models.plan import NormPlan
@@ -103,7 +104,7 @@ class DecoderSpec(Spec):
 
     def plan(self, planner: Planner) -> DecoderWeights:
         names, hidden, width = self.names, self.hidden_size, self.embedding_size or self.hidden_size
-        size, exact = self.stored_vocab_size or self.vocab_size, replace(planner, scheme=None)
+        size, exact = self.stored_vocab_size or self.vocab_size, planner.sparing(INT8, INT4)
         embedding, head = planner.vocabulary([names.embedding], names.head, size, width, self.tied)
         return DecoderWeights(
             embedding=embedding,
@@ -126,6 +127,7 @@ class DecoderSpec(Spec):
         query, kv = self.own_heads(planner.rank, planner.ranks)
         columns = planner.share(self.mlp_size)
         mlp_input = _locate(prefix, names.mlp_input, [(self.mlp_size, columns)] * (1 + self.gated))
+        mlp_output = planner.inputs(prefix + names.mlp_output, self.mlp_size, columns, hidden, self.mlp_bias)
         return Layer(
             attention_norm=self._norm(planner, prefix, names.attention_norm),
             qkv=planner.outputs(self._qkv(prefix, query, kv), hidden, self.qkv_bias),
@@ -135,7 +137,7 @@ class DecoderSpec(Spec):
             ),
             mlp_norm=self._norm(planner, prefix, names.mlp_norm),
             mlp_input=planner.outputs(mlp_input, hidden, self.mlp_bias, activation=self.activation, gated=self.gated),
-            mlp_output=planner.inputs(prefix + names.mlp_output, self.mlp_size, columns, hidden, self.mlp_bias),
+            mlp_output=planner.divided(mlp_output, [f"{prefix}mlp.{name}.scales" for name in ("act", "gelu_impl")]),
             output_norms=tuple(self._norm(planner, prefix, name) for name in names.output_norms or (None, None)),
         )
 

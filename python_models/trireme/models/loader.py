@@ -7,6 +7,7 @@ import torch
 
 from trireme.checkpoint.bundle import Inventory
 from trireme.checkpoint.reader import Reader
+from trireme.errors import LoadError
 from trireme.kernels.interface import Kernels
 from trireme.kernels.memory import give_back
 from trireme.layers.group import Group
@@ -28,6 +29,11 @@ def load_model(
     spec: Spec, inventory: Inventory, kernels: Kernels, group: Group, progress: Callable[[float], None]
 ) -> Model:
     plan, reader = spec.plan_rank(inventory, group.rank, group.size), Reader()
+    for bias in inventory.weights.spare_biases().values():
+        if reader.view(bias).any():
+            raise LoadError(
+                f"{bias.name} in {bias.file} is not zero, but config.json has no such bias. Fix the config."
+            )
     sizes = {leaf: leaf_bytes(leaf, kernels.dtype.itemsize) for leaf in leaves(plan)}
     loaded, done, total = {}, 0, sum(sizes.values())
     # The vocabulary's tables come first, so that the largest passing copies never sit on top of all the rest.

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from trireme.kernels.interface import Batch, Mixer, Operations, Prepared
-from trireme.models.chunk import Chunk
 from trireme.models.families.mamba import Layer, MambaSpec, MambaWeights
-from trireme.models.model import Forward, Shard, lay_out, take
+from trireme.models.inputs import Inputs, View
+from trireme.models.model import Forward, Shard, take
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,11 @@ class Mamba(Shard):
         mixers = self.kernels.prepare_mixers([*map(_mixer, self.weights.layers)], blocks)
         run = self.record(partial(self._stack, mixers), self.spec.hidden_size)
 
-        def forward(chunks: Sequence[Chunk], rows: list[int]) -> Tensor:
-            tokens, batch = lay_out(chunks, self.kernels, paged=False)
-            x = self.on(batch.adapters).embed(tokens.ids, self.weights.embedding, self.spec.vocab_size)
-            return take(run(x, [batch]), rows)
+        def compute(inputs: Sequence[Inputs], rows: Tensor | None) -> Tensor:
+            x = self.on(inputs[0].batch.adapters).embed(inputs[0].ids, self.weights.embedding, self.spec.vocab_size)
+            return take(run(x, [inputs[0].batch]), rows)
 
-        return forward
+        return Forward(compute, lambda chunks: [View(chunks, paged=False)])
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.project(self.kernels.norm(hidden, self.weights.final_norm), self.weights.head, self.spec.vocab_size)

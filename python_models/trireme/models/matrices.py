@@ -39,7 +39,7 @@ class MatrixMaker:
 
     def read(self, parts: Sequence[Part]) -> Tensor:
         """Floating-point parts, stacked, with their LoRAs merged."""
-        pieces = [self._merged(part) if part.lora else self._dense(part) for part in parts]
+        pieces = [self._divided(self._merged(part) if part.lora else self._dense(part), part) for part in parts]
         return torch.cat(pieces) if pieces[1:] else pieces[0]
 
     def bias(self, plan: MatrixPlan) -> Tensor | None:
@@ -64,12 +64,16 @@ class MatrixMaker:
             if not part.scheme:
                 stacks.append(F.pad(self.read([part]), (0, spare_inputs)))
                 continue
-            packed = [Packed.of(self._codes(some), spare_inputs) for some in _slices(part)]
+            factors = self._divided(torch.ones(len(part.inputs)), part) if part.divisors else None
+            packed = [replace(Packed.of(self._codes(some), spare_inputs), factors=factors) for some in _slices(part)]
             if stacks and isinstance(last := stacks[-1], list) and last[0].alike(packed[0]):
                 last += packed
             else:
                 stacks.append(packed)
         return [Packed.stack(stack) if isinstance(stack, list) else stack for stack in stacks]
+
+    def _divided(self, weight: Tensor, part: Part) -> Tensor:
+        return weight / self._view(part.divisors)[_slice(part.inputs)].float() if part.divisors else weight
 
     def _whole(self, part: Part) -> Tensor:
         return self._view(part.stored).T if part.transposed else self._view(part.stored)
@@ -129,7 +133,8 @@ class MatrixMaker:
             own, start = slice(start, start + len(part.rows)), start + len(part.rows)
             if (lora := part.lora) and (part.scheme or not merged):
                 gain[own] = self._gain(part)[:, 0]
-                up, downs[lora] = self._factors(part)
+                up, down = self._factors(part)
+                downs[lora] = self._divided(down, part)
                 if lora not in ups:
                     ups[lora] = torch.zeros(outputs, up.shape[1])
                 ups[lora][own] = up * gain[own, None]

@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from trireme.kernels.interface import Batch, Kernels, Operations, Prepared, Recorded, Stack
+from trireme.kernels.interface import Kernels, Operations, Prepared, Recorded, Stack
 from trireme.layers.group import Group
 from trireme.models.chunk import Chunk
+from trireme.models.inputs import Inputs, View
 from trireme.models.spec import Spec
 
-# Computes the chunks' tokens, laid end to end, and returns these rows' hidden states, alike on every rank.
-Forward = Callable[[Sequence[Chunk], list[int]], Tensor]
+
+@dataclass(frozen=True)
+class Forward:
+    """A model's pass over its cache, in two halves so that the second can be replayed."""
+
+    # From each view's inputs, these rows of the first view's hidden states, or all; alike on every rank.
+    compute: Callable[[Sequence[Inputs], Tensor | None], Tensor]
+    views: Callable[[Sequence[Chunk]], list[View]] = lambda chunks: [View(chunks)]
 
 
 class Model(Protocol):
@@ -38,15 +43,6 @@ class Model(Protocol):
 
 
 @dataclass(frozen=True)
-class Tokens:
-    """A step's new tokens, laid end to end. All are [tokens] int64."""
-
-    ids: Tensor
-    positions: Tensor
-    prompt_lengths: Tensor
-
-
-@dataclass(frozen=True)
 class Shard:
     """One rank's part in a model."""
 
@@ -57,10 +53,7 @@ class Shard:
         return self if adapters is None else replace(self, kernels=self.kernels.on(adapters))
 
     def record(self, stack: Stack, width: int) -> Recorded:
-        # The collectives between ranks are no kernel calls, and cannot be recorded.
-        if self.group.size == 1:
-            return self.kernels.record(stack, width)
-        return lambda x, batches: stack(self.kernels.on(batches[0].adapters), x, batches)
+        return self.kernels.record(stack, width, self.group)
 
     def look_up(self, ids: Tensor, table: Prepared) -> Tensor:
         """The table may be a list, by adapter."""
@@ -84,49 +77,12 @@ class Shard:
 
     def add(self, k: Operations, residual: Tensor | None, *products: tuple[Tensor, Prepared]) -> Tensor:
         """residual + each x @ matrix, where every rank has some of x's columns."""
-        total = residual if self.group.rank == 0 else None
+        total = residual if self.group.size == 1 else None
         for x, matrix in products:
             total = k.linear(x, matrix, total)
         assert total is not None
-        return self.group.sum(total)
+        return total if self.group.size == 1 else k.sum(total, self.group, residual)
 
 
-def take(hidden: Tensor, rows: list[int]) -> Tensor:
-    return hidden if rows == list(range(len(hidden))) else hidden[rows]
-
-
-def adapters_of_rows(adapters: list[int], counts: Any, device: torch.device) -> Tensor | None:
-    return torch.from_numpy(np.repeat(np.array(adapters, np.int32), counts)).to(device) if any(adapters) else None
-
-
-def lay_out(chunks: Sequence[Chunk], kernels: Kernels, *, paged: bool = True) -> tuple[Tokens, Batch]:
-    """Without `paged`, tokens have no slots of their own."""
-    counts = np.array([len(chunk.tokens) for chunk in chunks])
-    ends = counts.cumsum()
-    lengths = counts + [chunk.start for chunk in chunks]
-    tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int32)
-    for table, chunk in zip(tables, chunks, strict=True):
-        table[: len(chunk.blocks)] = chunk.blocks
-    owners = np.repeat(np.arange(len(chunks)), counts)
-    positions = np.arange(ends[-1]) + (lengths - ends)[owners]
-    size = kernels.block_size
-    slots = tables[owners, positions // size].astype(np.int64) * size + positions % size if paged else []
-
-    def place(values: object, dtype: type = np.int64) -> Tensor:
-        return torch.from_numpy(np.asarray(values, dtype)).to(kernels.device)
-
-    tokens = Tokens(
-        ids=place([token for chunk in chunks for token in chunk.tokens]),
-        positions=place(positions),
-        prompt_lengths=place(np.repeat([chunk.prompt_length for chunk in chunks], counts)),
-    )
-    batch = Batch(
-        slots=place(slots),
-        query_starts=place([0, *ends], np.int32),
-        lengths=place(lengths, np.int32),
-        block_tables=place(tables, np.int32),
-        max_query=int(counts.max()),
-        max_length=int(lengths.max()),
-        adapters=adapters_of_rows([chunk.adapter for chunk in chunks], counts, kernels.device),
-    )
-    return tokens, batch
+def take(hidden: Tensor, rows: Tensor | None) -> Tensor:
+    return hidden if rows is None else hidden[rows]

@@ -24,6 +24,7 @@ class Part:
     transposed: bool = False
     scheme: Scheme | None = None  # If it is to be held quantized. Its LoRA then stays unmerged.
     lora: Lora | None = None
+    divisors: Stored | None = None  # One for each input.
 
     @property
     def inputs(self) -> range:

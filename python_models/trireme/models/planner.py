@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from trireme.checkpoint.adapter import Adapter, Lora
 from trireme.checkpoint.headers import Stored
@@ -34,6 +34,10 @@ class Planner:
 
     def share(self, total: int) -> range:
         return share(total, self.rank, self.ranks)
+
+    def sparing(self, *schemes: Scheme) -> Self:
+        """For matrices that these schemes leave unquantized. The code books spare what they do in transformers."""
+        return replace(self, scheme=None) if self.scheme in schemes else self
 
     def tensor(self, name: str, *shape: int, rows: range | None = None) -> Part:
         stored = self.weights.find(name, shape)
@@ -73,6 +77,13 @@ class Planner:
         weight = replace(self._projection(module, outputs, total), columns=wanted)
         bias = (self.tensor(f"{module}.bias", outputs),) if biased else ()
         return MatrixPlan((weight,), bias if self.rank == 0 else (), adds_bias=self.rank == 0, **options)
+
+    def divided(self, plan: MatrixPlan, names: Sequence[str]) -> MatrixPlan:
+        """AutoAWQ saves what an activation's outputs are divided by, on their way into this matrix."""
+        [part] = plan.parts
+        for name in filter(self.weights.__contains__, names):
+            part = replace(part, divisors=self.weights.find(name, (len(replace(part, columns=None).inputs),)))
+        return replace(plan, parts=(part,))
 
     def whole(self, module: str, outputs: int, inputs: int) -> MatrixPlan:
         return self.outputs([Outputs(module, outputs, range(outputs))], inputs)

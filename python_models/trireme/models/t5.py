@@ -8,7 +8,6 @@ are still free, so its attention uses them as scratch space.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
 
 from torch import Tensor
 
@@ -16,7 +15,8 @@ from trireme.kernels.interface import Attention, Batch, Heads, Operations, Prepa
 from trireme.layers.biases import relative_bias
 from trireme.models.chunk import Chunk
 from trireme.models.families.t5 import Half, Sublayer, T5Spec, T5Weights
-from trireme.models.model import Forward, Shard, lay_out, take
+from trireme.models.inputs import Inputs, View
+from trireme.models.model import Forward, Shard, take
 
 
 @dataclass(frozen=True)
@@ -41,31 +41,16 @@ class T5(Shard):
         encode = self.record(partial(self._encode, encoder, writers), spec.hidden_size)
         decode = self.record(partial(self._decode, own, cross), spec.hidden_size)
 
-        def embed(ids: Tensor, batch: Batch, half: Half) -> Tensor:
-            return self.on(batch.adapters).embed(ids, half.embedding, spec.vocab_size)
+        def embed(inputs: Inputs, half: Half) -> Tensor:
+            return self.on(inputs.batch.adapters).embed(inputs.ids, half.embedding, spec.vocab_size)
 
-        def forward(chunks: Sequence[Chunk], rows: list[int]) -> Tensor:
-            prompts = [
-                Chunk(c.tokens[: c.prompt_length], 0, 0, c.blocks, adapter=c.adapter) for c in chunks if c.start == 0
-            ]
-            if prompts:
-                tokens, batch = lay_out(prompts, kernels)
-                encode(embed(tokens.ids, batch, self.weights.encoder), [batch])
-            answers = [*map(self._answer, chunks)]
-            tokens, batch = lay_out(answers, kernels)
-            # The same queries, over the prompts' keys.
-            sources = [
-                Chunk(a.tokens, c.prompt_length - len(a.tokens), 0, c.blocks)
-                for a, c in zip(answers, chunks, strict=True)
-            ]
-            batches = [batch, lay_out(sources, kernels, paged=False)[1]]
-            hidden = decode(embed(tokens.ids, batch, self.weights.decoder), batches)
-            # Only a chunk's last row is ever asked for, as a prompt cannot be scored.
-            ends = (accumulate(len(chunk.tokens) for chunk in part) for part in (chunks, answers))
-            last_rows = {whole - 1: answer - 1 for whole, answer in zip(*ends, strict=True)}
-            return take(hidden, [last_rows[row] for row in rows])
+        def compute(inputs: Sequence[Inputs], rows: Tensor | None) -> Tensor:
+            answers, sources, *prompts = inputs
+            for each in prompts:
+                encode(embed(each, self.weights.encoder), [each.batch])
+            return take(decode(embed(answers, self.weights.decoder), [answers.batch, sources.batch]), rows)
 
-        return forward
+        return Forward(compute, self._views)
 
     def logits(self, hidden: Tensor) -> Tensor:
         hidden = self.kernels.norm(hidden, self.weights.decoder.final_norm) * self.spec.output_scale
@@ -80,13 +65,20 @@ class T5(Shard):
         bias = relative_bias(half.bias[:, own.start : own.stop], self.spec.max_distance, max_length, causal)
         return Attention(self._heads(), 1.0, causal=causal, bias=bias, bias_origin=max_length)
 
+    def _views(self, chunks: Sequence[Chunk]) -> list[View]:
+        """The answers; the same queries, over the prompts' keys; and any prompts that are new."""
+        answers = [*map(self._answer, chunks)]
+        pairs = zip(answers, chunks, strict=True)
+        sources = [Chunk(a.tokens, c.prompt_length - len(a.tokens), 0, c.blocks) for a, c in pairs]
+        prompts = [replace(chunk, tokens=chunk.tokens[: chunk.prompt_length]) for chunk in chunks if chunk.start == 0]
+        return [View(answers), View(sources, paged=False), *([View(prompts)] if prompts else [])]
+
     def _answer(self, chunk: Chunk) -> Chunk:
         """The decoder's part of a chunk, as a sequence of its own."""
         skipped = chunk.prompt_length if chunk.start == 0 else 0
         blocks = chunk.blocks[-(-chunk.prompt_length // self.kernels.block_size) :]
-        return Chunk(
-            chunk.tokens[skipped:], chunk.start + skipped - chunk.prompt_length, 0, blocks, adapter=chunk.adapter
-        )
+        start = chunk.start + skipped - chunk.prompt_length
+        return replace(chunk, tokens=chunk.tokens[skipped:], start=start, blocks=blocks)
 
     def _encode(
         self, attention: Prepared, writers: list[Prepared], k: Operations, x: Tensor, batches: Sequence[Batch]

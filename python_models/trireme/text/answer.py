@@ -1,19 +1,18 @@
 """Builds what a client receives from what the engine generates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
-
-import msgspec
 
 from trireme.request import Request
 from trireme.text.stream import Decoder, StopFilter
 from trireme.text.tokenizer import Tokenizer
 
 
-class Token(msgspec.Struct, frozen=True, array_like=True):
+@dataclass
+class Token:
     id: int
     logprob: float | None = None
-    top: list[tuple[int, float]] = []  # The likeliest ids at this place, with their log-probabilities.
+    top: list[tuple[int, float]] = field(default_factory=list)  # The likeliest ids here, with log-probabilities.
 
 
 @dataclass(frozen=True)

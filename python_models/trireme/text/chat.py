@@ -10,8 +10,8 @@ import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
-import msgspec
 
+from trireme.coerce import coerce
 from trireme.errors import RequestError
 
 _EXAMPLE = '[{"role": "user", "content": "Hello"}]'
@@ -50,8 +50,9 @@ class ChatTemplate:
 
 def _parse(messages: str) -> list[dict[str, Any]]:
     try:
-        chat = msgspec.json.decode(messages, type=list[dict[str, Any]])
-    except (msgspec.DecodeError, RecursionError) as error:
+        chat = coerce(json.loads(messages), list[dict[str, Any]])
+        json.dumps(chat, ensure_ascii=False, allow_nan=False).encode()  # Python reads NaN, and half a surrogate pair.
+    except (ValueError, RecursionError) as error:
         raise RequestError(f"messages must be JSON like {_EXAMPLE}: {error}.") from None
     if not chat or not all(isinstance(message.get("role"), str) for message in chat):
         raise RequestError(f"messages must hold at least one message, each with a role, like {_EXAMPLE}.")

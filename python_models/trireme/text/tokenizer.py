@@ -1,13 +1,13 @@
 """The checkpoint's tokenizer and chat template, without transformers in this process."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import tokenizers
 
 from trireme.errors import RequestError
@@ -18,14 +18,15 @@ from trireme.text.chat import ChatTemplate
 _CHARACTERS_PER_TOKEN = 16  # Allowed at the least, as a normaliser may drop some.
 
 
-class _Converted(msgspec.Struct):
+@dataclass(frozen=True)
+class _Converted:
     tokenizer: str
     chat_template: str | None
     special_tokens: dict[str, Any]
     eos_token_id: int | None
     split_special_tokens: bool
     longest_token: int
-    separator_ids: frozenset[int]
+    separator_ids: list[int]
 
 
 def converted(files: list[Path], family: str, trust_remote_code: bool = False) -> Path:
@@ -46,12 +47,12 @@ class Tokenizer:
     def __init__(self, path: Path, continues_prompts: bool = True) -> None:
         """`path` comes from converted(). An encoder-decoder model's answer does not continue its prompt."""
         self.continues_prompts = continues_prompts
-        stored = msgspec.json.decode(path.read_bytes(), type=_Converted)
+        stored = _Converted(**json.loads(path.read_bytes()))
         self._backend = tokenizers.Tokenizer.from_str(stored.tokenizer)
         self._backend.encode_special_tokens = stored.split_special_tokens
         self._template = ChatTemplate(stored.chat_template, stored.special_tokens)
         self._longest_token = stored.longest_token
-        self._separators = stored.separator_ids
+        self._separators = frozenset(stored.separator_ids)
         self.eos_token_id = stored.eos_token_id
 
     @cached_property

@@ -59,10 +59,11 @@ def read_settings(folder: Path, flag: str | None) -> Settings:
     config = Config.read(require(folder / "config.json"))
     text = Config(config.get("text_config", dict, {}), config.path)
     keys = ("quantization_config", "compression_config")
+    side = next((Config.read(require(folder / name)) for name in QUANTIZATION_FILES if present(folder / name)), None)
     if values := config.get(keys, dict, None) or text.get(keys, dict, None):
-        config = Config(values, config.path)
-    elif name := next((name for name in QUANTIZATION_FILES if present(folder / name)), None):
-        config = Config.read(require(folder / name))
+        config = Config((side.values if side else {}) | values, config.path)
+    elif side:
+        config = side
     else:
         return Settings(flag) if flag in ("gptq", "awq") else Settings()
     implied = "awq" if "w_bit" in config.values else "bitsandbytes" if "load_in_8bit" in config.values else "gptq"

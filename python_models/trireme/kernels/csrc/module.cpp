@@ -67,9 +67,9 @@ NB_MODULE(_native, m) {
 
   nb::class_<Quantization>(m, "Quantization").def(
       "__init__", [](Quantization* self, int64_t bits, int64_t runs, int64_t groups, Address scales, Address zeros,
-                     Address run_groups, Address columns, Address book, bool integer) {
+                     Address run_groups, Address columns, Address book, Address factors, bool integer) {
         new (self) Quantization{bits, runs, groups, at(scales), at(zeros), at<int32_t>(run_groups),
-                                at<int32_t>(columns), at(book), integer};
+                                at<int32_t>(columns), at(book), at(factors), integer};
       });
   nb::class_<Linear>(m, "Linear").def_ro("inputs", &Linear::inputs).def(
       "__init__", [](Linear* self, Address weight, Address bias, Dtype dtype, int64_t inputs, int64_t outputs,

@@ -36,12 +36,15 @@ struct Codes {
   // The inputs of one run of a row, with zeros for padding.
   INLINE void gather(const float* row, int64_t run, Vec (&to)[RUN / LANES]) const {
     const int64_t first = run * RUN;
-    if (!q.columns) {
+    if (!q.columns && !q.factors) {
       UNROLL for (int v = 0; v < RUN / LANES; ++v) to[v] = load(row + first + v * LANES, m.inputs - first - v * LANES);
       return;
     }
     float values[RUN];
-    for (int k = 0; k < RUN; ++k) values[k] = q.columns[first + k] < m.inputs ? row[q.columns[first + k]] : 0;
+    for (int k = 0; k < RUN; ++k) {
+      const int64_t column = q.columns ? q.columns[first + k] : first + k;
+      values[k] = column >= m.inputs ? 0 : q.factors ? row[column] * q.factors[column] : row[column];
+    }
     std::memcpy(to, values, sizeof values);
   }
 };

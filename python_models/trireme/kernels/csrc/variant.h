@@ -20,6 +20,7 @@ struct Quantization {
   const int32_t* run_groups;   // [runs]
   const int32_t* columns;      // [runs * RUN], or null if the inputs are in order.
   const float* book;           // 16 values, or null.
+  const float* factors;        // For each input, or null.
   bool integer;                // Whether to round the inputs to 8 bits, for the integer dot products.
 };
 

@@ -14,7 +14,7 @@ from trireme.checkpoint.reader import Reader
 from trireme.checkpoint.weights import Weights
 from trireme.kernels.interface import Kernels, Prepared
 from trireme.models.matrices import MatrixMaker
-from trireme.models.plan import MatrixPlan
+from trireme.models.plan import MatrixPlan, Part
 from trireme.models.planner import Outputs, Planner
 
 _IN_MEMORY = Path("the base")
@@ -74,7 +74,11 @@ def _plans(model: Any, planner: Planner) -> dict[str, MatrixPlan]:
     table, head, plans = model.get_input_embeddings(), model.get_output_embeddings(), {}
     (size, width), tied, name = table.weight.shape, head.weight is table.weight, bare(names[head])
     plans[names[table]], plan = planner.vocabulary([bare(names[table])], [name], size, width, tied)
-    bias = () if head.bias is None else (planner.tensor(f"{name}.bias", len(head.bias)),)
+    bias: tuple[Part, ...] = ()
+    if head.bias is not None:
+        rows, stored = plan.parts[0].rows, planner.weights.find(f"{name}.bias", (size,))
+        saved = planner.adapter.saved([f"{name}.bias"], (len(rows),)) if planner.adapter else None
+        bias = (Part(saved or stored, rows),)
     plans[names[head]] = replace(plan, bias=bias)
     for module, name in names.items():
         if isinstance(module, nn.Linear) and name not in plans:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trireme.checkpoint.config import Config
+from trireme.checkpoint.quantized.settings import INT4, INT8
 from trireme.layers.partition import share
 from trireme.models.planner import Outputs, Planner
 from trireme.models.spec import Spec, State
@@ -79,7 +80,7 @@ class MambaSpec(Spec):
         own = planner.share(channels)
         gates = range(channels + own.start, channels + own.stop)
         step = Outputs(f"{mixer}.dt_proj", channels, own)
-        exact = replace(planner, scheme=None)  # For the two small matrices that steer the recurrence.
+        exact = planner.sparing(INT8, INT4)  # For the two small matrices that steer the recurrence.
         return Layer(
             norm=planner.norm(f"{prefix}.norm", hidden, self.norm_eps),
             input=planner.outputs([Outputs(f"{mixer}.in_proj", 2 * channels, own)], hidden, self.bias),

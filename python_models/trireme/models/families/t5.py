@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trireme.checkpoint.config import Config
+from trireme.checkpoint.quantized.settings import FP4, NF4
 from trireme.layers.partition import share
 from trireme.models.planner import Outputs, Planner, scaled
 from trireme.models.spec import ACTIVATIONS, Spec, State
@@ -96,8 +97,9 @@ class T5Spec(Spec):
 
         def sublayer(number: int, first: Any, output: str, total: int, own: range) -> Sublayer:
             norm = planner.norm(f"{prefix}.{number}.layer_norm", hidden, self.norm_eps)
+            chosen = planner.sparing(NF4, FP4) if output.endswith(".wo") else planner
             # T5 was trained in bfloat16, and its residual stream outgrows float16.
-            return Sublayer(norm, first, planner.inputs(f"{prefix}.{number}.{output}", total, own, hidden, large=True))
+            return Sublayer(norm, first, chosen.inputs(f"{prefix}.{number}.{output}", total, own, hidden, large=True))
 
         last, modules = 1 + crosses, ("wi_0", "wi_1") if self.gated else ("wi",)
         parts = [Outputs(f"{prefix}.{last}.DenseReluDense.{module}", self.mlp_size, columns) for module in modules]

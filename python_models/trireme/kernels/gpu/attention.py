@@ -1,0 +1,153 @@
+"""Flash attention over the paged cache, in the Triton language."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trireme.kernels.interface import Batch
+from trireme.kernels.reference import PagedAttention
+
+_BUSY_PROGRAMS = 512  # About what keeps a large GPU's memory busy. With fewer, a decode step splits its keys.
+_MOST_SPLITS = 64
+_KEYS_PER_SPLIT = 128  # At the least.
+
+
+@triton.jit(do_not_specialize=["sequences", "table_width", "splits"])
+def _attend(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, output: tl.tensor, totals: tl.tensor, tables: tl.tensor,
+    query_starts: tl.tensor, lengths: tl.tensor, bias: tl.tensor, slopes: tl.tensor, sequences: tl.tensor,
+    table_width: tl.tensor, splits: tl.tensor, query_stride: tl.tensor, bias_width: tl.tensor, bias_origin: tl.tensor,
+    window: tl.tensor, scale: tl.tensor, softcap: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr, WINDOWED: tl.constexpr, CAPPED: tl.constexpr,
+    RELATIVE: tl.constexpr, DECODING: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """One tile of one sequence's queries that share a KV head, over one split of their keys.
+
+    Row r is head r % GROUP of that group, for the sequence's new token r // GROUP.
+    """
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    if DECODING:
+        TILES: tl.constexpr = (GROUP + ROWS - 1) // ROWS
+        sequence = tile // TILES
+        first_row = tile % TILES * ROWS
+    else:  # Sequence i's tiles begin at query_starts[i] * GROUP // ROWS + i, which leaves room for all of them.
+        sequence = tile * 0
+        after = sequence + sequences
+        while after - sequence > 1:
+            middle = (sequence + after) // 2
+            begun = tl.load(query_starts + middle) * GROUP // ROWS + middle <= tile
+            sequence = tl.where(begun, middle, sequence)
+            after = tl.where(begun, after, middle)
+        first_row = (tile - tl.load(query_starts + sequence) * GROUP // ROWS - sequence) * ROWS
+    start = tl.load(query_starts + sequence)
+    count = tl.load(query_starts + sequence + 1) - start
+    if first_row >= count * GROUP:
+        return
+    length = tl.load(lengths + sequence)
+
+    row = first_row + tl.arange(0, ROWS)
+    real = row < count * GROUP
+    token = (start + row // GROUP).to(tl.int64)
+    head = kv_head * GROUP + row % GROUP
+    position = length - count + row // GROUP
+    d = tl.arange(0, WIDTH)
+    held = real[:, None] & (d < DIM)[None, :]
+    q = tl.load(queries + (token * query_stride + head * DIM)[:, None] + d[None, :], mask=held, other=0.0)
+
+    low = length * 0
+    high = length
+    if CAUSAL:
+        high = tl.minimum(length, length - count + (first_row + ROWS - 1) // GROUP + 1)
+    if WINDOWED:
+        low = tl.maximum(length - count + first_row // GROUP - window + 1, 0)
+    share = tl.cdiv(tl.cdiv(high - low, KEYS), splits) * KEYS
+    low += split * share
+    high = tl.minimum(high, low + share)
+
+    highest = tl.full([ROWS], float("-inf"), tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    sums = tl.zeros([ROWS, WIDTH], tl.float32)
+    for first_key in range(low, high, KEYS):
+        key = first_key + tl.arange(0, KEYS)
+        there = key < high
+        block = tl.load(tables + sequence.to(tl.int64) * table_width + key // PAGE, mask=there, other=0)
+        place = (((block.to(tl.int64) * PAGE + key % PAGE) * KV_HEADS + kv_head) * DIM)[:, None] + d[None, :]
+        cached = there[:, None] & (d < DIM)[None, :]  # What lies beyond may be another request's NaN.
+        k = tl.load(keys + place, mask=cached, other=0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if CAPPED:
+            scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
+        ahead = key[None, :] - position[:, None]
+        seen = real[:, None] & there[None, :]
+        if CAUSAL:
+            seen = seen & (ahead <= 0)
+        if WINDOWED:
+            seen = seen & (ahead > -window)
+        if slopes is not None:
+            scores += tl.load(slopes + head)[:, None] * ahead
+        if bias is not None:
+            column = ahead + bias_origin if RELATIVE else key[None, :]
+            scores += tl.load(bias + head[:, None] * bias_width + column, mask=seen, other=0.0)
+        scores = tl.where(seen, scores, float("-inf"))
+        higher = tl.maximum(highest, tl.max(scores, 1))
+        anchor = tl.where(higher == float("-inf"), 0.0, higher)
+        weights = tl.exp(scores - anchor[:, None])
+        kept = tl.exp(highest - anchor)
+        v = tl.load(values + place, mask=cached, other=0.0)
+        sums = tl.dot(weights.to(v.dtype), v, sums * kept[:, None], input_precision="ieee")
+        total = total * kept + tl.sum(weights, 1)
+        highest = higher
+
+    total = tl.where(total == 0, 1.0, total)
+    result = (token * HEADS + head) * splits + split
+    tl.store(output + result[:, None] * DIM + d[None, :], sums / total[:, None], mask=held)
+    if totals is not None:
+        tl.store(totals + result, highest + tl.log(total), mask=real)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    parts: tl.tensor, totals: tl.tensor, output: tl.tensor, splits: tl.tensor, DIM: tl.constexpr,
+    SPLITS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """`totals` has the logarithm of each split's sum of weights."""
+    head = tl.program_id(0).to(tl.int64)
+    split, d = tl.arange(0, SPLITS), tl.arange(0, WIDTH)
+    logs = tl.load(totals + head * splits + split, mask=split < splits, other=float("-inf"))
+    weights = tl.exp(logs - tl.max(logs, 0))
+    held = (split < splits)[:, None] & (d < DIM)[None, :]
+    own = tl.load(parts + (head * splits + split)[:, None] * DIM + d[None, :], mask=held, other=0.0)
+    tl.store(output + head * DIM + d, tl.sum(own * weights[:, None], 0) / tl.sum(weights, 0), mask=d < DIM)
+
+
+def attend(q: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
+    """Takes and returns [tokens, heads, head_dim]."""
+    a, heads, sequences = attention.settings, attention.settings.heads, len(batch.lengths)
+    group, width, decoding = heads.query // heads.kv, max(triton.next_power_of_2(heads.dim), 16), batch.max_query == 1
+    # Sized to fit the 99 KB of on-chip memory that the smallest Ampere cards have.
+    row_bytes = width * q.element_size()
+    rows = 16 if decoding else min(max(32768 // row_bytes, 16), 64)
+    tiles = sequences * triton.cdiv(group, rows) if decoding else len(q) * group // rows + sequences
+    splits, window = 1, a.window * a.causal
+    if decoding:
+        longest = min(batch.max_length, window or batch.max_length)
+        splits = max(min(_BUSY_PROGRAMS // (tiles * heads.kv), triton.cdiv(longest, _KEYS_PER_SPLIT), _MOST_SPLITS), 1)
+    output = parts = q.new_empty(q.shape)
+    totals = None
+    if splits > 1:
+        parts = q.new_empty((*q.shape[:2], splits, heads.dim), dtype=torch.float32)
+        totals = parts.new_empty(parts.shape[:3])
+    bias = a.bias if a.slopes is None else None
+    _attend[tiles, heads.kv, splits](
+        q, attention.keys, attention.values, parts, totals, batch.block_tables, batch.query_starts, batch.lengths,
+        bias, a.slopes, sequences, batch.block_tables.stride(0), splits, q.stride(0),
+        0 if bias is None else bias.stride(0), a.bias_origin, window, float(a.scale), float(a.softcap),
+        HEADS=heads.query, KV_HEADS=heads.kv, DIM=heads.dim, PAGE=attention.keys.shape[1], CAUSAL=a.causal,
+        WINDOWED=window > 0, CAPPED=a.softcap > 0, RELATIVE=a.bias_origin >= 0, DECODING=decoding,
+        ROWS=rows, KEYS=min(max(16384 // row_bytes, 16), 64), WIDTH=width, num_stages=2,
+    )  # fmt: skip
+    if splits > 1:
+        _merge[len(q) * heads.query,](parts, totals, output, splits, DIM=heads.dim, SPLITS=_MOST_SPLITS, WIDTH=width)
+    return output

@@ -1,0 +1,53 @@
+"""Attention by flash-attn 2, over the paged cache."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trireme.kernels.interface import Attention, Batch
+from trireme.kernels.reference import PagedAttention
+
+PAGE = 256  # It takes none smaller.
+
+
+def obstacle(dtype: torch.dtype) -> str | None:
+    if dtype == torch.float32:
+        return "flash-attn does not compute in float32"
+    try:
+        from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache  # noqa: F401
+    except ImportError as error:
+        return f"flash-attn cannot be imported ({error})"
+    return None
+
+
+def layer_obstacle(attention: Attention) -> str | None:
+    if attention.heads.dim > 256 or attention.heads.dim % 8:
+        return f"flash-attn needs a head size that is a multiple of 8 and at most 256, not {attention.heads.dim}"
+    if attention.bias is not None and attention.slopes is None:
+        return "flash-attn takes no position bias but plain ALiBi"
+    return None
+
+
+def attend(q: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
+    """Takes and returns [tokens, heads, head_dim]."""
+    import flash_attn
+
+    settings, keys, values = attention.settings, attention.keys, attention.values
+    options = {
+        "block_table": batch.block_tables,
+        "softmax_scale": settings.scale,
+        "causal": settings.causal,  # Aligned bottom-right, which is where a later chunk of a prompt belongs.
+        "window_size": (settings.window - 1, 0) if settings.window else (-1, -1),
+        "softcap": settings.softcap,
+        "alibi_slopes": settings.slopes,
+    }
+    output: Tensor
+    if batch.max_query == 1:
+        # Unlike the varlen call, this one splits long sequences over the GPU's multiprocessors.
+        output = flash_attn.flash_attn_with_kvcache(q[:, None], keys, values, cache_seqlens=batch.lengths, **options)
+        return output[:, 0]
+    key_starts = F.pad(batch.lengths.cumsum(0, dtype=torch.int32), (1, 0))
+    output = flash_attn.flash_attn_varlen_func(
+        q, keys, values, batch.query_starts, key_starts, batch.max_query, batch.max_length, **options
+    )
+    return output

@@ -1,0 +1,103 @@
+"""What the engine does for a device that queues its work, on kernels that are quick on a CPU."""
+
+import random
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+from triton.runtime.interpreter import InterpretedFunction
+
+from tests.support import tiny
+from tests.support.adapters import adapt
+from tests.support.engine import LocalEngine
+from tests.support.forms import FORMS, family
+from trireme.engine.messages import Submit
+from trireme.engine.replay import Replays, batch_sizes
+from trireme.kernels.cpu import CpuKernels
+from trireme.request import Fields
+
+DYNAMIC = {"max_position_embeddings": 32, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}
+MODELS = {
+    "llama": lambda folder: tiny.llama(folder, **DYNAMIC),
+    "t5": FORMS["flan"],
+    "mamba": family("mamba"),
+    "bloom": family("bloom"),
+}
+
+
+@pytest.mark.parametrize(("name", "shards"), [*((name, 1) for name in MODELS), ("llama", 2)])
+def test_padded_replayed_and_overlapped_steps_change_no_token(tmp_path, monkeypatch, name, shards):
+    """With preemption, stops that come while a step is queued, penalties and an adapter."""
+    base = MODELS[name](tmp_path / "base")
+    flags = {"num_shard": shards, "max_batch_total_tokens": 128, "max_batch_prefill_tokens": 24}
+    if name != "mamba":
+        flags["lora_adapters"] = {"a": adapt(base, tmp_path / "adapter").folder}
+    generator, prompts = random.Random(0), tiny.prompts(1, 30, 31, 5, 60, 2, 17)
+    plain = LocalEngine(base.folder, **flags)
+    each = [
+        {
+            "max_tokens": generator.choice([1, 9, 40]),
+            "repetition_penalty": generator.choice([1, 1.5]),
+            "frequency_penalty": generator.choice([0, 0.5]),
+            "adapter_id": generator.choice(["", "a" * (name != "mamba")]),
+            "return_prompt_log_probs": name != "t5" and generator.random() < 0.5,
+        }
+        for _ in prompts
+    ]
+    for own, output in list(zip(each, plain.generate(prompts, each), strict=True))[::2]:
+        own["end_id"] = output.token_ids[len(output.token_ids) // 2]
+    expected = plain.generate(prompts, each)
+
+    monkeypatch.setattr(CpuKernels, "queued", True)
+    replayed, call = [], Replays.__call__
+    monkeypatch.setattr(
+        Replays, "__call__", lambda self, inputs: replayed.append(len(inputs[0].ids)) or call(self, inputs)
+    )
+    queued = LocalEngine(base.folder, cuda_graphs="2,4", **flags)
+    for ours, theirs in zip(queued.generate(prompts, each), expected, strict=True):
+        assert (ours.token_ids, ours.finish_reason) == (theirs.token_ids, theirs.finish_reason)
+        assert ours.logprobs + ours.prompt_logprobs == pytest.approx(theirs.logprobs + theirs.prompt_logprobs, abs=1e-5)
+    assert replayed and set(replayed) <= {2, 4}
+    assert any(len(step) in (1, 3) and all(count == 1 for _, count in step) for step in queued.steps), "none was padded"
+    assert queued.engine.load().cache_usage == 0
+
+
+def submit(engine, id, prompt, **fields):
+    request = engine.tokenizer.tokenize(Fields.parse({"input_ids": prompt, **fields}), engine.rank.limits)
+    engine.engine.submit(Submit(id, request.admit(engine.rank.limits)))
+
+
+def test_the_next_step_is_queued_before_this_one_is_read(llama, monkeypatch):
+    monkeypatch.setattr(CpuKernels, "queued", True)
+    engine, [prompt] = LocalEngine(llama.folder), tiny.prompts(5)
+    for id in ("kept", "cancelled"):
+        submit(engine, id, prompt, max_tokens=3)
+    assert engine.engine.step() == []
+    engine.engine.remove("cancelled")
+    updates = [engine.engine.step() for _ in range(3)]
+    assert [[update.id for update in step] for step in updates] == [["kept"]] * 3
+    assert [step[0].token.id for step in updates] == tiny.greedy(llama.model, prompt, 3)[0]
+    assert engine.engine.idle and len(engine.steps) == 3
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_step_reads_no_value_on_the_host_but_in_its_one_copy(tmp_path, monkeypatch, name):
+    """Tensors on the meta device have no values, so any read of one raises."""
+    MODELS[name](tmp_path)
+    monkeypatch.setattr("trireme.engine.startup.take_device", lambda *_: torch.device("meta"))
+    monkeypatch.setattr(InterpretedFunction, "run", MagicMock())
+    download = MagicMock(side_effect=lambda tensor: lambda: [5.0] * len(tensor))
+    monkeypatch.setattr("trireme.engine.device_sampler.download", download)
+    engine = LocalEngine(tmp_path, kernels="cuda", quantize="int4", cuda_graphs="4", max_batch_total_tokens=128)
+    everything = {"temperature": 1, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.9, "top_logprobs": 3}
+    everything |= {"repetition_penalty": 1.2, "presence_penalty": 1, "min_tokens": 4, "bad_words": ["fox"]}
+    outputs = engine.generate(tiny.prompts(3, 9, 1), [{}, everything, {"temperature": 2}], max_tokens=6)
+    assert [output.token_ids for output in outputs] == [[5] * 6] * 3
+    assert download.call_count == len(engine.steps)
+    with pytest.raises(NotImplementedError):
+        download.call_args.args[0].tolist()
+
+
+def test_batch_sizes():
+    assert batch_sizes(None, 20) == [1, 2, 4, 8, 16, 20]
+    assert (batch_sizes("8, 1", 128), batch_sizes("0", 128)) == ([1, 8], [])

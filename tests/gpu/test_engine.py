@@ -1,0 +1,92 @@
+"""The whole engine on the GPU kernels: padded and replayed steps, overlap, and sampling on the device."""
+
+import copy
+import sys
+
+import pytest
+import torch
+
+from tests.support import fake_flash_attn, tiny
+from tests.support.engine import LocalEngine, assert_agree
+from tests.support.gpu import INTERPRETED
+from trireme import LLM
+
+SIZES = {"hidden_size": 96, "num_attention_heads": 6, "max_position_embeddings": 512}
+FAMILIES = ["llama", "bloom", "t5", "mamba", "gemma2"]
+if not INTERPRETED:
+    FAMILIES += ["mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma3_text", "gpt2", "gpt_bigcode", "gpt_neox", "opt"]
+    FAMILIES += ["falcon", "starcoder2"]
+PROMPTS = tiny.prompts(1, 9, 20) if INTERPRETED else tiny.prompts(1, 70, 200)
+FIELDS = {"max_tokens": 4 if INTERPRETED else 24, "ignore_eos": True}
+FLAGS = {"kernels": "cuda", "max_batch_total_tokens": 1024, "max_total_tokens": 256, "num_shard": 1}
+FLAGS |= {"max_batch_prefill_tokens": 16 if INTERPRETED else 128, "cuda_graphs": "4" if INTERPRETED else "1,2,4"}
+
+
+def assert_near_float32(checkpoint, outputs, dtype):
+    """In 16 bits tokens may differ from float32's, so ours are scored by transformers in both."""
+    models, errors = (checkpoint.model, copy.deepcopy(checkpoint.model).to(getattr(torch, dtype))), []
+    for prompt, output in zip(PROMPTS, outputs, strict=True):
+        exact, theirs = (tiny.scores(model, prompt + output.token_ids)[len(prompt) - 1 :] for model in models)
+        errors.append(torch.stack([torch.tensor(output.logprobs) - exact, theirs - exact]))
+    ours, theirs = torch.cat(errors, dim=1).abs().mean(1)
+    assert ours <= 3 * theirs
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_gives_transformers_tokens(tmp_path, family):
+    model = tiny.model(tmp_path, family, **{"n_positions": 256} if "gpt" in family else {}).model
+    expected = [tiny.greedy(model, prompt, FIELDS["max_tokens"], eos_token_id=None) for prompt in PROMPTS]
+    assert_agree(LocalEngine(tmp_path, dtype="float32", **FLAGS).generate(PROMPTS, **FIELDS), expected)
+
+
+@pytest.mark.parametrize("scheme", ["int4"] if INTERPRETED else ["int4", "int8", "bitsandbytes-nf4"])
+def test_quantized_models_give_the_reference_s_tokens(llama, scheme):
+    ours, theirs = (
+        LocalEngine(llama.folder, dtype="float32", quantize=scheme, **FLAGS | own).generate(PROMPTS, **FIELDS)
+        for own in ({}, {"kernels": "reference"})
+    )
+    assert_agree(ours, [(output.token_ids, output.logprobs) for output in theirs])
+
+
+@pytest.mark.parametrize("attention", ["auto"] if INTERPRETED else ["auto", "triton"])
+@pytest.mark.parametrize("dtype", ["float16"] if INTERPRETED else ["bfloat16", "float16"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_16_bits_are_as_near_float32_as_transformers(monkeypatch, tmp_path, family, dtype, attention):
+    """With flash-attn where it is installed, and in the interpreter with its test double."""
+    if INTERPRETED:
+        monkeypatch.setitem(sys.modules, "flash_attn", fake_flash_attn)
+    checkpoint = tiny.model(tmp_path, family, **SIZES)
+    engine = LocalEngine(tmp_path, dtype=dtype, attention=attention, **FLAGS)
+    fake_flash_attn.calls.clear()
+    assert_near_float32(checkpoint, engine.generate(PROMPTS, **FIELDS), dtype)
+    assert set(fake_flash_attn.calls) == ({"varlen", "kvcache"} if INTERPRETED else set())
+
+
+def test_graphs_give_what_eager_steps_give(llama):
+    each = [{}, {"temperature": 0.8, "seed": 1, "top_p": 0.9}, {"repetition_penalty": 1.3}]
+    replayed, eager = (
+        LocalEngine(llama.folder, dtype="float32", **FLAGS | own).generate(PROMPTS, each, **FIELDS)
+        for own in ({}, {"cuda_graphs": 0})
+    )
+    assert_agree(replayed, [(output.token_ids, output.logprobs) for output in eager])
+
+
+def test_a_step_never_makes_the_host_wait(llama):
+    if INTERPRETED:
+        pytest.skip("needs a GPU; tests/engine/test_queued.py shows it on a device without values")
+    engine = LocalEngine(llama.folder, **FLAGS)
+    fields = FIELDS | {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.2, "top_logprobs": 2, "seed": 0}
+    expected = engine.generate(PROMPTS, **fields)
+    torch.cuda.set_sync_debug_mode("error")  # Waiting on an event, as the one copy does, is allowed.
+    try:
+        assert engine.generate(PROMPTS, **fields) == expected
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_two_shards_in_processes(llama):
+    if not INTERPRETED and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    expected = [tiny.greedy(llama.model, prompt, FIELDS["max_tokens"], eos_token_id=None) for prompt in PROMPTS]
+    with LLM(llama.folder, dtype="float32", **FLAGS | {"num_shard": 2}) as llm:
+        assert_agree(llm.generate(PROMPTS, **FIELDS), expected)

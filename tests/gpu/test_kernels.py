@@ -1,0 +1,123 @@
+"""Each GPU kernel against the reference, on ragged shapes."""
+
+import sys
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tests.support import fake_flash_attn
+from tests.support.attention import attend, features, feed, random_qkv
+from tests.support.codes import KINDS, random_codes
+from tests.support.gpu import DEVICE, DTYPES, INTERPRETED, assert_close
+from trireme.kernels.gpu import rows
+from trireme.kernels.gpu.kernels import CudaKernels
+from trireme.kernels.interface import Attention, Heads, Mixer
+from trireme.kernels.packed import Packed
+from trireme.kernels.reference import ACTIVATIONS, ReferenceKernels
+
+pytestmark = pytest.mark.cuda_kernels
+EXACT = ReferenceKernels(DEVICE, torch.float32)
+FEATURES = features(Heads(1, 1, 1))
+
+
+@pytest.fixture(params=DTYPES, ids=str)
+def kernels(request):
+    torch.manual_seed(0)
+    return CudaKernels(DEVICE, request.param, "triton")
+
+
+def random(kernels, *shape):
+    return torch.randn(*shape).to(DEVICE, kernels.dtype)
+
+
+def assert_attends(kernels, heads, steps, pairs, **settings):
+    sequences = random_qkv(heads, [sum(counts) for counts in zip(*steps, strict=True)])
+    sequences = [qkv.to(kernels.dtype).float() for qkv in sequences]
+    expected = attend(EXACT, heads, sequences, steps, pairs, **settings)
+    actual = attend(kernels, heads, sequences, steps, pairs, kernels.dtype, **settings)
+    assert_close(torch.cat(actual), torch.cat(expected), kernels.dtype)
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_attention_s_features(kernels, feature):
+    """In mixed steps, and in decode steps long enough to be split."""
+    heads = Heads(2, 1, 24)
+    assert_attends(kernels, heads, [(1, 130, 0), (1, 1, 1), (1, 33, 31), (0, 1, 0)], 8, **features(heads)[feature])
+
+
+@pytest.mark.parametrize("heads", [Heads(6, 2, 64), Heads(2, 2, 128), Heads(71, 1, 10), Heads(2, 1, 256)], ids=str)
+def test_attention_s_shapes(kernels, heads):
+    steps = [(3, 1, 2), (1, 1, 1), (2, 1, 0)] if INTERPRETED else [(1, 255, 0), (1, 1, 1), (1, 300, 31), (0, 1, 0)]
+    assert_attends(kernels, heads, steps, heads.dim // 2)
+
+
+def test_attention_over_what_another_layer_cached_beside_stale_nans(kernels):
+    heads, results = Heads(3, 3, 10), []
+    keys, queries = ([random(kernels, n, width * 30) for n in (40, 3)] for width in (2, 1))
+    for own in (EXACT, kernels):
+        [cache] = own.allocate_cache([heads], 4)
+        cache.fill_(torch.nan)
+        writer = own.prepare_attention(Attention(Heads(0, 3, 10), 1.0), cache)
+        reader = own.prepare_attention(Attention(heads, 0.5, caches=False, causal=False), cache)
+        for layer, inputs in ((writer, keys), (reader, queries)):
+            outputs = feed(own, lambda x, batch: own.attention(x, layer, batch), inputs, [(40, 3)], 0, own.dtype)  # noqa: B023
+        results.append(torch.cat(outputs))
+    assert_close(results[1], results[0], kernels.dtype)
+
+
+@pytest.mark.parametrize("feature", ["plain", "window", "softcap", "alibi", "unmasked"])
+def test_flash_attn(monkeypatch, feature):
+    if INTERPRETED:
+        monkeypatch.setitem(sys.modules, "flash_attn", fake_flash_attn)
+    elif not find_spec("flash_attn"):
+        pytest.skip("flash-attn is not installed")
+    heads, kernels = Heads(4, 2, 24), CudaKernels(DEVICE, torch.float16, "flash-attn")
+    assert_attends(kernels, heads, [(1, 255, 0), (1, 1, 1), (1, 30, 31), (0, 1, 0)], 12, **features(heads)[feature])
+
+
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("size", [3, 579])
+def test_residual_and_norm(kernels, size, centered):
+    settings = torch.randn(size), torch.randn(size) if centered else None, 1e-3, centered
+    x, before, after = (random(kernels, 5, size) + 1 for _ in range(3))
+    norm, exact = kernels.prepare_norm(*settings), EXACT.prepare_norm(*settings)
+    assert_close(kernels.norm(x, norm), EXACT.norm(x.float(), exact), kernels.dtype)
+    sums, y = rows.add_and_norm(x, before, norm, after)
+    assert_close(sums, x.float() + before, kernels.dtype)
+    assert_close(y, EXACT.norm(x.float() + before, exact, after.float()), kernels.dtype)
+
+
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize("activation", list(ACTIVATIONS)[::-1])
+def test_activations(kernels, activation, gated):
+    settings, x = (random(kernels, 2102, 3), random(kernels, 2102), activation, gated), random(kernels, 3, 3)
+    expected = EXACT.linear(x, EXACT.prepare_matrix(*settings))
+    assert_close(kernels.linear(x, kernels.prepare_matrix(*settings)), expected, kernels.dtype)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("count", "outputs", "inputs", "scattered"), [(1, 37, 2100, False), (70, 70, 139, True)])
+def test_packed_products(kernels, kind, count, outputs, inputs, scattered):
+    codes, x = random_codes(kind, outputs, inputs, scattered), random(kernels, count, inputs)
+    expected = x.float().cpu() @ codes.dequantized().T
+    assert_close(kernels.linear(x, kernels.prepare_matrix(Packed.of(codes))), expected, kernels.dtype)
+
+
+@pytest.mark.parametrize(("channels", "taps", "states"), [(70, 4, 16), (5, 2, 3)])
+def test_mamba(kernels, channels, taps, states):
+    weights = Mixer(
+        torch.randn(channels, taps), torch.randn(channels), -torch.rand(channels, states), torch.randn(channels)
+    )
+    steps, widths = [(1, 19, 0), (1, 1, 2), (2, 1, 1)], [channels, channels, 2 + 2 * states, channels]
+    sequences, results = [random(kernels, sum(counts), sum(widths)) for counts in zip(*steps, strict=True)], []
+    for own in (EXACT, kernels):
+        mixer = own.prepare_mixers([weights] * 2, 3)[1]
+        mixer.inputs.fill_(torch.nan), mixer.states.fill_(torch.nan)  # What an earlier request left.
+
+        def mix(inputs, batch, own=own, mixer=mixer):
+            x, step, selection, gate = (part.contiguous() for part in inputs.split(widths, dim=1))
+            return own.scan(own.convolve(x, mixer, batch), step * 2 - 3, selection, gate, mixer, batch)
+
+        results.append(torch.cat(feed(own, mix, sequences, steps, 0, own.dtype)))
+    assert_close(results[1], results[0], kernels.dtype)

@@ -1,0 +1,67 @@
+"""Compiles the GPU kernels without a GPU, just as their callers launch them: python -m ... CAPABILITY DTYPE."""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tests.support.attention import batches, features
+from tests.support.codes import random_codes
+from trireme.kernels.gpu import rows
+from trireme.kernels.gpu.kernels import CudaKernels
+from trireme.kernels.interface import Attention, Heads, Mixer
+from trireme.kernels.packed import Packed
+
+
+class Driver:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
+
+
+def launch_all(kernels):
+    def empty(*shape):
+        return torch.empty(shape, dtype=kernels.dtype)
+
+    [(mixed, _), (decoding, _)] = batches(kernels, [301, 2], [(300, 1), (1, 1)], pairs=16)
+    large, odd = Heads(32, 8, 128), Heads(7, 1, 200)
+    some = features(odd)
+    for heads, batch, settings in (
+        (large, mixed, {}),
+        (large, decoding, features(large)["alibi"]),
+        (odd, mixed, some["window"] | some["softcap"] | some["norms"] | some["relative"]),
+    ):
+        layer = kernels.prepare_attention(Attention(heads, 1.0, **settings), kernels.allocate_cache([heads], 20)[0])
+        kernels.attention(empty(len(batch.slots), (heads.query + 2 * heads.kv) * heads.dim), layer, batch)
+    x = empty(70, 4096)
+    rows.add_and_norm(x, x, kernels.prepare_norm(x[0], x[0], 1e-5, True), x)
+    for activation in ("silu", "gelu", "gelu_tanh", "relu"):
+        rows.activate(x, activation, activation == "silu")
+    for kind, count in (("8 bits", 1), ("4 bits with zeros", 1), ("a book", 70)):
+        kernels.linear(x[:count], kernels.prepare_matrix(Packed.of(random_codes(kind, 64, 4096, False))))
+    [mixer] = kernels.prepare_mixers([Mixer(*map(torch.ones, ((4096, 4), 4096, (4096, 16), 4096)))], 20)
+    kernels.scan(kernels.convolve(x, mixer, mixed), x, empty(70, 48), x, mixer, mixed)
+
+
+def main():
+    compiled, run = [], triton.JITFunction.run
+
+    def only_compile(self, *arguments, warmup, **settings):
+        kernel = run(self, *arguments, warmup=True, **settings)
+        compiled.append({"name": kernel.name, "cubin": len(kernel.asm["cubin"]), "shared": kernel.metadata.shared})
+
+    triton.runtime.driver.set_active(Driver())
+    triton.JITFunction.run = only_compile
+    launch_all(CudaKernels(torch.device("cpu"), getattr(torch, sys.argv[2]), "triton"))
+    print(json.dumps(compiled))
+
+
+if __name__ == "__main__":
+    main()
