@@ -10,6 +10,7 @@ _NAMES = {
     bool: "true or false",
     str: "a string",
     list: "a list",
+    tuple: "a list",
     dict: "an object",
 }
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
@@ -24,8 +25,8 @@ def coerce(value: Any, kind: Any) -> Any:
         for each in arguments:
             with suppress(ValueError):
                 return coerce(value, each)
-    elif origin is list and isinstance(value, list):
-        return [coerce(item, arguments[0] if arguments else Any) for item in value]
+    elif origin in (list, tuple) and isinstance(value, list):
+        return origin(coerce(item, arguments[0] if arguments else Any) for item in value)
     elif origin is dict and isinstance(value, dict):
         return {key: coerce(item, arguments[1] if arguments else Any) for key, item in value.items()}
     elif origin is str and isinstance(value, str):

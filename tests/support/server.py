@@ -144,8 +144,11 @@ class Server:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def ranks(self):
-        found = [process for process in self.descendants() if "--rank" in process.cmdline()]
-        return sorted(found, key=psutil.Process.cmdline)
+        commands = {}
+        for process in self.descendants():
+            with suppress(psutil.NoSuchProcess):  # Helpers come and go while it starts.
+                commands[process] = process.cmdline()
+        return sorted((process for process in commands if "--rank" in commands[process]), key=commands.get)
 
     def open(self, path, body):
         url = f"http://127.0.0.1:{self.http_port}/v2/models/{path}"

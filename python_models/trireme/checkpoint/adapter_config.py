@@ -7,6 +7,7 @@ from typing import Any
 
 from trireme.checkpoint.config import Config
 from trireme.checkpoint.files import ADAPTER_CONFIG, require
+from trireme.checkpoint.names import bare
 
 _MERGE = "Merge it into its base with PEFT's merge_and_unload(), and serve the result."
 _READ = {
@@ -63,9 +64,10 @@ class AdapterConfig(Config):
 
     def lists(self, module: str) -> bool:
         """Whether it must have a LoRA, as far as can be told from its name without prefixes."""
-        plain = isinstance(self.values.get("target_modules"), list) and not self.values.get("exclude_modules")
-        saved = any(f".{name}." in f".{module}." for name in self.get("modules_to_save", list[str], []))
-        return plain and not saved and self.targets(module)
+        named, saved = self.values.get("target_modules"), self.get("modules_to_save", list[str], [])
+        if not isinstance(named, list) or self.values.get("exclude_modules") or any(name in module for name in saved):
+            return False
+        return self.targets(module) or module in map(bare, named)
 
     def copies(self, module: str) -> bool:
         """Whether PEFT trained a copy of it, which no longer shares the weights that it was tied to."""

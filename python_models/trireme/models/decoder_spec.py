@@ -127,7 +127,6 @@ class DecoderSpec(Spec):
         query, kv = self.own_heads(planner.rank, planner.ranks)
         columns = planner.share(self.mlp_size)
         mlp_input = _locate(prefix, names.mlp_input, [(self.mlp_size, columns)] * (1 + self.gated))
-        mlp_output = planner.inputs(prefix + names.mlp_output, self.mlp_size, columns, hidden, self.mlp_bias)
         return Layer(
             attention_norm=self._norm(planner, prefix, names.attention_norm),
             qkv=planner.outputs(self._qkv(prefix, query, kv), hidden, self.qkv_bias),
@@ -137,7 +136,10 @@ class DecoderSpec(Spec):
             ),
             mlp_norm=self._norm(planner, prefix, names.mlp_norm),
             mlp_input=planner.outputs(mlp_input, hidden, self.mlp_bias, activation=self.activation, gated=self.gated),
-            mlp_output=planner.divided(mlp_output, [f"{prefix}mlp.{name}.scales" for name in ("act", "gelu_impl")]),
+            mlp_output=planner.divided(
+                planner.inputs(prefix + names.mlp_output, self.mlp_size, columns, hidden, self.mlp_bias),
+                [f"{prefix}mlp.{name}.scales" for name in ("act", "gelu_impl")],
+            ),
             output_norms=tuple(self._norm(planner, prefix, name) for name in names.output_norms or (None, None)),
         )
 
