@@ -20,8 +20,8 @@ _QUANTIZE = (
 )
 
 
-def _flag(default: Any, doc: str, *, variable: str = "", alias: str = "") -> Any:
-    return field(default=default, metadata={"doc": doc, "variable": variable, "alias": alias})
+def _flag(default: Any, doc: str, *, variable: str = "", alias: str = "", least: int = 1) -> Any:
+    return field(default=default, metadata={"doc": doc, "variable": variable, "alias": alias, "least": least})
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,16 @@ class ModelOptions:
     )
     max_batch_total_tokens: int | None = _flag(
         None, "The KV cache's size. Default: what half of the available memory holds, or a GPU's free memory."
+    )
+    prefix_cache_tokens: int | None = _flag(
+        None,
+        "Tokens of finished requests kept for others that begin alike; 0 turns sharing off. "
+        "Default: 4096 on CPU, all that fit on GPUs.",
+        variable="TRIREME_PREFIX_CACHE_TOKENS",
+        least=0,
+    )
+    speculate: int = _flag(
+        0, "The most tokens to guess ahead by looking in the prompt. It never changes an answer.", least=0
     )
     max_concurrent_requests: int = _flag(128, "Requests running or waiting; more are refused as overload.")
     cuda_memory_fraction: float = _flag(1.0, "The share of each GPU's memory to use.")
@@ -101,8 +111,10 @@ class ModelOptions:
                 parsed[flag.name] = value = coerce(value, flag.type)
             except ValueError as error:
                 raise LoadError(f"{flag_name(name)} cannot be {value!r}: {error}.") from None
-            if type(value) in (int, float) and not 0 < value < 2**31:
-                raise LoadError(f"{flag_name(name)} must be above 0 and below 2**31, not {value}.")
+            if type(value) in (int, float) and not (least := flag.metadata["least"]) - 1 < value < 2**31:
+                raise LoadError(
+                    f"{flag_name(name)} must be {'above' if least else 'at least'} 0 and below 2**31, not {value}."
+                )
         options = cls(**parsed)
         options._check()
         return options
@@ -120,7 +132,7 @@ class ModelOptions:
         return cls.parse(values)
 
     def to_parameters(self) -> dict[str, str]:
-        values = {name: str(value) for name, value in vars(self).items() if value not in (None, False)}
+        values = {name: str(value) for name, value in vars(self).items() if value is not None and value is not False}
         return {"format_version": str(FORMAT_VERSION), **values}
 
     @property

@@ -4,6 +4,9 @@ import csv
 import json
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from xml.etree import ElementTree
 
 from tests.support import tiny
 from tests.support.server import ROOT, Server, run
@@ -28,14 +31,55 @@ def test_perf_analyzer_completes_a_sweep(smollm2, tmp_path):
     assert all(float(row["Inferences/Second"]) > 0 for row in rows)
 
 
-def test_bench_runs_every_workload_on_both_sides(tmp_path):
+class Peer(BaseHTTPRequestHandler):
+    """OpenAI's completions route. The server's `shortfall` is how many tokens it withholds."""
+
+    def do_GET(self):
+        self.reply(json.dumps({"data": [{"id": "tiny"}]}))
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        assert (self.path, body["model"], body["ignore_eos"]) == ("/v1/completions", "tiny", True)
+        self.server.prompts.append(body["prompt"])
+        usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": body["max_tokens"] - self.server.shortfall}
+        events = [{"choices": [{"text": "a"}]}] * body["max_tokens"] + [{"choices": [], "usage": usage}]
+        self.reply("".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n")
+
+    def reply(self, text):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def test_bench_runs_every_workload_on_every_side(tmp_path):
     tiny.llama(tmp_path, max_position_embeddings=2048)
-    with Server.serve("--model-id", tmp_path) as server:
-        result = run("bench", "--grpc-port", server.grpc_port, "--repeats", 1, "--json", tmp_path / "bench.json")
+    with Server.serve("--model-id", tmp_path) as server, ThreadingHTTPServer(("127.0.0.1", 0), Peer) as peer:
+        peer.prompts, peer.shortfall = [], 0
+        peer.socket.listen(64)
+        threading.Thread(target=peer.serve_forever, daemon=True).start()
+        flags = [
+            "--grpc-port",
+            server.grpc_port,
+            "--repeats",
+            1,
+            "--peer",
+            f"other=http://127.0.0.1:{peer.server_port}",
+        ]
+        result = run("bench", *flags, "--json", tmp_path / "bench.json", "--plot", tmp_path / "bench.svg")
         assert result.returncode == 0, result.stderr
         warm_up = 4 * (1 + 16 + 1 + 8)
         assert server.metric("generated_tokens_total") == warm_up + 2 * 128 + 32 * 128 + 2 * 1 + 16 * 32
+        assert len({tuple(prompt[:1024]) for prompt in peer.prompts[-16:]}) == 1
+        peer.shortfall = 1
+        cheated = run("bench", *flags, "--workloads", "W1", "--baseline", "none")
+        assert (cheated.returncode, "other gave 127 tokens where 128" in cheated.stderr) == (1, True)
+        peer.shutdown()
     rows = json.loads((tmp_path / "bench.json").read_text())["results"]
-    targets = ("trireme", "transformers bfloat16")
+    targets = ("trireme", "other", "transformers bfloat16")
     assert [(row["workload"], row["target"]) for row in rows] == [(f"W{n}", name) for n in "1234" for name in targets]
+    assert all(row["first_token_p99_ms"] >= row["first_token_ms"] > 0 and row["peak_bytes"] for row in rows)
     assert "W4 shared prefix" in result.stdout
+    assert len(ElementTree.parse(tmp_path / "bench.svg").findall("{*}rect")) == 1 + len(rows)

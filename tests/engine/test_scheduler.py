@@ -3,21 +3,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trireme.engine.blocks import BlockPool
-from trireme.engine.scheduler import Scheduler
+from trireme.engine.scheduler import Scheduler, Speculation
 from trireme.engine.sequence import Sequence
 from trireme.models.spec import State
 from trireme.request import Fields, Request
 
 BLOCK_SIZE = 4
-ARRIVAL = st.tuples(st.integers(1, 20), st.integers(1, 12))  # Prompt and answer: at most 8 blocks.
+# Prompt and answer, at most 8 blocks; where the prompt leaves the common one; and the adapter.
+ARRIVAL = st.tuples(st.integers(1, 20), st.integers(1, 12), st.sampled_from([0, 5, 9, 20]), st.integers(0, 1))
 EVENTS = st.lists(st.one_of(ARRIVAL, st.just("step"), st.integers(0, 30)), min_size=5, max_size=80)
 
 
 STATES = [State(), State(recurrent=True), State(decoder_start=0), State(recompute_after=10)]
 
 
-def sequence(id, prompt, answer, state=STATES[0]):
-    return Sequence(str(id), Request([0] * prompt, Fields(max_tokens=answer), []), state)
+def sequence(id, prompt, answer, common=0, adapter=0, state=STATES[0]):
+    tokens = ([0] * common + [id + 1] * prompt)[:prompt]
+    return Sequence(str(id), Request(tokens, Fields(max_tokens=answer), []), state, adapter=adapter)
 
 
 def slot(s, position, state):
@@ -29,7 +31,7 @@ def slot(s, position, state):
 
 
 def step(scheduler, cache, budget, state=STATES[0]):
-    """Plays the engine. `cache` maps each slot to the token last written there."""
+    """Plays the engine. `cache` maps each slot to all that the value last written there depends on."""
     work = scheduler.schedule()
     assert bool(work) == bool(scheduler.running or scheduler.waiting)
     assert all(count > 0 for _, count in work)
@@ -42,13 +44,15 @@ def step(scheduler, cache, budget, state=STATES[0]):
     order = [int(id) for id in (*scheduler.running, *scheduler.waiting)]
     assert order == sorted(order), "a younger sequence went first"
     held = [block for s in (*scheduler.running.values(), *scheduler.waiting.values()) for block in s.blocks]
-    assert len(held) == len(set(held)) == scheduler.pool.used
+    assert len(set(held)) == scheduler.pool.used
+    assert state.shareable or len(held) == len(set(held))
     assert all(0 <= block < scheduler.pool.blocks for block in held)
     finished = []
     for s, count in work:
-        slots = [slot(s, p, state) for p in range(s.computed + count)]
-        cache.update({place: (s.id, p) for p, place in enumerate(slots) if p >= s.computed})
-        assert [cache[place] for place in slots] == [(s.id, p) for p in range(len(slots))]
+        tokens = s.tokens[: s.computed + count] + s.guesses
+        values = {slot(s, p, state): (s.adapter, *tokens[: p + 1]) for p in range(len(tokens))}
+        cache.update(list(values.items())[s.computed :])
+        assert {place: cache[place] for place in values} == values
         s.computed += count
         if s.computed == len(s.tokens):
             s.append(0)
@@ -59,9 +63,10 @@ def step(scheduler, cache, budget, state=STATES[0]):
 
 
 @pytest.mark.parametrize("state", STATES)
-@given(EVENTS, st.integers(9, 20), st.integers(1, 24), st.integers(1, 8))
-def test_every_request_ends_and_reads_only_its_own_tokens(state, events, blocks, budget, max_running):
-    scheduler, cache, live = Scheduler(BlockPool(blocks, BLOCK_SIZE), budget, max_running), {}, set()
+@given(EVENTS, st.integers(9, 20), st.integers(1, 24), st.integers(1, 8), st.integers(0, 20), st.integers(0, 3))
+def test_every_request_ends_and_reads_only_its_own_tokens(state, events, blocks, budget, max_running, kept, guesses):
+    speculation, cache, live = Speculation(guesses * state.reversible, 8), {}, set()
+    scheduler = Scheduler(BlockPool(blocks, BLOCK_SIZE, kept), budget, max_running, speculation=speculation)
     for number, event in enumerate(events):
         if isinstance(event, tuple):
             scheduler.add(sequence(number, *event, state))
@@ -76,6 +81,7 @@ def test_every_request_ends_and_reads_only_its_own_tokens(state, events, blocks,
         assert len(scheduler.running) <= max_running
     assert not live
     assert scheduler.pool.used == 0
+    assert scheduler.pool.grow(table := [], blocks) and sorted(table) == list(range(blocks))
 
 
 def test_a_long_prompt_is_chunked_beside_decoding_and_short_prompts():
@@ -87,6 +93,19 @@ def test_a_long_prompt_is_chunked_beside_decoding_and_short_prompts():
     scheduler.add(sequence(2, 20, 5))
     scheduler.add(sequence(3, 3, 5))
     assert [(s.id, count) for s, count in scheduler.schedule()] == [("0", 1), ("1", 5), ("3", 3), ("2", 1)]
+
+
+def test_a_follower_takes_over_a_prefix_whose_leader_left():
+    scheduler, cache = Scheduler(BlockPool(100, BLOCK_SIZE, 1), 6, 8), {}
+    for id in (0, 1):
+        scheduler.add(sequence(id, 18, 1, common=16))
+    step(scheduler, cache, 6)
+    scheduler.remove("0")
+    assert [(s.id, s.computed) for s, _ in scheduler.schedule()] == [("1", 4)]
+    while not step(scheduler, cache, 6):
+        pass
+    scheduler.add(sequence(2, 18, 1, common=16))
+    assert [s.computed for s, _ in scheduler.schedule()] == [4], "it retained other than the one first block"
 
 
 @given(st.lists(st.integers(0, 40), min_size=1))

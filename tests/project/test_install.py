@@ -25,7 +25,10 @@ def test_a_wheel_serves(llama, tmp_path, compiler):
     next(home.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
     where = subprocess.check_output([home / "bin/python", "-c", "import trireme; print(trireme.__file__)"], cwd=home)
     assert Path(where.decode()).is_relative_to(home)
-    with Server.start([home / "bin/trireme", "serve", "--model-id", llama.folder], "Ready:", cwd=home) as server:
+    flags = [] if compiler else ["--num-shard", 2]  # Which then talk over gloo.
+    with Server.start(
+        [home / "bin/trireme", "serve", "--model-id", llama.folder, *flags], "Ready:", cwd=home
+    ) as server:
         assert server.generate(input_ids=[5, 6], max_tokens=8)["output_ids"] == tiny.greedy(llama.model, [5, 6], 8)[0]
         assert ("WARNING: SLOW PATH" in server.log and "g++" in server.log) != compiler
 

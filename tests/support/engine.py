@@ -1,10 +1,10 @@
 """The engine in the test's own process, where it starts at once and can be watched."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from threading import Barrier
 from unittest.mock import patch
 
 import pytest
@@ -13,7 +13,6 @@ from tests.support import tiny
 from trireme.engine.check import fetch
 from trireme.engine.messages import Submit
 from trireme.engine.startup import make_engine, start_rank
-from trireme.layers.group import Group
 from trireme.options import ModelOptions
 from trireme.request import Fields
 
@@ -25,21 +24,6 @@ class Output:
     prompt_logprobs: list = field(default_factory=list)
     finish_reason: str = ""
     error: str = ""
-
-
-@dataclass(frozen=True)
-class ThreadGroup(Group):
-    """Ranks that are threads, which spares a test the seconds that each process takes to import torch."""
-
-    barrier: Barrier = None
-    slots: list = None
-
-    def _gather(self, x):
-        self.slots[self.rank] = x.clone()
-        self.barrier.wait()
-        parts = [part.clone() for part in self.slots]
-        self.barrier.wait()
-        return parts
 
 
 PROMPTS = tiny.prompts(1, 25, 70)
@@ -65,15 +49,16 @@ def assert_serves(folder, model, **flags):
 
 
 class LocalEngine:
+    """Its ranks are threads, which spares a test the seconds that each process takes to import torch."""
+
     def __init__(self, folder, **flags):
         setup = fetch(ModelOptions.parse({"model_id": folder, **flags}))
         size = flags.get("num_shard", 1)
-        launch, shared = setup.launch(size), (Barrier(size, timeout=60), [None] * size)
         self._each = ThreadPoolExecutor(size).map if size > 1 else map
-        with ExitStack() as stack:
-            if size > 1:
-                stack.enter_context(patch.object(Group, "join", lambda rank, *_: ThreadGroup(rank, size, *shared)))
-                stack.enter_context(patch("trireme.host.available_cores", lambda: 1))
+        # The kernels' thread pool takes one caller at a time.
+        one_core = patch("trireme.host.available_cores", lambda: 1) if size > 1 else nullcontext()
+        with open(os.memfd_create("ranks")) as memory, one_core:
+            launch = setup.launch(size, shared_memory=memory.fileno())
             self._ranks = list(self._each(partial(start_rank, launch), range(size)))
         self.rank = self._ranks[0]
         self.steps = []

@@ -22,8 +22,6 @@ from trireme.errors import EngineError, RequestError
 
 log = logging.getLogger(__name__)
 
-_MERGE_SECONDS = 0.045  # A response costs Triton about a millisecond, so a token waits for company,
-_SLOW_SECONDS = 0.15  # unless it came so long after the last that none can be expected.
 _HEARTBEAT_SECONDS = 0.25  # Only by responding do we learn that a client has left.
 _METRICS_SECONDS = 0.05
 
@@ -36,7 +34,6 @@ class _Stream:
     arrived: float = field(default_factory=time.monotonic)
     due: float = field(default_factory=lambda: time.monotonic() + _HEARTBEAT_SECONDS)  # The next response.
     first_token: float = 0.0
-    last_token: float = -math.inf
     tokens: int = 0
 
 
@@ -125,8 +122,7 @@ class Relay:
         stream.unsent.tokens.append(update.token)
         stream.unsent.prompt_logprobs += update.prompt_logprobs
         if stream.tokenized.request.fields.stream:
-            stream.due = min(stream.due, now + (_MERGE_SECONDS if now - stream.last_token < _SLOW_SECONDS else 0))
-        stream.last_token = now
+            stream.due = now  # The engine has already let tokens wait for company.
         stream.tokens += 1
         self._tokens += 1
         if update.queue_seconds is not None:

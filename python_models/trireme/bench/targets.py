@@ -1,10 +1,12 @@
 """What a workload runs on: a server over gRPC, or transformers in this process."""
 
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Protocol
 
+from trireme.bench.memory import processes_behind
 from trireme.bench.workloads import Timing
 from trireme.client import Client
 from trireme.engine.setup import Setup
@@ -13,14 +15,24 @@ from trireme.oracle import load_oracle
 
 class Target(Protocol):
     name: str
+    processes: list[int]  # Whose memory counts as its own.
 
     def run(self, prompts: list[list[int]], new_tokens: int, clients: int) -> list[Timing]:
         """Generates greedily, ignoring EOS."""
 
 
+def ordinary_ids(setup: Setup) -> list[int]:
+    """Some servers refuse a prompt whose ids are not whole characters."""
+    tokenizer = setup.tokenizer()
+    texts = {id: tokenizer.decode([id], skip_special_tokens=True) for id in range(setup.spec.vocab_size)}
+    return [id for id, text in texts.items() if text and "\ufffd" not in text]
+
+
 class ServerTarget:
     def __init__(self, address: str, clients: int, name: str = "trireme") -> None:
         self.name = name
+        hostname, _, port = address.rpartition(":")
+        self.processes = processes_behind(int(port)) if hostname in ("127.0.0.1", "localhost") else []
         self._idle: SimpleQueue[Client] = SimpleQueue()
         for _ in range(clients):
             self._idle.put(Client(address))
@@ -48,6 +60,7 @@ class TransformersTarget:
 
     def __init__(self, setup: Setup, dtype: str) -> None:
         self.name = f"transformers {dtype}"
+        self.processes = [os.getpid()]
         self._model = load_oracle(setup, dtype, exact=False)
         self._model.generation_config.eos_token_id = None
 

@@ -27,20 +27,32 @@ def bench(
     baseline: Annotated[
         str, typer.Option(help="The dtypes to run transformers' generate in, with commas between, or none.")
     ] = "bfloat16",
+    peer: Annotated[
+        list[str] | None, typer.Option(help="NAME=URL of a server with OpenAI's routes and the same model; repeatable.")
+    ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each, whose median is shown.")] = 3,
     output: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Also write the figures here.")] = None,
+    image: Annotated[Path | None, typer.Option("--plot", dir_okay=False, help="Also draw them, as SVG.")] = None,
     hostname: Hostname = "127.0.0.1",
     grpc_port: GrpcPort = 8001,
 ) -> None:
-    """Measure a running server, side by side with transformers on the same prompts."""
+    """Measure a running server, side by side with other servers and transformers on the same prompts."""
+    from trireme.bench.openai import OpenAITarget
+    from trireme.bench.plot import plot
     from trireme.bench.run import measure
-    from trireme.bench.targets import ServerTarget, Target, TransformersTarget
+    from trireme.bench.targets import ServerTarget, Target, TransformersTarget, ordinary_ids
     from trireme.bench.workloads import WORKLOADS
     from trireme.client import Client
     from trireme.engine.setup import prepare
 
-    if output and not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise LoadError(f"Cannot write {output}. Give --json a file in a folder that exists and is yours.")
+    for flag, path in (("--json", output), ("--plot", image)):
+        if path and not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise LoadError(f"Cannot write {path}. Give {flag} a file in a folder that exists and is yours.")
+    peers = dict(each.partition("=")[::2] for each in peer or ())
+    if len(peers.keys() - {"trireme", ""}) < len(peer or ()) or not all(
+        url.startswith("http") for url in peers.values()
+    ):
+        raise LoadError("Each --peer needs a name of its own and a URL, as in --peer vllm=http://127.0.0.1:8080.")
     chosen = [WORKLOADS[name] for name in _choices("--workloads", workloads, list(WORKLOADS))]
     dtypes = [] if baseline == "none" else _choices("--baseline", baseline, ["bfloat16", "float16", "float32"])
     address = endpoint(hostname, grpc_port)
@@ -50,8 +62,9 @@ def bench(
     if dtypes:
         setup.bundle.base.download_weights()
     targets: list[Target] = [ServerTarget(address, max(workload.clients for workload in chosen))]
+    targets += [OpenAITarget(name, url) for name, url in peers.items()]
     targets += [TransformersTarget(setup, dtype) for dtype in dtypes]
-    ids = list(range(setup.spec.vocab_size))
+    ids = ordinary_ids(setup)
     figures = []
     for workload in chosen:
         if workload.total_tokens > setup.limits.max_total_tokens:
@@ -64,7 +77,9 @@ def bench(
             )
             continue
         figures += measure(workload, targets, ids, repeats)
-    Console(width=110).print(_table(options.model_id, figures))
+    Console(width=130).print(table(options.model_id, figures))
+    if image:
+        image.write_text(plot(options.model_id, figures))
     if output:
         results = {"model_id": options.model_id, "repeats": repeats, "results": [*map(asdict, figures)]}
         output.write_text(json.dumps(results, indent=2))
@@ -78,11 +93,11 @@ def _choices(flag: str, given: str, known: list[str]) -> list[str]:
     return names
 
 
-def _table(title: str, figures: list["Figures"]) -> Table:
+def table(title: str, figures: list["Figures"]) -> Table:
     from trireme.bench.workloads import WORKLOADS
 
     table = Table("Workload", "Target", title=title)
-    for heading in ("Tokens/s", "First token, ms", "Per token, ms", "Trireme's lead"):
+    for heading in ("Tokens/s", "First token, ms (p99)", "Per token, ms (p99)", "Peak GB", "Trireme's lead"):
         table.add_column(heading, justify="right")
     ours = {row.workload: row.tokens_per_second for row in figures if row.target == "trireme"}
     for row in figures:
@@ -90,8 +105,9 @@ def _table(title: str, figures: list["Figures"]) -> Table:
             f"{row.workload} {WORKLOADS[row.workload].purpose}",
             row.target,
             f"{row.tokens_per_second:.1f}",
-            f"{row.first_token_ms:.0f}",
-            "" if row.per_token_ms is None else f"{row.per_token_ms:.1f}",
+            f"{row.first_token_ms:.0f} ({row.first_token_p99_ms:.0f})",
+            "" if row.per_token_ms is None else f"{row.per_token_ms:.1f} ({row.per_token_p99_ms:.1f})",
+            f"{row.peak_bytes / 1e9:.2f}" if row.peak_bytes else "",
             "" if row.target == "trireme" else f"{ours[row.workload] / row.tokens_per_second:.2f}x",
         )
     return table

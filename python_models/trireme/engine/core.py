@@ -1,7 +1,7 @@
 """Rank 0's part of a step: schedule, run, sample, and see who has finished."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -95,7 +95,8 @@ class Engine:
         updates = self._land()  # Before sampling, as penalties need every earlier token.
         if result:
             sampling = [sequence for sequence, chunk in chunks if chunk.samples]
-            self._flight = _Flight(chunks, self._sampler.draw(result, sampling))
+            futures = [future for sequence in sampling for future in sequence.futures()]
+            self._flight = _Flight(chunks, self._sampler.draw(result, futures))
             for row, sequence in enumerate(sampling):
                 sequence.append(-1 - row)
                 if sequence.generated == sequence.request.fields.max_tokens:
@@ -105,17 +106,27 @@ class Engine:
     def _land(self) -> list[Update]:
         if not (flight := self._flight):
             return []
-        self._flight, (drawn, scored), updates = None, flight.draw.read(), []
+        self._flight, (drawn, scored), updates = None, flight.draw.read(), list[Update]()
         tokens, scores = iter(drawn), iter(scored)
         for sequence, chunk in flight.chunks:
             if chunk.targets:  # In place of any from before a preemption.
                 sequence.prompt_logprobs[chunk.start :] = islice(scores, len(chunk.targets))
             if chunk.samples:
-                token = next(tokens)
-                sequence.tokens[-1] = token.id if token else 0
-                if self._live.get(sequence.id) is sequence:  # Else it ended while this step was queued.
-                    updates.append(self._advance(sequence, token))
+                updates += self._accept(sequence, list(islice(tokens, chunk.samples)))
         return updates
+
+    def _accept(self, sequence: Sequence, drawn: list[Token | None]) -> Iterator[Update]:
+        """A token drawn after a guess counts only if the token drawn before it was that very guess."""
+        for number, token in enumerate(drawn):
+            if number:
+                if sequence.tokens[-1] != sequence.guesses[number - 1]:
+                    return
+                sequence.computed += 1
+                sequence.append(0)
+            sequence.tokens[-1] = token.id if token else 0
+            if self._live.get(sequence.id) is not sequence:  # It ended, perhaps while this step was queued.
+                return
+            yield self._advance(sequence, token)
 
     def _advance(self, sequence: Sequence, token: Token | None) -> Update:
         if token is None:
@@ -150,11 +161,11 @@ def _chunk(sequence: Sequence, count: int) -> Chunk:
     start, end, request = sequence.computed, sequence.computed + count, sequence.request
     scored = request.fields.return_prompt_log_probs and not sequence.generated
     return Chunk(
-        tokens=sequence.tokens[start:end],
+        tokens=sequence.tokens[start:end] + sequence.guesses,
         start=start,
         prompt_length=sequence.prompt_length,
         blocks=sequence.blocks,
-        samples=end == len(sequence.tokens),
+        samples=(end == len(sequence.tokens)) + len(sequence.guesses),
         targets=request.prompt[start + 1 : end + 1] if scored else [],
         adapter=sequence.adapter,
     )

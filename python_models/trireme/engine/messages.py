@@ -1,6 +1,7 @@
 """What passes between an engine's processes and its client."""
 
 import pickle
+import threading
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,6 +23,7 @@ class Launch:
     tokenizer: Path
     ranks: int = 1
     rendezvous: str = ""
+    shared_memory: int = -1  # A file descriptor that all ranks have.
     peers: list[int] = field(
         default_factory=list
     )  # File descriptors: rank 0's lead to the others, and theirs to rank 0.
@@ -58,7 +60,7 @@ class Failed:
 
 @dataclass
 class Update:
-    """One sequence's news from one step: a token, or else an error."""
+    """One sequence's news: a token, or else an error."""
 
     id: str
     token: Token | None = None
@@ -94,9 +96,11 @@ class Channel(Generic[Incoming]):
 
     def __init__(self, descriptor: int) -> None:
         self.connection = Connection(descriptor)
+        self._sending = threading.Lock()
 
     def send(self, message: object) -> None:
-        self.connection.send_bytes(pickle.dumps(message))
+        with self._sending:
+            self.connection.send_bytes(pickle.dumps(message))
 
     def receive(self) -> Incoming:
         try:

@@ -1,6 +1,7 @@
 """Starts, hears and ends one group of engine processes."""
 
 import logging
+import os
 import signal
 import socket
 import subprocess
@@ -24,9 +25,9 @@ class EngineProcesses:
         """Returns when every rank is ready. Raises LoadError or EngineError, leaving no process."""
         self._processes: list[subprocess.Popen[bytes]] = []
         self._channels: list[Channel[Report]] = []
-        with tempfile.TemporaryDirectory(prefix="trireme-") as folder:
+        with tempfile.TemporaryDirectory(prefix="trireme-") as folder, open(os.memfd_create("trireme")) as memory:
             try:
-                self._spawn(setup, f"{folder}/rendezvous")
+                self._spawn(setup, f"{folder}/rendezvous", memory.fileno())
                 ready: list[Ready] = []
                 while len(ready) < len(self._processes):
                     ready += [report for report in self._receive(None, ()) if isinstance(report, Ready)]
@@ -51,7 +52,7 @@ class EngineProcesses:
         for channel in self._channels:
             channel.connection.close()
 
-    def _spawn(self, setup: Setup, rendezvous: str) -> None:
+    def _spawn(self, setup: Setup, rendezvous: str, memory: int) -> None:
         ranks = setup.shards()
         links = [socket.socketpair() for _ in range(1, ranks)]
         for rank in range(ranks):
@@ -60,10 +61,10 @@ class EngineProcesses:
             peers = [end.fileno() for end in ends]
             arguments = ["--rank", str(rank), "--channel", str(theirs.fileno())]
             command = [host.python(), "-P", "-m", "trireme.engine.worker", *arguments]
-            process = subprocess.Popen(command, pass_fds=[theirs.fileno(), *peers], stdin=subprocess.DEVNULL)
+            process = subprocess.Popen(command, pass_fds=[theirs.fileno(), memory, *peers], stdin=subprocess.DEVNULL)
             self._processes.append(process)
             self._channels.append(Channel(ours.detach()))
-            self._channels[-1].send(setup.launch(ranks, rendezvous, peers))
+            self._channels[-1].send(setup.launch(ranks, rendezvous, memory, peers))
             for end in (theirs, *ends):
                 end.close()
 

@@ -17,7 +17,7 @@ _SCORED_ROWS = 128  # A prompt's logits are made this many rows at a time, as th
 
 @dataclass(frozen=True)
 class Result:
-    logits: Tensor  # [chunks that sample, vocabulary]. The next step may overwrite them.
+    logits: Tensor  # [samples, vocabulary]. The next step may overwrite them.
     scores: Tensor | None = None  # The log-probabilities of all chunks' targets.
 
 
@@ -28,7 +28,7 @@ class Runner:
         """Decode steps are replayed, padded to one of these batch sizes. `adapted` says if rows may have adapters."""
         self._model = model
         self._forward = model.with_cache(blocks + bool(sizes), max_length)
-        self._padding = Chunk([0], 2, 1, [blocks, blocks], samples=True)  # It writes to a block that no one else has.
+        self._padding = Chunk([0], 2, 1, [blocks, blocks], samples=1)  # It writes to a block that no one else has.
         self._replays = Replays(self._decode, model.kernels, max_length)
         with torch.inference_mode():
             for size in sorted(sizes, reverse=True):  # The smaller ones reuse the memory of the largest.
@@ -49,12 +49,15 @@ class Runner:
         for chunk in views[0].chunks:
             scored += range(start, start + len(chunk.targets))
             start += len(chunk.tokens)
-            sampled += [start - 1] * chunk.samples
+            sampled += range(start - chunk.samples, start)
         rows = None if sampled + scored == list(range(start)) else upload(sampled + scored, self._model.kernels.device)
         hidden = self._forward.compute(self._lay_out(views, drawn), rows)
-        last, *others = hidden.split([len(sampled), *(len(chunk.targets) for chunk in chunks)])
-        logits = self._logits(last, [chunk.adapter for chunk in chunks if chunk.samples], 1) if sampled else last
-        scores = [score for rows, chunk in zip(others, chunks, strict=True) for score in self._score(rows, chunk)]
+        scoring = [chunk for chunk in chunks if chunk.targets]
+        last, *others = (
+            hidden.split([len(sampled), *(len(chunk.targets) for chunk in scoring)]) if scoring else [hidden]
+        )
+        logits = self._logits(last, [c.adapter for c in chunks], [c.samples for c in chunks]) if sampled else last
+        scores = [score for rows, chunk in zip(others, scoring, strict=True) for score in self._score(rows, chunk)]
         return Result(logits, torch.cat(scores) if scores else None)
 
     def _lay_out(self, views: list[View], drawn: Tensor | None = None) -> list[Inputs]:
@@ -67,13 +70,13 @@ class Runner:
     def _decode(self, inputs: Sequence[Inputs]) -> Tensor:
         return self._model.on(inputs[0].batch.adapters).logits(self._forward.compute(inputs, None))
 
-    def _logits(self, hidden: Tensor, adapters: list[int], rows_each: int) -> Tensor:
-        return self._model.on(adapters_of_rows(adapters, rows_each, hidden.device)).logits(hidden)
+    def _logits(self, hidden: Tensor, adapters: list[int], counts: list[int]) -> Tensor:
+        return self._model.on(adapters_of_rows(adapters, counts, hidden.device)).logits(hidden)
 
     def _score(self, hidden: Tensor, chunk: Chunk) -> list[Tensor]:
         scores = []
         for start in range(0, len(chunk.targets), _SCORED_ROWS):
             ids = upload(chunk.targets[start : start + _SCORED_ROWS], hidden.device)
-            logprobs = self._logits(hidden[start : start + _SCORED_ROWS], [chunk.adapter], len(ids)).log_softmax(-1)
+            logprobs = self._logits(hidden[start : start + _SCORED_ROWS], [chunk.adapter], [len(ids)]).log_softmax(-1)
             scores.append(logprobs.gather(1, ids[:, None])[:, 0])
         return scores

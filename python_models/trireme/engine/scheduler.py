@@ -6,14 +6,34 @@ budget allows. The oldest get cache first, and the youngest are preempted.
 """
 
 from collections import OrderedDict
+from dataclasses import dataclass
 
 from trireme.engine.blocks import BlockPool
+from trireme.engine.prefixes import Prefixes
 from trireme.engine.sequence import Sequence
 
 
+@dataclass(frozen=True)
+class Speculation:
+    tokens: int = 0  # For one sequence.
+    rows: int = 0  # No guess takes a step beyond so many: it is then bound by arithmetic, and rows are not free.
+
+
+_NONE = Speculation()
+
+
 class Scheduler:
-    def __init__(self, pool: BlockPool, token_budget: int, max_running: int) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        token_budget: int,
+        max_running: int,
+        shares: bool = True,
+        speculation: Speculation = _NONE,
+    ) -> None:
         self.pool = pool
+        self._prefixes = Prefixes(pool) if shares else None
+        self._speculation = speculation
         self._token_budget = token_budget
         self._max_running = max_running
         # Both are in order of arrival, and every running sequence is older than every waiting one.
@@ -24,8 +44,9 @@ class Scheduler:
         self.waiting[sequence.id] = sequence
 
     def remove(self, id: str) -> None:
-        if sequence := self.running.pop(id, None) or self.waiting.pop(id, None):
-            self.pool.release(sequence.blocks)
+        self.waiting.pop(id, None)
+        if sequence := self.running.pop(id, None):
+            self._release(sequence)
 
     def schedule(self) -> list[tuple[Sequence, int]]:
         """Each sequence to run, with its number of tokens. The caller advances `computed`."""
@@ -35,18 +56,37 @@ class Scheduler:
 
         while self.waiting and len(self.running) < min(self._max_running, self._token_budget):
             sequence = next(iter(self.waiting.values()))
-            if not self._reserve(sequence):
+            needed = sequence.blocks_needed(self.pool.block_size)
+            if not (self._prefixes.admit(sequence, needed) if self._prefixes else self._reserve(sequence)):
                 break
             self.running[sequence.id] = self.waiting.pop(sequence.id)
-        return list(self._share_budget().items())
+        counts = self._share_budget()
+        if self._speculation.tokens:
+            self._speculate(counts)
+        return list(counts.items())
+
+    def _speculate(self, counts: dict[Sequence, int]) -> None:
+        """Guesses take only the rows and the blocks that nothing else wants."""
+        rows = min(self._speculation.rows, self._token_budget) - sum(counts.values())
+        for sequence in counts:
+            left = (sequence.request.fields.max_tokens or 0) - sequence.generated - 1
+            most = min(self._speculation.tokens, rows, left) if sequence.uncomputed == 1 and sequence.generated else 0
+            guesses = sequence.lookup.guess(sequence.tokens, most)
+            fits = self.pool.grow(sequence.blocks, sequence.blocks_needed(self.pool.block_size, len(guesses)))
+            sequence.guesses = guesses if fits else []
+            rows -= len(sequence.guesses)
 
     def _share_budget(self) -> dict[Sequence, int]:
         """Decoding goes first. Half of the rest is the oldest prompt's, and then the shortest go first.
 
         So a short request overtakes a long prompt, and no stream of short ones can starve it.
         """
-        counts = {sequence: 1 for sequence in self.running.values() if sequence.uncomputed == 1}
         behind = [sequence for sequence in self.running.values() if sequence.uncomputed > 1]
+        if self._prefixes:
+            for sequence in self.running.values():
+                self._prefixes.publish(sequence)
+            behind = [sequence for sequence in self._prefixes.unblocked(behind) if sequence.uncomputed > 1]
+        counts = {sequence: 1 for sequence in self.running.values() if sequence.uncomputed == 1}
         budget = self._token_budget - len(counts)
         turns = [(sequence, (budget + 1) // 2) for sequence in behind[:1]]
         turns += [(sequence, budget) for sequence in sorted(behind, key=lambda sequence: sequence.uncomputed)]
@@ -62,9 +102,14 @@ class Scheduler:
         """Takes blocks for a whole prompt at once: half of one, computed and then preempted, is waste."""
         return self.pool.grow(sequence.blocks, sequence.blocks_needed(self.pool.block_size))
 
+    def _release(self, sequence: Sequence) -> None:
+        if self._prefixes:
+            self._prefixes.publish(sequence)
+        self.pool.release(sequence.blocks)
+
     def _preempt_youngest(self) -> None:
         id, sequence = self.running.popitem()
-        self.pool.release(sequence.blocks)
+        self._release(sequence)
         sequence.computed = 0
         self.waiting[id] = sequence
         self.waiting.move_to_end(id, last=False)

@@ -2,7 +2,11 @@
 
 import time
 from collections.abc import Iterable
+from copy import copy
+from typing import Self
 
+from trireme.engine.blocks import Prefix
+from trireme.engine.lookup import Lookup
 from trireme.models.spec import State
 from trireme.request import Request
 
@@ -20,6 +24,10 @@ class Sequence:
         self.tokens += generated
         self.computed = 0  # How many of them are in the cache.
         self.blocks: list[int] = []
+        self.prefixes: list[Prefix] = []  # For its first blocks.
+        self.published = 0  # How many of those it has marked as computed.
+        self.lookup = Lookup()
+        self.guesses: list[int] = []  # Tokens that this step computes too, in case they come next.
         self.prompt_logprobs: list[float] = []
         self.arrived = time.monotonic()
         self.first_scheduled: float | None = None
@@ -31,6 +39,11 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def shares(self) -> bool:
+        """A prompt that is to be scored must be computed whole."""
+        return self._state.shareable and not self.request.fields.return_prompt_log_probs
 
     @property
     def history(self) -> list[int]:
@@ -46,8 +59,15 @@ class Sequence:
     def smallest_chunk(self) -> int:
         return self._given if self._state.decoder_start is not None and not self.computed else 1
 
-    def blocks_needed(self, block_size: int) -> int:
-        return self._state.blocks(len(self.request.prompt), len(self.tokens), block_size)
+    def blocks_needed(self, block_size: int, ahead: int = 0) -> int:
+        return self._state.blocks(len(self.request.prompt), len(self.tokens) + ahead, block_size)
+
+    def futures(self) -> list[Self]:
+        """Itself, and what it will be after each of its guesses if they are right."""
+        futures = [self, *(copy(self) for _ in self.guesses)]
+        for count, future in enumerate(futures[1:], 1):
+            future.tokens = self.tokens + self.guesses[:count]
+        return futures
 
     def append(self, token: int) -> None:
         if len(self.tokens) == self._state.recompute_after:

@@ -36,8 +36,19 @@ class Setup:
     def inventory(self) -> Inventory | None:
         return self.bundle.inventory(self.options.quantize)
 
-    def launch(self, ranks: int = 1, rendezvous: str = "", peers: Sequence[int] = ()) -> Launch:
-        return Launch(self.options, self.limits, self.bundle, self.converted_tokenizer, ranks, rendezvous, list(peers))
+    def launch(
+        self, ranks: int = 1, rendezvous: str = "", shared_memory: int = -1, peers: Sequence[int] = ()
+    ) -> Launch:
+        return Launch(
+            self.options,
+            self.limits,
+            self.bundle,
+            self.converted_tokenizer,
+            ranks,
+            rendezvous,
+            shared_memory,
+            list(peers),
+        )
 
     def gpus(self) -> int:
         """How many may be used."""

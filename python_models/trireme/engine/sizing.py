@@ -50,8 +50,8 @@ def largest_step(model: Model, limits: Limits, budget: int, most_running: int) -
         tokens = min(longest, left - later)
         left -= tokens
         if limits.encoder and tokens > 1:
-            chunks.append(Chunk([0] * tokens, 0, tokens - 1, blocks, samples=True))
+            chunks.append(Chunk([0] * tokens, 0, tokens - 1, blocks, samples=1))
         else:
             targets = [0] * (tokens - 1)
-            chunks.append(Chunk([0] * tokens, longest - tokens, 1, blocks, samples=True, targets=targets))
+            chunks.append(Chunk([0] * tokens, longest - tokens, 1, blocks, samples=1, targets=targets))
     return chunks

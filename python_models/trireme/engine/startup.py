@@ -17,7 +17,7 @@ from trireme.engine.messages import Launch
 from trireme.engine.replay import batch_sizes
 from trireme.engine.runner import Runner
 from trireme.engine.sampler import Sampler
-from trireme.engine.scheduler import Scheduler
+from trireme.engine.scheduler import Scheduler, Speculation
 from trireme.engine.sizing import gpu_room, host_room
 from trireme.errors import LoadError
 from trireme.kernels.choose import choose_kernels
@@ -32,6 +32,9 @@ from trireme.request import Limits
 from trireme.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+_RETAINED_TOKENS = 4096
+_FREE_ROWS, _FREE_GPU_ROWS = 12, 128
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ def start_rank(launch: Launch, rank: int) -> Rank:
         dtype = "float16"
     threads = max(host.available_cores() // launch.ranks, 1)
     torch.set_num_threads(threads)
-    group = Group.join(rank, launch.ranks, launch.rendezvous, device)
+    group = Group.join(rank, launch.ranks, launch.rendezvous, launch.shared_memory, device)
     # Only one of torch and the kernels gets threads, or the idle ones would spin against the busy ones.
     on_torch = isinstance(spec, FallbackSpec) and not inventory.scheme
     kernels = choose_kernels(options, device, getattr(torch, dtype), 1 if on_torch else threads)
@@ -108,11 +111,24 @@ def make_engine(launch: Launch, rank: Rank, run: Run) -> Engine:
     tokenizer = Tokenizer(launch.tokenizer, continues_prompts=not rank.limits.encoder)
     named = launch.bundle.eos_token_ids() | {tokenizer.eos_token_id, *rank.model.spec.eos_token_ids}
     eos_ids = frozenset(id for id in named if id is not None and 0 <= id < vocab_size)
-    pool = BlockPool(rank.blocks, kernels.block_size)
-    scheduler = Scheduler(pool, _budget(options, kernels.device), options.max_concurrent_requests)
+    scheduler = _scheduler(options, rank)
     on_device = kernels.queued or kernels.device.type != "cpu"
     sampler = (DeviceSampler if on_device else Sampler)(eos_ids, tokenizer.undecodable_ids(vocab_size), kernels.device)
-    return Engine(scheduler, run, sampler, tokenizer, rank.model.spec.state, rank.limits.adapters, kernels.queued)
+    overlaps = kernels.queued and not options.speculate  # A guess needs the last token on the host.
+    return Engine(scheduler, run, sampler, tokenizer, rank.model.spec.state, rank.limits.adapters, overlaps)
+
+
+def _scheduler(options: ModelOptions, rank: Rank) -> Scheduler:
+    device, size, state = rank.model.kernels.device, rank.model.kernels.block_size, rank.model.spec.state
+    on_host, kept = device.type == "cpu", options.prefix_cache_tokens
+    # On the host, what the cache has not touched is left to other programs.
+    retained = (_RETAINED_TOKENS // size if on_host else rank.blocks) if kept is None else kept // size
+    if options.speculate and not state.reversible:
+        log.warning("--speculate has no effect: this model's state cannot be rolled back.")
+    rows = max(_FREE_ROWS if on_host else _FREE_GPU_ROWS, options.speculate + 1)
+    speculation = Speculation(options.speculate if state.reversible else 0, rows)
+    pool = BlockPool(rank.blocks, size, retained)
+    return Scheduler(pool, _budget(options, device), options.max_concurrent_requests, kept != 0, speculation)
 
 
 def _budget(options: ModelOptions, device: torch.device) -> int:

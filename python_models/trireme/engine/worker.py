@@ -11,7 +11,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
 
-from trireme.engine.messages import Channel, Command, Failed, Launch, Log, Ready, Step, Submit
+from trireme.engine.messages import Channel, Command, Failed, Launch, Log, Ready, Submit
+from trireme.engine.outbox import Outbox
 from trireme.errors import LoadError
 from trireme.models.chunk import Chunk
 
@@ -73,14 +74,15 @@ def _work(launch: Launch, number: int, client: Channel[Command], commands: Simpl
     engine = make_engine(launch, rank, run_everywhere) if number == 0 else None
     gc.freeze()  # Or a full collection would walk all of torch in the middle of a step.
     client.send(Ready(rank.limits))
+    outbox = Outbox(client.send)
     while True:
         if engine is None:
             rank.runner.run(peers[0].receive())
         else:
-            _lead(engine, client, commands)
+            _lead(engine, outbox, commands)
 
 
-def _lead(engine: "Engine", client: Channel[Command], commands: SimpleQueue[Command]) -> None:
+def _lead(engine: "Engine", outbox: Outbox, commands: SimpleQueue[Command]) -> None:
     """Takes the commands that have come, waiting for one if there is no work, and runs a step."""
     while engine.idle or not commands.empty():
         command = commands.get()
@@ -88,8 +90,8 @@ def _lead(engine: "Engine", client: Channel[Command], commands: SimpleQueue[Comm
             engine.submit(command)
         else:
             engine.remove(command.id)
-            client.send(Step([], engine.load()))
-    client.send(Step(engine.step(), engine.load()))
+            outbox.put([], engine.load())
+    outbox.put(engine.step(), engine.load())
 
 
 def _listen(client: Channel[Command], commands: SimpleQueue[Command]) -> NoReturn:

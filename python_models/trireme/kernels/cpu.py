@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trireme.kernels import _native
-from trireme.kernels.interface import Attention, Change, Heads, Mixer, Ranks, Recorded, Stack
+from trireme.kernels.interface import Attention, Change, Heads, Mixer, Recorded, Stack
 from trireme.kernels.memory import lazy_zeros
 from trireme.kernels.packed import Packed
 from trireme.kernels.panels import Packer, native_dtype, round_up, widen
@@ -93,9 +93,7 @@ class CpuKernels(Immediate):
         self._variant.embed(table.native, ids.data_ptr(), rows.data_ptr(), len(ids))
         return rows
 
-    def record(self, stack: Stack, width: int, ranks: Ranks) -> Recorded:
-        if ranks.size > 1:  # The collectives between ranks are no kernel calls, and cannot be recorded.
-            return lambda x, batches: stack(self.on(batches[0].adapters), x, batches)
+    def record(self, stack: Stack, width: int) -> Recorded:
         return Recording(self._variant, stack, width)
 
     def _block_elements(self, heads: Heads) -> int:

@@ -83,7 +83,8 @@ class Batch:
 
 class Ranks(Protocol):
     @property
-    def size(self) -> int: ...
+    def exchange(self) -> Any:
+        """The shared memory of CPU ranks."""
 
     def sum(self, x: Tensor) -> Tensor: ...
 
@@ -163,7 +164,7 @@ class Kernels(Operations, Protocol):
     def embed(self, ids: Tensor, table: Prepared) -> Tensor:
         """A matrix's rows, so that a tied head and embedding are stored once."""
 
-    def record(self, stack: Stack, width: int, ranks: Ranks) -> Recorded:
+    def record(self, stack: Stack, width: int) -> Recorded:
         """The same function of [tokens, width] hidden states, as cheap to call as it can be made.
 
         Its rows have the adapters of its first batch.

@@ -41,7 +41,7 @@ class NativeOperations:
         return self._row_by_row("norm", norm, x, residual)
 
     def sum(self, x: Any, ranks: Ranks, residual: Any = None) -> Any:
-        return ranks.sum(x) if residual is None else ranks.sum(x) + residual
+        return self._call("sum", Handle(ranks.exchange.native, x.shape[1], ()), [x, residual], None, x.shape[1])
 
     def attention(self, qkv: Any, attention: Handle, batch: Any) -> Any:
         return self._call("attention", attention, [qkv], batch)

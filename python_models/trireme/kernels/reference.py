@@ -119,7 +119,7 @@ class ReferenceKernels:
         [weight] = table.pieces
         return weight.rows(ids).to(table.dtype) if isinstance(weight, Packed) else F.embedding(ids, weight)
 
-    def record(self, stack: Stack, width: int, ranks: Ranks) -> Recorded:
+    def record(self, stack: Stack, width: int) -> Recorded:
         return lambda x, batches: stack(self.on(batches[0].adapters), x, batches)
 
     def linear(self, x: Tensor, matrix: Matrix | list[Matrix], residual: Tensor | None = None) -> Tensor:

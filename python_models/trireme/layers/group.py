@@ -1,8 +1,9 @@
 """The ranks that hold one model, and the collectives between them."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import torch
 import torch.distributed as dist
@@ -11,15 +12,24 @@ from torch import Tensor
 
 from trireme.layers.partition import share
 
+if TYPE_CHECKING:
+    from trireme.kernels.exchange import Exchange
+
 
 @dataclass(frozen=True)
 class Group:
     rank: int = 0
     size: int = 1
+    exchange: "Exchange | None" = None  # If set, it stands in for torch.distributed.
 
     @classmethod
-    def join(cls, rank: int, size: int, rendezvous: str, device: torch.device) -> Self:
+    def join(cls, rank: int, size: int, rendezvous: str, shared_memory: int, device: torch.device) -> Self:
         """`rendezvous` is a path that only these ranks know, so no port needs choosing."""
+        if size > 1 and device.type == "cpu":
+            with suppress(ImportError):
+                from trireme.kernels.exchange import Exchange
+
+                return cls(rank, size, Exchange(shared_memory, rank, size))
         if size > 1:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -62,6 +72,8 @@ class Group:
         return min(int(part) for part in self._gather(torch.tensor([value], device=device)))
 
     def _gather(self, x: Tensor) -> list[Tensor]:
+        if self.exchange:
+            return self.exchange.gather(x)
         parts = [torch.empty_like(x) for _ in range(self.size)]
         dist.all_gather(parts, x)
         return parts

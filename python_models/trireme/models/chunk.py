@@ -11,7 +11,7 @@ class Chunk:
     start: int
     prompt_length: int
     blocks: list[int]
-    samples: bool = False  # Whether the last token's logits are needed.
+    samples: int = 0  # How many of the last tokens' logits are needed.
     # Prompt tokens to score: those that follow the first so many of `tokens`.
     targets: list[int] = field(default_factory=list)
     adapter: int = 0

@@ -25,7 +25,7 @@ class Decoder(Shard):
     def with_cache(self, blocks: int, max_length: int) -> Forward:
         caches = self.kernels.allocate_cache([self._heads()] * len(self.spec.layers), blocks)
         attentions = [*map(self.kernels.prepare_attention, self._attentions(max_length), caches)]
-        run = self.record(partial(self._stack, attentions), self.spec.hidden_size)
+        run = self.kernels.record(partial(self._stack, attentions), self.spec.hidden_size)
         rotaries = [Rotary(rope, self.kernels.device, max_length) for rope in self.spec.ropes]
 
         def compute(inputs: Sequence[Inputs], rows: Tensor | None) -> Tensor:

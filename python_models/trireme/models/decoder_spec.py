@@ -96,6 +96,10 @@ class DecoderSpec(Spec):
     attention_softcap: float = 0.0
     logit_softcap: float = 0.0
 
+    def __post_init__(self) -> None:
+        by_length = any(rope.kind in ("dynamic", "longrope") for rope in self.ropes)
+        object.__setattr__(self, "state", replace(self.state, by_length=by_length))
+
     def own_heads(self, rank: int, ranks: int) -> tuple[range, range]:
         return share_heads(self.heads, self.kv_heads, rank, ranks)
 

@@ -23,7 +23,7 @@ class Mamba(Shard):
 
     def with_cache(self, blocks: int, max_length: int) -> Forward:
         mixers = self.kernels.prepare_mixers([*map(_mixer, self.weights.layers)], blocks)
-        run = self.record(partial(self._stack, mixers), self.spec.hidden_size)
+        run = self.kernels.record(partial(self._stack, mixers), self.spec.hidden_size)
 
         def compute(inputs: Sequence[Inputs], rows: Tensor | None) -> Tensor:
             x = self.on(inputs[0].batch.adapters).embed(inputs[0].ids, self.weights.embedding, self.spec.vocab_size)

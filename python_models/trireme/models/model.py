@@ -6,7 +6,7 @@ from typing import Protocol, Self
 
 from torch import Tensor
 
-from trireme.kernels.interface import Kernels, Operations, Prepared, Recorded, Stack
+from trireme.kernels.interface import Kernels, Operations, Prepared
 from trireme.layers.group import Group
 from trireme.models.chunk import Chunk
 from trireme.models.inputs import Inputs, View
@@ -51,9 +51,6 @@ class Shard:
 
     def on(self, adapters: Tensor | None) -> Self:
         return self if adapters is None else replace(self, kernels=self.kernels.on(adapters))
-
-    def record(self, stack: Stack, width: int) -> Recorded:
-        return self.kernels.record(stack, width, self.group)
 
     def look_up(self, ids: Tensor, table: Prepared) -> Tensor:
         """The table may be a list, by adapter."""

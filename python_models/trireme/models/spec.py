@@ -29,6 +29,17 @@ class State:
     # The prompt goes through an encoder in one piece and keeps whole blocks; this token then starts the answer.
     decoder_start: int | None = None
     recompute_after: int = 0  # All of it is computed again when it grows past this length.
+    by_length: bool = False  # Its keys depend on how long the prompt is.
+
+    @property
+    def shareable(self) -> bool:
+        """Whether a block depends on nothing but the tokens up to its end."""
+        return not (self.recurrent or self.by_length or self.recompute_after) and self.decoder_start is None
+
+    @property
+    def reversible(self) -> bool:
+        """Whether tokens that were only guessed can be taken back."""
+        return not (self.recurrent or self.recompute_after)
 
     def blocks(self, prompt: int, tokens: int, block_size: int) -> int:
         """For so many tokens, the prompt's included."""

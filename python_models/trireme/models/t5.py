@@ -38,8 +38,8 @@ class T5(Shard):
         writers = on_each_cache(Attention(replace(heads, query=0), 1.0))
         own = on_each_cache(self._self_attention(self.weights.decoder, max_length, True))
         cross = on_each_cache(Attention(heads, 1.0, caches=False, causal=False))
-        encode = self.record(partial(self._encode, encoder, writers), spec.hidden_size)
-        decode = self.record(partial(self._decode, own, cross), spec.hidden_size)
+        encode = self.kernels.record(partial(self._encode, encoder, writers), spec.hidden_size)
+        decode = self.kernels.record(partial(self._decode, own, cross), spec.hidden_size)
 
         def embed(inputs: Inputs, half: Half) -> Tensor:
             return self.on(inputs.batch.adapters).embed(inputs.ids, half.embedding, spec.vocab_size)

@@ -103,6 +103,12 @@ NB_MODULE(_native, m) {
                          at<int32_t>(block_tables), sequences, table_width, at(cos), at(sin), pairs};
       });
 
+  nb::class_<Exchange>(m, "Exchange")
+      .def(nb::init<Address, int, int>())
+      .def_ro_static("RANK_BYTES", &Exchange::RANK_BYTES)
+      .def(
+          "gather", [](const Exchange& e, Address own, Address all, int64_t bytes) { e.gather(at<char>(own), at<char>(all), bytes); },
+          nb::call_guard<nb::gil_scoped_release>());
   nb::class_<Variant>(m, "Variant")
       .def_ro("name", &Variant::name)
       .def_ro("lanes", &Variant::lanes)
@@ -116,6 +122,7 @@ NB_MODULE(_native, m) {
       .def("linear", nb::overload_cast<const Composite&, Index, Index, Index>(&Program::linear))
       .def("norm", &Program::norm)
       .def("by_adapter", &Program::by_adapter)
+      .def("sum", &Program::sum)
       .def("attention", &Program::attention)
       .def("convolve", &Program::convolve)
       .def("scan", &Program::scan)

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "adapted.h"
+#include "exchange.h"
 
 namespace trireme {
 
@@ -43,6 +44,10 @@ class Program {
 
   void norm(const Norm& n, Index x, Index residual, Index y) {
     calls_.push_back([=](const Step& s) { v_.norm(n, s[x], s[residual], s[y], s.rows.count); });
+  }
+
+  void sum(const Exchange& e, int64_t width, Index x, Index residual, Index y) {
+    calls_.push_back([=](const Step& s) { e.sum(s[x], s[residual], s[y], s.rows.count * width); });
   }
 
   void attention(const Attention& a, Index batch, Index qkv, Index y) {

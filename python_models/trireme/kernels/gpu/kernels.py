@@ -41,7 +41,7 @@ class CudaKernels(ReferenceKernels):
             log.info("Attention: %s", text)
         return super().prepare_attention(attention, cache)
 
-    def record(self, stack: Stack, width: int, ranks: Ranks) -> Recorded:
+    def record(self, stack: Stack, width: int) -> Recorded:
         return lambda x, batches: _settled(stack(_Deferring(self.on(batches[0].adapters)), x, batches))
 
     def _multiply(self, x: Tensor, weight: Tensor | Packed) -> Tensor:

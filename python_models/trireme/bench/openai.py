@@ -1,0 +1,51 @@
+"""Any server with OpenAI's completions route, as a target."""
+
+import json
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from urllib.parse import urlsplit
+
+from trireme.bench.memory import processes_behind
+from trireme.bench.workloads import Timing
+from trireme.errors import EngineError, LoadError
+
+
+class OpenAITarget:
+    def __init__(self, name: str, url: str) -> None:
+        self.name, self._url = name, url.rstrip("/").removesuffix("/v1") + "/v1"
+        try:
+            with urllib.request.urlopen(f"{self._url}/models", timeout=30) as response:
+                self._model = json.load(response)["data"][0]["id"]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise LoadError(f"No OpenAI-compatible server answers at {url} ({error}). Check --peer.") from None
+        place = urlsplit(url)
+        self.processes = processes_behind(place.port or 80) if place.hostname in ("127.0.0.1", "localhost") else []
+
+    def run(self, prompts: list[list[int]], new_tokens: int, clients: int) -> list[Timing]:
+        with ThreadPoolExecutor(clients) as threads:
+            return list(threads.map(lambda prompt: self._request(prompt, new_tokens), prompts))
+
+    def _request(self, prompt: list[int], new_tokens: int) -> Timing:
+        body = {"model": self._model, "prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"{self._url}/completions", json.dumps(body).encode(), headers)
+        times, usage, sent = [], dict[str, Any](), time.perf_counter()
+        try:
+            with urllib.request.urlopen(request, timeout=3600) as response:
+                for line in response:
+                    if line.startswith(b"data: {"):
+                        event = json.loads(line.removeprefix(b"data: ").decode(errors="replace"))
+                        if "error" in event:
+                            raise ValueError(event["error"])
+                        times += [time.perf_counter() - sent] * bool(event.get("choices"))
+                        usage = event.get("usage") or usage
+        except (OSError, ValueError) as error:
+            detail = error.read()[:300].decode(errors="replace") if isinstance(error, urllib.error.HTTPError) else ""
+            raise EngineError(f"A request to {self.name} failed: {error} {detail}") from None
+        if not times or usage.get("prompt_tokens") != len(prompt):
+            raise EngineError(f"{self.name} counted {usage.get('prompt_tokens')} tokens in a prompt of {len(prompt)}.")
+        return Timing(times[0], times[-1], usage["completion_tokens"])

@@ -1,0 +1,139 @@
+"""Measures Trireme beside llama.cpp, vLLM and its own engine, with every server up and all taking turns.
+
+A side is `trireme`, `engine` (without Triton) or `llama.cpp`, perhaps with `:int8` or `:int4`; or `vllm`.
+"""
+
+import argparse
+import json
+import logging
+import os
+import subprocess
+import tempfile
+import time
+import urllib.request
+import uuid
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import servers
+from rich.console import Console
+
+from trireme.bench.openai import OpenAITarget
+from trireme.bench.plot import plot
+from trireme.bench.run import measure
+from trireme.bench.targets import ServerTarget, Target, ordinary_ids
+from trireme.bench.workloads import WORKLOADS, Timing
+from trireme.cli.bench import table
+from trireme.engine.check import fetch
+from trireme.engine.supervisor import Supervisor
+from trireme.host import available_cores
+from trireme.options import DEFAULT_MODEL, ModelOptions
+from trireme.request import Fields, Request
+
+GGUF_TYPES = {"": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+
+
+class EngineTarget:
+    """The engine's processes, with no Triton before them."""
+
+    def __init__(self, name: str, engine: Supervisor) -> None:
+        self.name, self.processes, self._engine = name, list[int](), engine
+
+    def run(self, prompts: list[list[int]], new_tokens: int, clients: int) -> list[Timing]:
+        left, live, timings = prompts[::-1], dict[str, list[float]](), []
+        while left or live:
+            while left and len(live) < clients:
+                live[id := uuid.uuid4().hex] = [time.perf_counter()]
+                request = Request(left.pop(), Fields(max_tokens=new_tokens, ignore_eos=True), [])
+                self._engine.submit(id, self._engine.admit(request))
+            for update in self._engine.poll():
+                live[update.id].append(time.perf_counter())
+                if update.finish_reason:
+                    sent, *times = live.pop(update.id)
+                    timings.append(Timing(times[0] - sent, times[-1] - sent, len(times)))
+        return timings
+
+
+def peer(command: list[str], **environment: str) -> AbstractContextManager[servers.Running]:
+    [port] = servers.free_ports(1)
+
+    def ready(_: str) -> bool:
+        time.sleep(0.2)
+        with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5):
+            return True
+        return False
+
+    return servers.running(
+        [*command, "--host", "127.0.0.1", "--port", str(port)], port, ready, os.environ | environment
+    )
+
+
+def llama_cpp(tree: Path, gguf: Path, kind: str, folder: str) -> AbstractContextManager[servers.Running]:
+    if kind != "BF16":
+        command = [str(tree / "build/bin/llama-quantize"), str(gguf), f"{folder}/{kind}.gguf", kind]
+        subprocess.run(command, check=True, capture_output=True)
+        gguf = Path(folder, f"{kind}.gguf")
+    flags = f"-t {available_cores()} -fa on -np 16 -c 20480 -ub 1024 --cache-ram 0".split()
+    return peer([str(tree / "build/bin/llama-server"), "-m", str(gguf), *flags])
+
+
+def vllm(venv: Path, model: Path, dtype: str) -> AbstractContextManager[servers.Running]:
+    command = [str(venv / "bin/python"), "-m", "vllm.entrypoints.openai.api_server", "--model", str(model)]
+    return peer(
+        [*command, "--dtype", dtype, "--max-model-len", "2048", "--max-num-seqs", "16"],
+        PATH=f"{venv}/bin:{os.environ['PATH']}",
+        LD_PRELOAD=f"libtcmalloc_minimal.so.4:{venv}/lib/libiomp5.so",
+        VLLM_CPU_KVCACHE_SPACE="1",
+        VLLM_CPU_OMP_THREADS_BIND=f"0-{available_cores() - 1}",
+        VLLM_HOST_IP="127.0.0.1",
+        VLLM_NO_USAGE_STATS="1",
+    )
+
+
+def start(side: str, arguments: argparse.Namespace, stack: ExitStack) -> Target:
+    program, _, scheme = side.partition(":")
+    options, began = ModelOptions.parse({"model_id": arguments.model_id, "quantize": scheme}), time.perf_counter()
+    if program == "engine":
+        return EngineTarget(side, stack.enter_context(closing(Supervisor(fetch(options)))))
+    if program.startswith("trireme"):
+        flags = [f"--model-id={options.model_id}", f"--quantize={scheme}", *["--num-shard=2"] * ("shards" in program)]
+        target = ServerTarget(stack.enter_context(servers.trireme(*flags)).address, 16, side)
+        target.run([[1, 2, 3]], 1, 1)
+        print(f"{side}: {time.perf_counter() - began:.1f} s from start to first token", flush=True)
+        return target
+    if program == "llama.cpp":
+        folder, side = stack.enter_context(tempfile.TemporaryDirectory()), f"llama.cpp {GGUF_TYPES[scheme]}"
+        server = llama_cpp(arguments.llama_cpp, arguments.gguf, GGUF_TYPES[scheme], folder)
+    else:
+        server = vllm(arguments.vllm, fetch(ModelOptions(options.model_id)).bundle.base.folder, scheme or "bfloat16")
+    return OpenAITarget(side, f"http://{stack.enter_context(server).address}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="+", help="WORKLOAD=SIDE,SIDE… The side trireme-shards has two shards.")
+    parser.add_argument("--model-id", default=DEFAULT_MODEL)
+    parser.add_argument("--llama-cpp", type=Path, help="Its source tree, with a build in build/")
+    parser.add_argument("--gguf", type=Path, help="The same model, converted to BF16")
+    parser.add_argument("--vllm", type=Path, help="A virtual environment that has it")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--output", type=Path, help="Where to write .json and .svg files")
+    arguments = parser.parse_args()
+    logging.getLogger("trireme.bench").addHandler(logging.StreamHandler())
+    logging.getLogger("trireme.bench").setLevel(logging.INFO)
+    runs = {name: sides.split(",") for name, sides in (run.split("=") for run in arguments.runs)}
+    ids, figures = ordinary_ids(fetch(ModelOptions(arguments.model_id))), []
+    with ExitStack() as stack:
+        sides = dict.fromkeys(side for own in runs.values() for side in own)
+        targets = {side: start(side, arguments, stack) for side in sides}
+        for name, own in runs.items():
+            figures += measure(WORKLOADS[name], [targets[side] for side in own], ids, arguments.repeats)
+    Console(width=140).print(table(arguments.model_id, figures))
+    if arguments.output:
+        arguments.output.with_suffix(".json").write_text(json.dumps([*map(asdict, figures)], indent=1))
+        arguments.output.with_suffix(".svg").write_text(plot(arguments.model_id, figures))
+
+
+if __name__ == "__main__":
+    main()
