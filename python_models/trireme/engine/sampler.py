@@ -31,6 +31,7 @@ class Sampler:
     def __init__(self, eos_ids: Set[int], undecodable_ids: list[int], device: torch.device) -> None:
         self._eos_ids = eos_ids
         self._undecodable = upload(undecodable_ids, device)
+        self._has_undecodable = bool(undecodable_ids)
 
     def ending_ids(self, fields: Fields) -> Set[int]:
         return self._eos_ids if fields.end_id < 0 else self._eos_ids | {fields.end_id}
@@ -69,6 +70,8 @@ class Sampler:
                 counted += [start + id for id in counts]
                 costs += [count * fields.frequency_penalty + fields.presence_penalty for count in counts.values()]
             banned += [start + id for id in self._banned(sequence)]
+        if not (repeated or counted or banned or self._has_undecodable):
+            return
         flat, device = logits.view(-1), logits.device
         if repeated:
             index, factor = upload(repeated, device), upload(factors, device, np.float32)
@@ -76,7 +79,7 @@ class Sampler:
         if counted:
             index, cost = upload(counted, device), upload(np.clip(costs, -_LARGEST, _LARGEST), device, np.float32)
             flat[index] = (flat[index] - cost).clamp(-_LARGEST, _LARGEST)
-        if len(self._undecodable):  # After the penalties, whose clamping would make -inf finite.
+        if self._has_undecodable:  # After the penalties, whose clamping would make -inf finite.
             logits.index_fill_(1, self._undecodable, -math.inf)
         if banned:
             flat.index_fill_(0, upload(banned, device), -math.inf)

@@ -89,8 +89,8 @@ class CpuKernels(Immediate):
         return handles
 
     def embed(self, ids: Tensor, table: Handle) -> Tensor:
-        ids, rows = ids.contiguous(), torch.empty(len(ids), table.native.inputs)
-        self._variant.embed(table.native, ids.data_ptr(), rows.data_ptr(), len(ids))
+        ids, rows = ids.contiguous(), torch.empty((ids.shape[0], table.native.inputs))
+        self._variant.embed(table.native, ids.data_ptr(), rows.data_ptr(), ids.shape[0])
         return rows
 
     def record(self, stack: Stack, width: int) -> Recorded:

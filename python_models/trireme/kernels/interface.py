@@ -167,5 +167,5 @@ class Kernels(Operations, Protocol):
     def record(self, stack: Stack, width: int) -> Recorded:
         """The same function of [tokens, width] hidden states, as cheap to call as it can be made.
 
-        Its rows have the adapters of its first batch.
+        Its rows have the adapters of its first batch. It may overwrite its input.
         """

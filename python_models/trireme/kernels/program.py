@@ -105,14 +105,15 @@ class Recording(NativeOperations):
             getattr(self._native, name)(*settings, *(value.buffer for value in (*inputs, output)))
 
     def __call__(self, x: Tensor, batches: Sequence[Batch]) -> Tensor:
-        rows = len(x)
-        if len(self._workspace) < rows * self._starts[-1]:
+        """Overwrites x."""
+        rows, (_, width) = x.shape[0], self._output.shape
+        if self._workspace.shape[0] < rows * self._starts[-1]:
             self._workspace = torch.empty(rows * self._starts[-1])
-        self._view(self._input, rows).copy_(x)
-        base = self._workspace.data_ptr()
-        addresses = [0, *(base + 4 * rows * start for start in self._starts[1:])]
+        base, y = self._workspace.data_ptr(), x if self._output.buffer == 1 else torch.empty((rows, width))
+        addresses = [0, x.data_ptr(), *(base + 4 * rows * start for start in self._starts[2:])]
+        addresses[self._output.buffer] = y.data_ptr()
         self._native.run(addresses, [*map(_layout, batches)], rows, address(batches[0].adapters))
-        return self._view(self._output, rows).clone()
+        return y
 
     def _call(self, name: str, handle: Handle, inputs: list[Any], batch: Any = None, *sizes: int) -> _Value:
         settings = [handle.native, *([] if batch is None else [batch]), *sizes]
@@ -133,10 +134,6 @@ class Recording(NativeOperations):
                 widths.append(output.shape[1])
             free += sorted(v.buffer for v in set(inputs) - {self._absent, self._output} if last_read[v] == call)
         return widths
-
-    def _view(self, value: _Value, rows: int) -> Tensor:
-        start = self._starts[value.buffer] * rows
-        return self._workspace[start : start + rows * value.shape[1]].view(rows, -1)
 
 
 def address(tensor: Tensor | None) -> int:

@@ -11,6 +11,8 @@ from torch import Tensor
 def upload(values: Any, device: torch.device, dtype: type = np.int64) -> Tensor:
     """torch keeps the pinned copy alive until the device has read it."""
     tensor = torch.from_numpy(np.asarray(values, dtype))
+    if device.type == "cpu":
+        return tensor
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from trireme.kernels.interface import Rotation
 from trireme.layers.rope_config import Rope
 
+_TABLE_FLOATS = 1 << 23
+
 
 class Rotary:
     """Dynamic and longrope scaling depend on the sequence's length.
@@ -22,13 +24,21 @@ class Rotary:
         last = {"dynamic": max_length, "longrope": rope.trained_context + 1}.get(rope.kind, 0)
         lengths = range(rope.trained_context, max(last, rope.trained_context) + 1)
         self._frequencies = torch.stack([_frequencies(rope, length) for length in lengths]).to(device)
+        # On a CPU one look-up is far cheaper than the arithmetic's several calls.
+        tabled = device.type == "cpu" and len(lengths) == 1 and max_length * rope.dim <= _TABLE_FLOATS
+        self._table = self._computed(torch.arange(max_length), self._frequencies) if tabled else None
 
     def __call__(self, positions: Tensor, prompt_lengths: Tensor) -> Rotation:
         """Both are [tokens]."""
+        if self._table:
+            return Rotation(self._table.cos.index_select(0, positions), self._table.sin.index_select(0, positions))
         frequencies = self._frequencies
         if len(frequencies) > 1:
             beyond = torch.maximum(prompt_lengths, positions + 1) - self._rope.trained_context
             frequencies = frequencies[beyond.clamp(0, len(frequencies) - 1)]
+        return self._computed(positions, frequencies)
+
+    def _computed(self, positions: Tensor, frequencies: Tensor) -> Rotation:
         angles = positions[:, None].float() * frequencies
         return Rotation(angles.cos() * self._rope.magnitude, angles.sin() * self._rope.magnitude)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -31,33 +31,28 @@ class Inputs:
     batch: Batch
 
 
-def adapters_of_rows(adapters: list[int], counts: Any, device: torch.device) -> Tensor | None:
+def adapters_of_rows(adapters: list[int], counts: list[int], device: torch.device) -> Tensor | None:
     return upload(np.repeat(adapters, counts), device, np.int32) if any(adapters) else None
 
 
 def lay_out(view: View, kernels: Kernels) -> Inputs:
+    """In plain Python: after a step has emptied the processor's caches, each kind of NumPy call costs more."""
     chunks, device, size = view.chunks, kernels.device, kernels.block_size
-    counts = np.array([len(chunk.tokens) for chunk in chunks])
-    ends = counts.cumsum()
-    lengths = counts + [chunk.start for chunk in chunks]
-    tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int32)
-    for table, chunk in zip(tables, chunks, strict=True):
-        table[: len(chunk.blocks)] = chunk.blocks
-    owners = np.repeat(np.arange(len(chunks)), counts)
-    positions = np.arange(ends[-1]) + (lengths - ends)[owners]
-    slots = tables[owners, positions // size].astype(np.int64) * size + positions % size if view.paged else []
+    counts, width = [len(chunk.tokens) for chunk in chunks], max(len(chunk.blocks) for chunk in chunks)
+    spans = [range(chunk.start, chunk.start + count) for chunk, count in zip(chunks, counts, strict=True)]
+    paged = zip(chunks, spans, strict=True) if view.paged else ()
     batch = Batch(
-        slots=upload(slots, device),
-        query_starts=upload([0, *ends], device, np.int32),
-        lengths=upload(lengths, device, np.int32),
-        block_tables=upload(tables, device, np.int32),
-        max_query=int(counts.max()),
-        max_length=int(lengths.max()),
+        slots=upload([chunk.blocks[p // size] * size + p % size for chunk, span in paged for p in span], device),
+        query_starts=upload([0, *accumulate(counts)], device, np.int32),
+        lengths=upload([span.stop for span in spans], device, np.int32),
+        block_tables=upload([chunk.blocks + [0] * (width - len(chunk.blocks)) for chunk in chunks], device, np.int32),
+        max_query=max(counts),
+        max_length=max(span.stop for span in spans),
         adapters=adapters_of_rows([chunk.adapter for chunk in chunks], counts, device),
     )
     return Inputs(
         ids=upload([token for chunk in chunks for token in chunk.tokens], device),
-        positions=upload(positions, device),
-        prompt_lengths=upload(np.repeat([chunk.prompt_length for chunk in chunks], counts), device),
+        positions=upload([position for span in spans for position in span], device),
+        prompt_lengths=upload([chunk.prompt_length for chunk in chunks for _ in chunk.tokens], device),
         batch=batch,
     )

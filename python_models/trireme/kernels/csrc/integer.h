@@ -61,8 +61,21 @@ struct Dot {
   static constexpr int PARTS = BITS == 4 || sizeof(Input) == 2 ? 2 : 1;
 
   static INLINE Bits codes(Bits word, int part) {
-    return BITS == 4 ? word >> 4 * part & 0x0f0f0f0f : PARTS == 2 ? word >> 8 * part & 0x00ff00ff : word;
+    typedef uint16_t Pairs __attribute__((vector_size(sizeof(Bits))));
+    if (BITS == 4) return word >> 4 * part & 0x0f0f0f0f;
+    return PARTS == 1 ? word : part ? (Bits)((Pairs)word >> 8) : word & 0x00ff00ff;
   }
+
+  static INLINE Bits spread(const Input* inputs) {
+#if defined(__AVX512F__)
+    return Bits{} + read<uint32_t>(inputs);
+#else
+    Bits bits;  // On AMD's cores the integer form, which the compiler would pick, takes an arithmetic unit too.
+    asm("vbroadcastss %1, %0" : "=x"(bits) : "m"(*reinterpret_cast<const char(*)[4]>(inputs)));
+    return bits;
+#endif
+  }
+
   static constexpr int place(int word, int part) { return 4 * word + part * (BITS == 4 ? RUN / 2 : 2); }
 
   static INLINE Ints add(Ints sum, Bits codes, Bits inputs) {
@@ -115,7 +128,7 @@ struct Integer : Codes {
         const uint32_t* at = w + word * PANEL;
         const Bits codes[2] = {D::codes(read<Bits>(at), part), D::codes(read<Bits>(at + LANES), part)};
         UNROLL for (int r = 0; r < R; ++r) {
-          const Bits inputs = Bits{} + read<uint32_t>(x[r].values + D::place(word, part));
+          const Bits inputs = D::spread(x[r].values + D::place(word, part));
           UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = D::add(sums[r][v], codes[v], inputs);
         }
       }
@@ -126,11 +139,14 @@ struct Integer : Codes {
   NOINLINE void multiply(const void* rows, int64_t panel, Prefetch ahead, Vec* __restrict out) const {
     const Run* x = static_cast<const Run*>(rows);
     const uint32_t* w = words(panel, 0);
-    for (int i = 0; i < 2 * R * P; ++i) out[i] = Vec{};
+    Vec zero{};
+    asm("" : "+x"(zero));  // Or this becomes a slow string instruction.
+    UNROLL for (int i = 0; i < 2 * R * P; ++i) out[i] = zero;
     for (int64_t run = 0; run < q.runs; ++run, x += R, w += BITS * PANEL, ahead.from += BITS * ahead.step) {
       _Pragma("GCC unroll 1") for (int p = 0; p < P; ++p) {
         Ints sums[R][2] = {};
         multiply_run<R, NEAR>(x, w + p * steps * PANEL, {ahead.from + p * panel_bytes, ahead.gap, ahead.step}, sums);
+        asm("" : "+r"(x));  // Or the rows' scales are loaded early, and spilled.
         Vec scales[2], zeros[2];
         factors(panel + p, run, scales, zeros);
         UNROLL for (int v = 0; v < 2; ++v) {
