@@ -1,6 +1,7 @@
 """Measures Trireme beside llama.cpp, vLLM and its own engine, with every server up and all taking turns.
 
-A side is `trireme`, `engine` (without Triton) or `llama.cpp`, perhaps with `:int8` or `:int4`; or `vllm`.
+A side is `trireme`, `engine` (without Triton) or `llama.cpp`, perhaps with `:int8` or `:int4`; or `vllm`, perhaps
+with `:float32`.
 """
 
 import argparse
@@ -93,7 +94,7 @@ def vllm(venv: Path, model: Path, dtype: str) -> AbstractContextManager[servers.
 
 def start(side: str, arguments: argparse.Namespace, stack: ExitStack) -> Target:
     program, _, scheme = side.partition(":")
-    options, began = ModelOptions.parse({"model_id": arguments.model_id, "quantize": scheme}), time.perf_counter()
+    options, began = ModelOptions(arguments.model_id, quantize=scheme or None), time.perf_counter()
     if program == "engine":
         return EngineTarget(side, stack.enter_context(closing(Supervisor(fetch(options)))))
     if program.startswith("trireme"):
@@ -126,7 +127,8 @@ def main() -> None:
     ids, figures = ordinary_ids(fetch(ModelOptions(arguments.model_id))), []
     with ExitStack() as stack:
         sides = dict.fromkeys(side for own in runs.values() for side in own)
-        targets = {side: start(side, arguments, stack) for side in sides}
+        # vLLM compiles for minutes, so it goes first.
+        targets = {side: start(side, arguments, stack) for side in sorted(sides, key=lambda side: "vllm" not in side)}
         for name, own in runs.items():
             figures += measure(WORKLOADS[name], [targets[side] for side in own], ids, arguments.repeats)
     Console(width=140).print(table(arguments.model_id, figures))

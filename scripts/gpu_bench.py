@@ -79,7 +79,7 @@ def random_weight(_: Reader, stored: Stored) -> torch.Tensor:
 def trireme(config: Any, folder: Path, work: Work) -> dict[str, float]:
     limit, weight_bytes = bandwidth(), save_hollow(config, folder)
     flags = {"kernels": "cuda", "dtype": DTYPE, "num_shard": 1, "max_concurrent_requests": REQUESTS}
-    launch = fetch(ModelOptions.parse({"model_id": folder, **flags})).launch()
+    launch = fetch(ModelOptions.parse({"model_id": folder, "prefix_cache_tokens": 0, **flags})).launch()
     with patch.object(Reader, "view", random_weight):
         rank = start_rank(launch, 0)
     engine = make_engine(launch, rank, rank.runner.run)

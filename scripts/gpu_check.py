@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from importlib import metadata
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from xml.etree import ElementTree
@@ -19,7 +19,17 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).parents[1]
 NEEDED = ("torch", "triton", "transformers", "safetensors", "tokenizers", "pytest")
 SHAPES = {"cuda": ("Qwen3-0.6B", "Llama-3-8B"), "cpu": ("toy",)}
+STAGE_SECONDS = 420  # A stage that takes longer has hung.
 TARGET_SHARE = 0.75  # Of the measured bandwidth, for one client on the 8B shape.
+
+
+def finish(process: "subprocess.Popen[bytes]", deadline: float) -> int:
+    try:
+        return process.wait(max(deadline - time.monotonic(), 0))
+    except subprocess.TimeoutExpired:
+        print(f"Ending a process that ran for over {STAGE_SECONDS} seconds", flush=True)
+        process.kill()
+        return process.wait()
 
 
 def machine(device: str) -> list[str]:
@@ -39,7 +49,7 @@ def machine(device: str) -> list[str]:
     return [
         where or "A rehearsal at toy size in the Triton language's interpreter. Its speeds mean nothing.",
         "",
-        ", ".join(f"{name} {metadata.version(name)}" for name in present),
+        ", ".join(f"{name} {import_module(name).__version__}" for name in present),
     ]
 
 
@@ -65,7 +75,8 @@ def check(device: str, folder: Path) -> tuple[bool, list[str]]:
     processes = [
         subprocess.Popen([*command, *share], cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "2"}) for share in shares
     ]
-    codes, passed, others = [process.wait() for process in processes], 0, []
+    deadline = time.monotonic() + STAGE_SECONDS
+    codes, passed, others = [finish(process, deadline) for process in processes], 0, []
     for case in (case for path in sorted(folder.glob("*.xml")) for case in ElementTree.parse(path).iter("testcase")):
         outcomes = [child for child in case if child.tag in ("failure", "error", "skipped")]
         others += [f"- {o.tag}: `{case.get('name')}`: {' '.join(o.get('message', '').split())[:300]}" for o in outcomes]
@@ -80,7 +91,8 @@ def measure(device: str, shape: str, folder: Path) -> tuple[bool, list[str]]:
     for side in ["trireme", "transformers", *["vllm"] * (device == "cuda" and bool(find_spec("vllm")))]:
         print(f"Measuring {side} on the shape of {shape}", flush=True)
         result = folder / shape / f"{side}.json"
-        if subprocess.run([sys.executable, ROOT / "scripts/gpu_bench.py", device, shape, side, result]).returncode:
+        process = subprocess.Popen([sys.executable, ROOT / "scripts/gpu_bench.py", device, shape, side, result])
+        if finish(process, time.monotonic() + STAGE_SECONDS):
             lines.append(f"- {side} failed; its error is in the output.")
             sound &= side != "trireme"
         else:

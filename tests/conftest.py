@@ -24,6 +24,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--first-cases"):
         items[:] = reversed({item.function: item for item in reversed(items)}.values())
+    items.sort(key=lambda item: item.path.parent.name != "project")  # The longest first, or one worker ends alone.
     number, count = map(int, config.getoption("--share").split("/"))
     items[:] = items[number::count]
 

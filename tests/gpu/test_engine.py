@@ -74,7 +74,7 @@ def test_graphs_give_what_eager_steps_give(llama):
 def test_a_step_never_makes_the_host_wait(llama):
     if INTERPRETED:
         pytest.skip("needs a GPU; tests/engine/test_queued.py shows it on a device without values")
-    engine = LocalEngine(llama.folder, **FLAGS)
+    engine = LocalEngine(llama.folder, prefix_cache_tokens=0, **FLAGS)
     fields = FIELDS | {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.2, "top_logprobs": 2, "seed": 0}
     expected = engine.generate(PROMPTS, **fields)
     torch.cuda.set_sync_debug_mode("error")  # Waiting on an event, as the one copy does, is allowed.

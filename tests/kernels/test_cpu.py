@@ -59,6 +59,15 @@ def test_activations(kernels, activation, gated):
     torch.testing.assert_close(actual, expected.float(), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("feature", ["window", "encoder"])
+def test_the_reference_takes_long_prompts_in_tiles(monkeypatch, feature):
+    heads = Heads(4, 2, 8)
+    arguments = EXACT, heads, random_qkv(heads, [90]), [(20,), (70,)], 4
+    whole = attend(*arguments, **features(heads)[feature])
+    monkeypatch.setattr("trireme.kernels.reference._SCORES", 3000)
+    torch.testing.assert_close(attend(*arguments, **features(heads)[feature]), whole)
+
+
 def test_embedding_rows_come_back_exactly(kernels):
     weight, ids = representable(kernels, 101, 37), torch.tensor([0, 100, 31, 32, 31])
     assert torch.equal(kernels.embed(ids, kernels.prepare_matrix(weight)), weight[ids])

@@ -74,8 +74,12 @@ def test_each_family_in_both_forms_on_one_shard_and_two(tmp_path, name):
     assert expected_of(new.model) != expected_of(base.model)
     assert_serves(new.folder, new.model)
     assert_serves(old.folder, old.model)
-    with LLM(old.folder, num_shard=2) as llm:
-        assert_agree(llm.generate(PROMPTS, **FIELDS), expected_of(old.model))
+
+
+def test_an_adapter_on_two_processes(llama, tmp_path):
+    adapter = adapt(llama, tmp_path, saving={"safe_serialization": False})
+    with LLM(tmp_path, num_shard=2) as llm:
+        assert_agree(llm.generate(PROMPTS, **FIELDS), expected_of(adapter.model))
 
 
 @pytest.mark.parametrize("option", OPTIONS)

@@ -1,5 +1,7 @@
 """In bfloat16 every variant is at least as near to float32 as transformers is."""
 
+from functools import cache
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -19,15 +21,16 @@ TEXT = (
 def oracle(request):
     exact, narrow = (AutoModelForCausalLM.from_pretrained(request.param, dtype=d) for d in ("float32", "bfloat16"))
     prompt = AutoTokenizer.from_pretrained(request.param)(TEXT).input_ids
-    return request.param, prompt, exact, narrow
+    # The variants mostly choose the same tokens, and transformers is slow in bfloat16.
+    return request.param, prompt, cache(lambda ids: [tiny.scores(model, ids) for model in (exact, narrow)])
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_log_probabilities(oracle, variant):
-    model_id, prompt, exact, narrow = oracle
+    model_id, prompt, scores = oracle
     engine = LocalEngine(model_id, dtype="bfloat16", kernels=variant)
     [output] = engine.generate([prompt], max_tokens=16, ignore_eos=True, return_prompt_log_probs=True)
-    truth, theirs = (tiny.scores(model, prompt + output.token_ids) for model in (exact, narrow))
+    truth, theirs = scores((*prompt, *output.token_ids))
     our_error = (torch.tensor(output.prompt_logprobs + output.logprobs) - truth).abs()
     their_error = (theirs - truth).abs()
     print("mean and largest errors:", [(f"{e.mean():.3f}", f"{e.max():.3f}") for e in (our_error, their_error)])

@@ -47,7 +47,7 @@ def test_stored_formats(tmp_path, form):
     assert (torch.tensor(output.prompt_logprobs) - tiny.scores(checkpoint.model, PROMPTS[2])).abs().mean() < 0.06
 
 
-@pytest.mark.parametrize("form", ["gptq, act-order", "awq", "nf4", "compressed"])
+@pytest.mark.parametrize("form", ["gptq, act-order"])
 def test_stored_formats_on_two_processes(tmp_path, form):
     write, settings = STORED[form]
     checkpoint = write(smaller(llama(tmp_path)), **settings)

@@ -52,8 +52,8 @@ def explain(error: Exception) -> str | None:
     if isinstance(error, torch.OutOfMemoryError) or "out of memory" in text or "ALLOC_FAILED" in text:
         return (
             f"The GPU ran out of memory ({'. '.join(text.split('. ')[:3])[:300]}). If another program shares it, stop "
-            "that or lower --cuda-memory-fraction. Otherwise lower --max-batch-prefill-tokens or "
-            "--max-concurrent-requests, or use --quantize or more shards."
+            "that or lower --cuda-memory-fraction. Otherwise lower --max-batch-prefill-tokens, "
+            "--max-total-tokens or --max-concurrent-requests, or use --quantize or more shards."
         )
     if "shared memory segment" in text or "/dev/shm/nccl" in text:
         return f"NCCL ran out of shared memory. {host.MORE_SHARED_MEMORY}"

@@ -1,5 +1,6 @@
 """Decode steps over buffers that never move, so that a GPU can replay them as CUDA graphs."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -55,6 +56,7 @@ class Replays:
     def _capture(self, step: Callable[[], Any]) -> Callable[[], Any]:
         if self._device.type != "cuda":
             return step
+        gc.collect()  # Freeing an older graph in the middle of a capture would spoil it.
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread goes on asking the driver about its events meanwhile.
         with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):

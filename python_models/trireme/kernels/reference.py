@@ -22,6 +22,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
 }
 _UNPACKED_ELEMENTS = 1 << 24  # A quantized matrix is multiplied so much at a time, to bound the copy's memory.
+_SCORES = 1 << 26  # Likewise for attention.
 
 
 @dataclass(frozen=True)
@@ -224,10 +225,12 @@ class ReferenceKernels:
         for query, table, length in zip(queries, batch.block_tables, batch.lengths.tolist(), strict=True):
             blocks = table[: math.ceil(length / self.block_size)]
             keys, values = (x[blocks].flatten(0, 1)[:length].to(self._wide) for x in (attention.keys, attention.values))
-            grouped = query.to(self._wide).unflatten(1, (settings.heads.kv, -1))
-            scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * settings.scale
-            weights = _adjust(scores.flatten(0, 1), settings).softmax(-1).view(scores.shape)
-            outputs.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2))
+            end = length - len(query)
+            for some in query.split(max(_SCORES // (length * settings.heads.query), 1)):
+                grouped, end = some.to(self._wide).unflatten(1, (settings.heads.kv, -1)), end + len(some)
+                scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * settings.scale
+                weights = _adjust(scores.flatten(0, 1), settings, end).softmax(-1).view(scores.shape)
+                outputs.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2))
         return torch.cat(outputs).to(q.dtype)
 
     def _own(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -242,11 +245,11 @@ def _changed(x: Tensor, sums: Tensor, change: Change) -> Tensor:
     return y if change.bias is None else y + change.bias
 
 
-def _adjust(scores: Tensor, settings: Attention) -> Tensor:
-    """Caps, biases and masks [heads, queries, keys]; the queries are the last of the keys' positions."""
+def _adjust(scores: Tensor, settings: Attention, end: int) -> Tensor:
+    """Caps, biases and masks [heads, queries, keys]; the queries' positions are those just before `end`."""
     count, length = scores.shape[1:]
     keys = torch.arange(length, device=scores.device)
-    ahead = keys - torch.arange(length - count, length, device=scores.device)[:, None]
+    ahead = keys - torch.arange(end - count, end, device=scores.device)[:, None]
     if settings.softcap:
         scores = (scores / settings.softcap).tanh() * settings.softcap
     if settings.bias is not None:

@@ -5,6 +5,7 @@ not always give transformers' tokens.
 """
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from trireme.helper import answer
 
 
 def convert(source: Path, family: str, trust_remote_code: str, *names: str) -> dict[str, Any]:
+    if trust_remote_code != "True":  # transformers starts seconds sooner if it finds no torch.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     from transformers import AutoTokenizer
 
     with clean_view(source, names) as clean:

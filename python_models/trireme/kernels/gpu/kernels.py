@@ -16,6 +16,8 @@ from trireme.kernels.reference import Norm, PagedAttention, ReferenceKernels
 
 log = logging.getLogger(__name__)
 
+_FLASH_DECODE_CONTEXT = 8192
+
 
 class CudaKernels(ReferenceKernels):
     queued = True
@@ -59,7 +61,10 @@ class CudaKernels(ReferenceKernels):
     def _attend(self, q: Tensor, paged: PagedAttention, batch: Batch) -> Tensor:
         if self._choice == "reference":
             return super()._attend(q, paged, batch)
-        return (attention if self._not_flash or flash.layer_obstacle(paged.settings) else flash).attend(q, paged, batch)  # type: ignore[no-any-return]
+        # flash-attn splits a decode step's keys by the block table's width, which a graph pads to the whole context.
+        padded = self._choice == "auto" and batch.max_query == 1 and batch.max_length > _FLASH_DECODE_CONTEXT
+        own = padded or self._not_flash or flash.layer_obstacle(paged.settings)
+        return attention.attend(q, paged, batch) if own else flash.attend(q, paged, batch)
 
 
 @dataclass
