@@ -7,7 +7,7 @@ find_package(Threads REQUIRED)
 include(CheckCXXCompilerFlag)
 
 set(CMAKE_CXX_STANDARD 17)
-set(csrc python_models/trireme/kernels/csrc)
+set(csrc python_models/trireme/kernels/cpu/csrc)
 nanobind_add_module(_native NOMINSIZE ${csrc}/module.cpp ${csrc}/pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 

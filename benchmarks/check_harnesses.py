@@ -14,7 +14,7 @@ from typing import Any
 import corpus
 import servers
 
-from trireme.options import DEFAULT_MODEL
+from trireme.config.options import DEFAULT_MODEL
 
 
 def write_tasks(folder: Path) -> None:

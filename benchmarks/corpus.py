@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from trireme.engine.setup import Setup
+from trireme.preflight.setup import Setup
 
 WINDOW = 512
 

@@ -20,11 +20,12 @@ from tiny_models import save_tokenizer
 
 from trireme.checkpoint.headers import Stored
 from trireme.checkpoint.reader import Reader
-from trireme.engine.check import fetch
+from trireme.config.options import ModelOptions
+from trireme.config.request import Request, SamplingParams
 from trireme.engine.messages import Submit
-from trireme.engine.startup import make_engine, start_rank
-from trireme.options import ModelOptions
-from trireme.request import Fields, Request
+from trireme.preflight.check import fetch
+from trireme.runtime.messages import Launch
+from trireme.runtime.startup import make_engine, start_rank
 
 DEVICE, SHAPE, SIDE, RESULT = sys.argv[1:]
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim")
@@ -79,7 +80,7 @@ def random_weight(_: Reader, stored: Stored) -> torch.Tensor:
 def trireme(config: Any, folder: Path, work: Work) -> dict[str, float]:
     limit, weight_bytes = bandwidth(), save_hollow(config, folder)
     flags = {"kernels": "cuda", "dtype": DTYPE, "num_shard": 1, "max_concurrent_requests": REQUESTS}
-    launch = fetch(ModelOptions.parse({"model_id": folder, "prefix_cache_tokens": 0, **flags})).launch()
+    launch = Launch.of(fetch(ModelOptions.parse({"model_id": folder, "prefix_cache_tokens": 0, **flags})))
     with patch.object(Reader, "view", random_weight):
         rank = start_rank(launch, 0)
     engine = make_engine(launch, rank, rank.runner.run)
@@ -88,7 +89,7 @@ def trireme(config: Any, folder: Path, work: Work) -> dict[str, float]:
         """When each token came."""
         times, start = list[float](), now()
         for number, (prompt, count) in enumerate(work):
-            request = Request(prompt, Fields(max_tokens=count, ignore_eos=True), [])
+            request = Request(prompt, SamplingParams(max_tokens=count, ignore_eos=True), [])
             engine.submit(Submit(str(number), request.admit(rank.limits)))
         while not engine.idle:
             times += [time.perf_counter() - start for update in engine.step() if update.token]

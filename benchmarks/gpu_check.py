@@ -91,7 +91,7 @@ def measure(device: str, shape: str, folder: Path) -> tuple[bool, list[str]]:
     for side in ["trireme", "transformers", *["vllm"] * (device == "cuda" and bool(find_spec("vllm")))]:
         print(f"Measuring {side} on the shape of {shape}", flush=True)
         result = folder / shape / f"{side}.json"
-        process = subprocess.Popen([sys.executable, ROOT / "scripts/gpu_bench.py", device, shape, side, result])
+        process = subprocess.Popen([sys.executable, ROOT / "benchmarks/gpu_bench.py", device, shape, side, result])
         if finish(process, time.monotonic() + STAGE_SECONDS):
             lines.append(f"- {side} failed; its error is in the output.")
             sound &= side != "trireme"

@@ -14,9 +14,9 @@ import transformers
 from tiny_models import save_tokenizer, tiny_model
 
 from trireme import LLM
-from trireme.engine.check import check
-from trireme.engine.setup import prepare
-from trireme.options import ModelOptions
+from trireme.config.options import ModelOptions
+from trireme.preflight.check import check
+from trireme.preflight.setup import prepare
 
 
 def peaks(folder: Path, shards: int) -> list[int]:

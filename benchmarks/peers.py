@@ -25,18 +25,18 @@ import machine_limits
 import servers
 from rich.console import Console
 
-from trireme.bench.openai import OpenAITarget
-from trireme.bench.plot import plot
-from trireme.bench.run import measure
-from trireme.bench.targets import ServerTarget, Target, ordinary_ids
-from trireme.bench.workloads import WORKLOADS, Timing
-from trireme.cli.bench import table
+from trireme.cli.bench.command import table
+from trireme.cli.bench.openai import OpenAITarget
+from trireme.cli.bench.plot import plot
+from trireme.cli.bench.run import measure
+from trireme.cli.bench.targets import ServerTarget, Target, ordinary_ids
+from trireme.cli.bench.workloads import WORKLOADS, Timing
 from trireme.client import Client
-from trireme.engine.check import fetch
-from trireme.engine.supervisor import Supervisor
+from trireme.config.options import DEFAULT_MODEL, ModelOptions
+from trireme.config.request import Request, SamplingParams
 from trireme.host import available_cores
-from trireme.options import DEFAULT_MODEL, ModelOptions
-from trireme.request import Fields, Request
+from trireme.preflight.check import fetch
+from trireme.runtime.supervisor import Supervisor
 
 GGUF_TYPES = {"": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 
@@ -52,7 +52,7 @@ class EngineTarget:
         while left or live:
             while left and len(live) < clients:
                 live[id := uuid.uuid4().hex] = [time.perf_counter()]
-                request = Request(left.pop(), Fields(max_tokens=new_tokens, ignore_eos=True), [])
+                request = Request(left.pop(), SamplingParams(max_tokens=new_tokens, ignore_eos=True), [])
                 self._engine.submit(id, self._engine.admit(request))
             for update in self._engine.poll():
                 live[update.id].append(time.perf_counter())
@@ -152,8 +152,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--output", type=Path, help="Where to write .json and .svg files")
     arguments = parser.parse_args()
-    logging.getLogger("trireme.bench").addHandler(logging.StreamHandler())
-    logging.getLogger("trireme.bench").setLevel(logging.INFO)
+    logging.getLogger("trireme.cli.bench").addHandler(logging.StreamHandler())
+    logging.getLogger("trireme.cli.bench").setLevel(logging.INFO)
     runs = {name: sides.split(",") for name, sides in (run.split("=") for run in arguments.runs)}
     for side in runs.pop("perplexity", []):
         print(f"{side}: perplexity {perplexity(side, arguments):.2f}", flush=True)

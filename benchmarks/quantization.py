@@ -14,19 +14,19 @@ import torch
 from corpus import WINDOW
 from torch import Tensor
 
-from trireme.bench.run import measure
-from trireme.bench.targets import ServerTarget, Target
-from trireme.bench.workloads import WORKLOADS
-from trireme.engine.check import fetch
-from trireme.engine.setup import Setup
+from trireme.cli.bench.run import measure
+from trireme.cli.bench.targets import ServerTarget, Target
+from trireme.cli.bench.workloads import WORKLOADS
+from trireme.config.options import ModelOptions
+from trireme.distributed.group import Group
 from trireme.kernels.choose import choose_kernels
-from trireme.layers.group import Group
-from trireme.models.chunk import Chunk
+from trireme.loader.load import load_model
 from trireme.models.inputs import View, lay_out
-from trireme.models.loader import load_model
 from trireme.models.model import Model
-from trireme.options import ModelOptions
-from trireme.oracle import load_oracle
+from trireme.preflight.check import fetch
+from trireme.preflight.oracle import load_oracle
+from trireme.preflight.setup import Setup
+from trireme.scheduler.chunk import Chunk
 
 SCHEMES = (None, "int8", "int4", "bitsandbytes-nf4")
 Logits = Callable[[list[int]], Tensor]

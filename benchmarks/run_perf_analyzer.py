@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 
 from trireme import host
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
 from trireme.repository.tritonserver import embedded_root, link_farm, prepend
 
 # The perf-analyzer package needs glibc 2.38. This earlier home of the same tool runs on older systems.

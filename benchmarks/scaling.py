@@ -12,25 +12,25 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from trireme.engine.blocks import BlockPool
+from trireme.config.options import ModelOptions
+from trireme.config.request import Limits, Request, SamplingParams
 from trireme.engine.core import Engine
 from trireme.engine.messages import Submit
 from trireme.engine.runner import Result
-from trireme.engine.sampler import Draw, Sampler
-from trireme.engine.scheduler import Scheduler
-from trireme.engine.sequence import Sequence
-from trireme.engine.setup import prepare
-from trireme.models.chunk import Chunk
+from trireme.kvcache.block_pool import BlockPool
 from trireme.models.spec import State
-from trireme.options import ModelOptions
-from trireme.request import Fields, Limits, Request
+from trireme.preflight.setup import prepare
+from trireme.sampling.sampler import Draw, Sampler
+from trireme.scheduler.chunk import Chunk
+from trireme.scheduler.scheduler import Scheduler
+from trireme.scheduler.sequence import Sequence
 from trireme.text.answer import Answer, Token
 from trireme.text.tokenizer import Tokenizer
 
 PROMPT, QUEUE, NEW_TOKENS, BATCH = 512, 128, 128, 16
 CASES = {"usual": (PROMPT, QUEUE), "10x prompt": (10 * PROMPT, QUEUE), "10x queue": (PROMPT, 10 * QUEUE)}
 CASES["both"] = (10 * PROMPT, 10 * QUEUE)
-FIELDS = Fields(max_tokens=NEW_TOKENS, ignore_eos=True, stop_words=("never this",), stream=True)
+FIELDS = SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, stop_words=("never this",), stream=True)
 
 
 class Counting(Sampler):

@@ -26,7 +26,7 @@ import servers
 import tritonclient.grpc.aio as triton
 from tritonclient.utils import np_to_triton_dtype
 
-from trireme.bench.memory import resident_bytes
+from trireme.cli.bench.memory import resident_bytes
 
 CAPACITY, CLIENTS = 8, 80
 MALFORMED: list[tuple[dict[str, Any], str]] = [

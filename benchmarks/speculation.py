@@ -11,7 +11,7 @@ import servers
 
 from trireme.client import Client
 
-WORDS = Path(__file__).with_name("opticks.txt").read_text().split()
+WORDS = Path(__file__).resolve().with_name("opticks.txt").read_text().split()
 QUESTIONS = ("Why is the sky blue?", "How did people sail before the compass?", "Tell a story about a lighthouse.")
 
 

@@ -22,15 +22,16 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from trireme.checkpoint.config import Config
 from trireme.checkpoint.files import tokenizer_files
-from trireme.engine.check import check
-from trireme.engine.messages import Launch, Submit
-from trireme.engine.setup import prepare
-from trireme.engine.startup import make_engine, start_rank
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
+from trireme.config.options import ModelOptions
+from trireme.config.request import Request, SamplingParams
+from trireme.engine.messages import Submit
 from trireme.models.fallback.describe import describe
 from trireme.models.families.fallback import FallbackSpec, fallback_spec
-from trireme.options import ModelOptions
-from trireme.request import Fields, Request
+from trireme.preflight.check import check
+from trireme.preflight.setup import prepare
+from trireme.runtime.messages import Launch
+from trireme.runtime.startup import make_engine, start_rank
 from trireme.text.tokenizer import converted
 
 PAGE = Path(__file__).parents[1] / "docs/architectures.md"
@@ -99,7 +100,7 @@ def serve(options: ModelOptions, tokenizer: Path, prompts: list[list[int]]) -> t
     launch = Launch(replace(setup.options, max_concurrent_requests=4), setup.limits, setup.bundle, tokenizer)
     rank = start_rank(launch, 0)
     engine, answers = make_engine(launch, rank, rank.runner.run), defaultdict(list)
-    fields = Fields(max_tokens=NEW_TOKENS, ignore_eos=True, return_log_probs=True)
+    fields = SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, return_log_probs=True)
     for number, prompt in enumerate(prompts):
         engine.submit(Submit(str(number), Request(prompt, fields, []).admit(rank.limits)))
     while not engine.idle:
@@ -134,9 +135,9 @@ def page(results: dict[str, tuple[str, str]]) -> str:
     text = (
         "# Architectures\n\n"
         f"The {len(results)} causal-LM architectures of transformers {transformers.__version__}, by `model_type`. "
-        "`scripts/survey_architectures.py` writes this page. It builds a tiny random model of each, and serves three "
-        f"prompts in one batch, in chunks, in float32. A model counts as served if every log-probability is within "
-        f"{TOLERANCE} of transformers' and every token is its choice. Each has its default kinds of layer; "
+        "`benchmarks/survey_architectures.py` writes this page. It builds a tiny random model of each, and serves "
+        f"three prompts in one batch, in chunks, in float32. A model counts as served if every log-probability is "
+        f"within {TOLERANCE} of transformers' and every token is its choice. Each has its default kinds of layer; "
         "a checkpoint with others may be refused. T5 and legacy Falcon are native too: see "
         "[checkpoints](checkpoints.md).\n"
     )

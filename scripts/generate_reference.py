@@ -6,8 +6,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from trireme.options import ModelOptions, flag_name
-from trireme.request import OUTPUTS, Fields, Tensor, tensor_of
+from trireme.config.options import ModelOptions, flag_name
+from trireme.config.request import OUTPUTS, SamplingParams, Tensor, tensor_of
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 
@@ -29,7 +29,7 @@ def flags() -> list[list[str]]:
 
 def inputs() -> list[list[str]]:
     rows = [["Input", "Type", "Default", "Values", "Meaning"]]
-    for entry in fields(Fields):
+    for entry in fields(SamplingParams):
         tensor = tensor_of(entry)
         names = ", ".join(f"`{name}`" for name in (entry.name, tensor.alias) if name)
         default = "" if entry.default in (None, ()) else json.dumps(entry.default)

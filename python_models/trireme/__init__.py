@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from trireme.errors import EngineError, LoadError, RequestError, TriremeError
+from trireme.config.errors import EngineError, LoadError, RequestError, TriremeError
 
 if TYPE_CHECKING:
     from trireme.llm import LLM, Generation

@@ -8,9 +8,9 @@ import numpy as np
 import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
-from trireme.errors import EngineError, LoadError, RequestError
-from trireme.options import DEFAULT_NAME, model_name
-from trireme.request import INPUTS, OUTPUTS, Fields, tensor_of
+from trireme.config.errors import EngineError, LoadError, RequestError
+from trireme.config.options import DEFAULT_NAME, model_name
+from trireme.config.request import INPUTS, OUTPUTS, SamplingParams, tensor_of
 
 
 class Client:
@@ -30,7 +30,7 @@ class Client:
 
     def stream(self, output: str, **values: Any) -> Iterator[Any]:
         """Takes request fields, and yields this output of each response."""
-        Fields.parse(values)
+        SamplingParams.parse(values)
         results: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
         # With this header a failure ends the stream with a status, which tells whose fault it was.
         self._triton.start_stream(

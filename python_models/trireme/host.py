@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
 
 PYTHON_VARIABLE = "TRIREME_PYTHON"
 MORE_SHARED_MEMORY = "In Docker pass --shm-size 1g; in Kubernetes mount an emptyDir with medium Memory at /dev/shm."

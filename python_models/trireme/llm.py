@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from trireme.engine.check import fetch
+from trireme.config.errors import EngineError, RequestError
+from trireme.config.options import DEFAULT_MODEL, ModelOptions
+from trireme.config.request import Request, SamplingParams
 from trireme.engine.messages import Update
-from trireme.engine.supervisor import Supervisor
-from trireme.errors import EngineError, RequestError
-from trireme.options import DEFAULT_MODEL, ModelOptions
-from trireme.request import Fields, Request
+from trireme.preflight.check import fetch
+from trireme.runtime.supervisor import Supervisor
 from trireme.text.answer import Answer
 
 Prompt = str | Sequence[int] | Sequence[dict[str, Any]]
@@ -73,7 +73,7 @@ class LLM:
             given = {"messages": json.dumps(prompt)}
         else:
             given = {"input_ids": prompt}
-        parsed = Fields.parse({"return_log_probs": True, **fields, **given})
+        parsed = SamplingParams.parse({"return_log_probs": True, **fields, **given})
         return self._engine.admit(self._tokenizer.tokenize(parsed, self._limits))
 
     def _run(self, requests: dict[str, Request]) -> dict[str, list[Update]]:

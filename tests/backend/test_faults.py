@@ -126,7 +126,7 @@ def test_a_failed_start_gives_the_rank_and_its_own_cause(llama, tmp_path, fault,
 
 def test_the_soak(llama):
     flags = ["--requests", "500", "--kills", "2", "--num-shard", "1", "--model-id", llama.folder]
-    result = subprocess.run([sys.executable, ROOT / "scripts/soak.py", *flags], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, ROOT / "benchmarks/soak.py", *flags], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert all(words in result.stdout for words in ("answered as when", "cancelled", "malformed", "2 restarts"))
     assert " 0 refusals" not in result.stdout

@@ -12,9 +12,9 @@ from tests.support.adapters import adapt
 from tests.support.engine import FIELDS, PROMPTS, LocalEngine, assert_agree, expected_of
 from tests.support.server import run
 from trireme import LoadError
-from trireme.engine.check import check
-from trireme.engine.setup import prepare
-from trireme.options import ModelOptions
+from trireme.config.options import ModelOptions
+from trireme.preflight.check import check
+from trireme.preflight.setup import prepare
 
 CONFIG = "adapter_config.json"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"

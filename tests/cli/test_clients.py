@@ -25,7 +25,7 @@ def test_perf_analyzer_completes_a_sweep(smollm2, tmp_path):
     flags = ["-u", f"127.0.0.1:{smollm2.grpc_port}", "--concurrency-range", "4:8:4", "-f", tmp_path / "sweep.csv"]
     # Whether a machine is steady enough for its figures to settle is not under test.
     flags += ["--stability-percentage", "999", "--measurement-request-count", "8"]
-    subprocess.run([sys.executable, ROOT / "scripts/run_perf_analyzer.py", *flags], check=True, timeout=300)
+    subprocess.run([sys.executable, ROOT / "benchmarks/run_perf_analyzer.py", *flags], check=True, timeout=300)
     rows = list(csv.DictReader((tmp_path / "sweep.csv").read_text().splitlines()))
     assert sorted(row["Concurrency"] for row in rows) == ["4", "8"]
     assert all(float(row["Inferences/Second"]) > 0 for row in rows)

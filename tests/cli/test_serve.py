@@ -13,7 +13,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support import tiny
 from tests.support.server import TRIREME, Faults, Server, alive, free_ports, port_flags, run, wait_for
-from trireme.kernels.cpu import VARIANTS
+from trireme.kernels.cpu.kernels import VARIANTS
 from trireme.repository.address import give_way
 
 

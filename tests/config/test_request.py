@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from trireme import RequestError
-from trireme.request import Fields, Limits, Request
+from trireme.config.request import Limits, Request, SamplingParams
 
 
 @pytest.mark.parametrize(
@@ -28,13 +28,15 @@ from trireme.request import Fields, Limits, Request
 )
 def test_a_bad_field_is_named_with_its_numbers(values, message):
     with pytest.raises(RequestError) as caught:
-        Fields.parse(values)
+        SamplingParams.parse(values)
     assert str(caught.value).startswith(message)
 
 
 def test_python_values_and_tensors_parse_alike():
-    python = Fields.parse({"top_p": 0.9, "stop_words": "é", "min_tokens": 2, "seed": None})
-    assert python == Fields.parse({"top_p": np.float32(0.9), "stop_words": ["é".encode(), b""], "min_length": 2})
+    python = SamplingParams.parse({"top_p": 0.9, "stop_words": "é", "min_tokens": 2, "seed": None})
+    assert python == SamplingParams.parse(
+        {"top_p": np.float32(0.9), "stop_words": ["é".encode(), b""], "min_length": 2}
+    )
 
 
 @pytest.mark.parametrize(
@@ -50,10 +52,10 @@ def test_python_values_and_tensors_parse_alike():
 )
 def test_limits(prompt, fields, message):
     with pytest.raises(RequestError, match=message):
-        Request(prompt, Fields.parse(fields), []).admit(Limits(8, 10, 50))
+        Request(prompt, SamplingParams.parse(fields), []).admit(Limits(8, 10, 50))
 
 
 def test_admission_fills_in_max_tokens_and_a_fresh_seed():
-    first, second = (Request([1] * 8, Fields(), []).admit(Limits(8, 10, 50)).fields for _ in range(2))
+    first, second = (Request([1] * 8, SamplingParams(), []).admit(Limits(8, 10, 50)).params for _ in range(2))
     assert first.max_tokens == 2
     assert first.seed != second.seed

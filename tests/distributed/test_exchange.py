@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from trireme.kernels.cpu import VARIANTS, CpuKernels
-from trireme.layers.group import Group
+from trireme.distributed.group import Group
+from trireme.kernels.cpu.kernels import VARIANTS, CpuKernels
 
 
 def test_sums_and_gathers_of_any_size_are_in_rank_order_on_every_rank():

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trireme.layers.partition import share, share_heads
+from trireme.distributed.partition import share, share_heads
 
 
 @given(st.integers(1, 60000), st.integers(1, 16))

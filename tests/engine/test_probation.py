@@ -3,14 +3,14 @@ from hypothesis import strategies as st
 
 from tests.support import tiny
 from tests.support.engine import LocalEngine
+from trireme.config.request import Request, SamplingParams
 from trireme.engine.messages import Submit
-from trireme.request import Fields, Request
 
 
 @settings(max_examples=30)
 @given(st.lists(st.sampled_from([0, 1, 4, 30]), min_size=1, max_size=5))
 def check(engine, probations):
-    fields, prompts = Fields(max_tokens=6, ignore_eos=True), tiny.prompts(*[40] * len(probations))
+    fields, prompts = SamplingParams(max_tokens=6, ignore_eos=True), tiny.prompts(*[40] * len(probations))
     expected = [output.token_ids for output in engine.generate(prompts, max_tokens=6, ignore_eos=True)]
     answers = [[] for _ in prompts]
     for number, (prompt, probation) in enumerate(zip(prompts, probations, strict=True)):

@@ -11,10 +11,10 @@ from tests.support import tiny
 from tests.support.adapters import adapt
 from tests.support.engine import LocalEngine
 from tests.support.forms import FORMS, family
+from trireme.config.request import SamplingParams
+from trireme.engine.cuda_graphs import Replays, batch_sizes
 from trireme.engine.messages import Submit
-from trireme.engine.replay import Replays, batch_sizes
-from trireme.kernels.cpu import CpuKernels
-from trireme.request import Fields
+from trireme.kernels.cpu.kernels import CpuKernels
 
 DYNAMIC = {"max_position_embeddings": 32, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}
 MODELS = {
@@ -63,7 +63,7 @@ def test_padded_replayed_and_overlapped_steps_change_no_token(tmp_path, monkeypa
 
 
 def submit(engine, id, prompt, **fields):
-    request = engine.tokenizer.tokenize(Fields.parse({"input_ids": prompt, **fields}), engine.rank.limits)
+    request = engine.tokenizer.tokenize(SamplingParams.parse({"input_ids": prompt, **fields}), engine.rank.limits)
     engine.engine.submit(Submit(id, request.admit(engine.rank.limits)))
 
 
@@ -84,10 +84,10 @@ def test_the_next_step_is_queued_before_this_one_is_read(llama, monkeypatch):
 def test_a_step_reads_no_value_on_the_host_but_in_its_one_copy(tmp_path, monkeypatch, name):
     """Tensors on the meta device have no values, so any read of one raises."""
     MODELS[name](tmp_path)
-    monkeypatch.setattr("trireme.engine.startup.take_device", lambda *_: torch.device("meta"))
+    monkeypatch.setattr("trireme.runtime.startup.take_device", lambda *_: torch.device("meta"))
     monkeypatch.setattr(InterpretedFunction, "run", MagicMock())
     download = MagicMock(side_effect=lambda tensor: lambda: [5.0] * len(tensor))
-    monkeypatch.setattr("trireme.engine.device_sampler.download", download)
+    monkeypatch.setattr("trireme.sampling.device_sampler.download", download)
     engine = LocalEngine(tmp_path, kernels="cuda", quantize="int4", cuda_graphs="4", max_batch_total_tokens=128)
     everything = {"temperature": 1, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.9, "top_logprobs": 3}
     everything |= {"repetition_penalty": 1.2, "presence_penalty": 1, "min_tokens": 4, "bad_words": ["fox"]}

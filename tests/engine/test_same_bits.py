@@ -6,7 +6,7 @@ from tests.support import tiny
 from tests.support.adapters import adapt
 from tests.support.engine import LocalEngine
 from tests.support.forms import FORMS
-from trireme.engine.lookup import Lookup
+from trireme.sampling.ngram import Lookup
 
 FIELDS = {"max_tokens": 50, "ignore_eos": True, "top_logprobs": 2}
 [PREFIX, *ENDINGS] = tiny.prompts(100, 1, 28, 5, 40, 3, 60)

@@ -15,7 +15,7 @@ from tests.support.adapters import adapt
 from tests.support.forms import FORMS
 from tests.support.server import Server, port_flags, run
 from trireme.cli.launcher import NO_EFFECT, REFUSED
-from trireme.options import flag_name
+from trireme.config.options import flag_name
 
 KEY, TOKEN = "key-6f1c2a", "hf_abcdefghijklmnopqrstuvwxyz01234567"
 BEARER = {"Authorization": f"Bearer {KEY}"}

@@ -10,11 +10,11 @@ from tests.support import fake_flash_attn
 from tests.support.attention import attend, features, feed, random_qkv
 from tests.support.codes import KINDS, random_codes
 from tests.support.gpu import DEVICE, DTYPES, INTERPRETED, assert_close
-from trireme.kernels.gpu import rows
-from trireme.kernels.gpu.kernels import CudaKernels
+from trireme.kernels.cuda import rows
+from trireme.kernels.cuda.kernels import CudaKernels
 from trireme.kernels.interface import Attention, Heads, Mixer
 from trireme.kernels.packed import Packed
-from trireme.kernels.reference import ACTIVATIONS, ReferenceKernels
+from trireme.kernels.reference.kernels import ACTIVATIONS, ReferenceKernels
 
 pytestmark = pytest.mark.cuda_kernels
 EXACT = ReferenceKernels(DEVICE, torch.float32)

@@ -5,10 +5,10 @@ import torch
 
 from tests.support import fake_flash_attn
 from trireme import LoadError
+from trireme.config.options import ModelOptions
 from trireme.kernels.choose import choose_kernels
-from trireme.kernels.cpu import VARIANTS
+from trireme.kernels.cpu.kernels import VARIANTS
 from trireme.kernels.interface import Attention, Heads
-from trireme.options import ModelOptions
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
@@ -21,7 +21,7 @@ def test_the_fastest_variant_is_the_default(caplog):
 
 
 def test_a_variant_that_cannot_run_is_refused(monkeypatch):
-    monkeypatch.setattr("trireme.kernels.cpu.VARIANTS", {"portable": VARIANTS["portable"]})
+    monkeypatch.setattr("trireme.kernels.cpu.kernels.VARIANTS", {"portable": VARIANTS["portable"]})
     with pytest.raises(LoadError, match=r"--kernels avx2.*only portable"):
         choose_kernels(ModelOptions(kernels="avx2"), CPU, torch.float32, 1)
 

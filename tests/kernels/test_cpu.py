@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from tests.support.attention import attend, features, feed, random_qkv
-from trireme.kernels.cpu import VARIANTS, CpuKernels
+from trireme.kernels.cpu.kernels import VARIANTS, CpuKernels
 from trireme.kernels.interface import Heads, Mixer
-from trireme.kernels.reference import ACTIVATIONS, ReferenceKernels
+from trireme.kernels.reference.kernels import ACTIVATIONS, ReferenceKernels
 
 CPU = torch.device("cpu")
 EXACT = ReferenceKernels(CPU, torch.float64)
@@ -64,7 +64,7 @@ def test_the_reference_takes_long_prompts_in_tiles(monkeypatch, feature):
     heads = Heads(4, 2, 8)
     arguments = EXACT, heads, random_qkv(heads, [90]), [(20,), (70,)], 4
     whole = attend(*arguments, **features(heads)[feature])
-    monkeypatch.setattr("trireme.kernels.reference._SCORES", 3000)
+    monkeypatch.setattr("trireme.kernels.reference.kernels._SCORES", 3000)
     torch.testing.assert_close(attend(*arguments, **features(heads)[feature]), whole)
 
 

@@ -6,7 +6,7 @@ import torch
 from tests.support.codes import KINDS, random_codes
 from trireme.checkpoint.quantized.rounding import quantize
 from trireme.checkpoint.quantized.settings import FP4, INT4, INT8, NF4
-from trireme.kernels.cpu import VARIANTS, CpuKernels
+from trireme.kernels.cpu.kernels import VARIANTS, CpuKernels
 from trireme.kernels.packed import Packed
 
 

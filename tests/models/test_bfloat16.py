@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import tiny
 from tests.support.engine import LocalEngine
-from trireme.kernels.cpu import VARIANTS
+from trireme.kernels.cpu.kernels import VARIANTS
 
 TEXT = (
     "A trireme was a warship of the ancient Mediterranean, driven by three banks of oars. It carried about 170 "

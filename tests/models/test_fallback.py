@@ -34,7 +34,9 @@ def custom(folder, ids="input_ids"):
 def test_the_survey_s_verdicts():
     expected = dict.fromkeys(["mixtral", "qwen3_moe", "olmo2", "starcoder2", "deepseek_v3", "cohere2"], "fallback")
     expected |= {"llama": "native"} | dict.fromkeys(["gpt_oss", "bart", "jamba", "llama4_text"], "refused")
-    output = subprocess.check_output([sys.executable, ROOT / "scripts/survey_architectures.py", *expected], text=True)
+    output = subprocess.check_output(
+        [sys.executable, ROOT / "benchmarks/survey_architectures.py", *expected], text=True
+    )
     assert dict(line.split()[:2] for line in output.splitlines()) == expected
 
 

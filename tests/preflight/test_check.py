@@ -16,9 +16,9 @@ from tests.support import tiny
 from tests.support.forms import FORMS
 from tests.support.server import free_ports
 from trireme import LoadError, host
-from trireme.engine.check import check
-from trireme.engine.setup import prepare
-from trireme.options import ModelOptions
+from trireme.config.options import ModelOptions
+from trireme.preflight.check import check
+from trireme.preflight.setup import prepare
 
 # Runs the command line, and fails if it so much as imported torch, without which no weight can be read.
 WITHOUT_TORCH = """

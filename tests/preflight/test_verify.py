@@ -1,12 +1,13 @@
 import pytest
 
 from tests.support.forms import FORMS
-from trireme import LoadError, verify
-from trireme.options import ModelOptions
+from trireme import LLM, LoadError
+from trireme.config.options import ModelOptions
+from trireme.preflight import verify
 
 
 def compare(folder, **flags):
-    return verify.compare(ModelOptions.parse({"model_id": folder, **flags}), verify.PROMPTS[:2], 6)[1]
+    return verify.compare(LLM, ModelOptions.parse({"model_id": folder, **flags}), verify.PROMPTS[:2], 6)[1]
 
 
 @pytest.mark.parametrize("form", ["flan", "falcon 40B", "falcon-rw", "original mamba", "gemma2"])

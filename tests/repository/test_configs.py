@@ -7,7 +7,7 @@ from tritonclient.grpc import InferenceServerClient
 from tests.support import tiny
 from tests.support.server import ROOT, TRIREME, Server, Stream, run, wait_for
 from trireme import LoadError
-from trireme.options import ModelOptions
+from trireme.config.options import ModelOptions
 
 
 def files(folder):

@@ -7,12 +7,12 @@ from tests.support import tiny
 from tests.support.engine import LocalEngine
 from tests.support.forms import FORMS
 from trireme import LoadError, host
-from trireme.engine.check import check
-from trireme.engine.device_sampler import DeviceSampler
-from trireme.engine.devices import explain, take_device
-from trireme.engine.setup import prepare
-from trireme.engine.sizing import gpu_room, largest_step
-from trireme.options import ModelOptions
+from trireme.config.options import ModelOptions
+from trireme.preflight.check import check
+from trireme.preflight.setup import prepare
+from trireme.preflight.sizing import gpu_room, largest_step
+from trireme.runtime.devices import explain, take_device
+from trireme.sampling.device_sampler import DeviceSampler
 
 
 @pytest.fixture

@@ -5,10 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from trireme.config.errors import EngineError
+from trireme.config.request import Limits, Request, SamplingParams
 from trireme.engine import supervisor
-from trireme.engine.messages import Failed, Load, Step, Update
-from trireme.errors import EngineError
-from trireme.request import Fields, Limits, Request
+from trireme.engine.messages import Load, Update
+from trireme.runtime.messages import Failed, Step
 from trireme.text.answer import Token
 
 POISON = [13]
@@ -34,7 +35,7 @@ def processes(monkeypatch):
             if message.request.prompt == POISON:
                 self.failure = Failed("It died.")
                 return [Step([], Load(), message.id if message.probation else "")]
-            last = count + 1 == message.request.fields.max_tokens
+            last = count + 1 == message.request.params.max_tokens
             self.queue = rest if last else [(message, count + 1), *rest]
             return [Step([Update(message.id, Token(1), "length" * last)], Load())]
 
@@ -52,7 +53,7 @@ def engine(processes):
 
 def run(engine, prompts, polls=1000):
     for id, prompt in prompts.items():
-        engine.submit(id, engine.admit(Request(prompt, Fields(), [])))
+        engine.submit(id, engine.admit(Request(prompt, SamplingParams(), [])))
     return [update for _ in range(polls) for update in engine.poll()]
 
 

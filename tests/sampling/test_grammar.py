@@ -114,6 +114,6 @@ def test_logit_bias(server):
 def test_overlapped_steps_follow_a_guide_and_a_bias(llama, monkeypatch):
     fields = {"max_tokens": 30, "logit_bias": '{"70": 2}', **guide("regex", "[a-f]{5,20}")}
     expected = LocalEngine(llama.folder).generate(tiny.prompts(3, 9), **fields)
-    monkeypatch.setattr("trireme.kernels.reference.ReferenceKernels.queued", True)
+    monkeypatch.setattr("trireme.kernels.reference.kernels.ReferenceKernels.queued", True)
     queued = LocalEngine(llama.folder, kernels="reference").generate(tiny.prompts(3, 9), **fields)
     assert [output.token_ids for output in queued] == [output.token_ids for output in expected]

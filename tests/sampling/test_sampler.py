@@ -4,12 +4,12 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trireme.engine.device_sampler import DeviceSampler, filtered
+from trireme.config.request import Request, SamplingParams
 from trireme.engine.runner import Result
-from trireme.engine.sampler import Sampler, candidates
-from trireme.engine.sequence import Sequence
 from trireme.models.spec import State
-from trireme.request import Fields, Request
+from trireme.sampling.device_sampler import DeviceSampler, filtered
+from trireme.sampling.sampler import Sampler, candidates
+from trireme.scheduler.sequence import Sequence
 
 WARPERS = {
     "temperature": transformers.TemperatureLogitsWarper,
@@ -27,7 +27,7 @@ def sample(request):
         """Between two neighbours with other settings."""
         others = {"temperature": 2, "top_k": 1, "typical_p": 0.5, "top_logprobs": 1, "presence_penalty": 9}
         requests = [
-            Request(list(prompt), Fields.parse(own), []) for own in (others, fields, {"return_log_probs": True})
+            Request(list(prompt), SamplingParams.parse(own), []) for own in (others, fields, {"return_log_probs": True})
         ]
         sampler = request.param(set(), list(undecodable), torch.device("cpu"))
         sequences = [Sequence("", own, State(), generated) for own in requests]
@@ -50,10 +50,12 @@ def test_filters_keep_what_transformers_keeps(seed, settings):
     expected = logits[None]
     for name, warper in WARPERS.items():
         expected = warper(settings[name])(None, expected) if name in settings else expected
-    ids, scores = candidates(logits - logits.max(), Fields.parse(settings))
+    ids, scores = candidates(logits - logits.max(), SamplingParams.parse(settings))
     assert sorted(ids.tolist()) == expected[0].isfinite().nonzero()[:, 0].tolist()
     torch.testing.assert_close(scores.softmax(0), expected[0].softmax(0)[ids])
-    both = filtered((logits - logits.max()).repeat(2, 1), [Fields.parse(settings), Fields(temperature=1)])
+    both = filtered(
+        (logits - logits.max()).repeat(2, 1), [SamplingParams.parse(settings), SamplingParams(temperature=1)]
+    )
     assert torch.equal(both[0].isfinite(), expected[0].isfinite()) and both[1].isfinite().all()
     torch.testing.assert_close(both[0].softmax(0), expected[0].softmax(0))
 

@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trireme.engine.blocks import BlockPool
-from trireme.engine.scheduler import Scheduler, Speculation
-from trireme.engine.sequence import Sequence
+from trireme.config.request import Request, SamplingParams
+from trireme.kvcache.block_pool import BlockPool
 from trireme.models.spec import State
-from trireme.request import Fields, Request
+from trireme.scheduler.scheduler import Scheduler, Speculation
+from trireme.scheduler.sequence import Sequence
 
 BLOCK_SIZE = 4
 # Prompt and answer, at most 8 blocks; where the prompt leaves the common one; and the adapter.
@@ -19,7 +19,7 @@ STATES = [State(), State(recurrent=True), State(decoder_start=0), State(recomput
 
 def sequence(id, prompt, answer, common=0, adapter=0, state=STATES[0]):
     tokens = ([0] * common + [id + 1] * prompt)[:prompt]
-    return Sequence(str(id), Request(tokens, Fields(max_tokens=answer), []), state, adapter=adapter)
+    return Sequence(str(id), Request(tokens, SamplingParams(max_tokens=answer), []), state, adapter=adapter)
 
 
 def slot(s, position, state):
@@ -56,7 +56,7 @@ def step(scheduler, cache, budget, state=STATES[0]):
         s.computed += count
         if s.computed == len(s.tokens):
             s.append(0)
-            if s.generated == s.request.fields.max_tokens:
+            if s.generated == s.request.params.max_tokens:
                 scheduler.remove(s.id)
                 finished.append(s.id)
     return finished

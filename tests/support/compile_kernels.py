@@ -9,8 +9,8 @@ from triton.backends.compiler import GPUTarget
 
 from tests.support.attention import batches, features
 from tests.support.codes import random_codes
-from trireme.kernels.gpu import rows
-from trireme.kernels.gpu.kernels import CudaKernels
+from trireme.kernels.cuda import rows
+from trireme.kernels.cuda.kernels import CudaKernels
 from trireme.kernels.interface import Attention, Heads, Mixer
 from trireme.kernels.packed import Packed
 

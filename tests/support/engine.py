@@ -10,11 +10,12 @@ from unittest.mock import patch
 import pytest
 
 from tests.support import tiny
-from trireme.engine.check import fetch
+from trireme.config.options import ModelOptions
+from trireme.config.request import SamplingParams
 from trireme.engine.messages import Submit
-from trireme.engine.startup import make_engine, start_rank
-from trireme.options import ModelOptions
-from trireme.request import Fields
+from trireme.preflight.check import fetch
+from trireme.runtime.messages import Launch
+from trireme.runtime.startup import make_engine, start_rank
 
 
 @dataclass
@@ -58,7 +59,8 @@ class LocalEngine:
         # The kernels' thread pool takes one caller at a time.
         one_core = patch("trireme.host.available_cores", lambda: 1) if size > 1 else nullcontext()
         with open(os.memfd_create("ranks")) as memory, one_core:
-            launch = setup.launch(size, shared_memory=memory.fileno())
+            launch = Launch.of(setup, size)
+            launch.shared_memory = memory.fileno()
             self._ranks = list(self._each(partial(start_rank, launch), range(size)))
         self.rank = self._ranks[0]
         self.steps = []
@@ -70,7 +72,7 @@ class LocalEngine:
         outputs = {}
         for number, prompt in enumerate(prompts):
             values = {"input_ids": prompt, "return_log_probs": True, **fields, **(each[number] if each else {})}
-            request = self.tokenizer.tokenize(Fields.parse(values), self.rank.limits).admit(self.rank.limits)
+            request = self.tokenizer.tokenize(SamplingParams.parse(values), self.rank.limits).admit(self.rank.limits)
             guide = self.engine.guides.compile(request.grammar, []) if request.grammar else None
             self.engine.submit(Submit(str(number), request), guide)
             outputs[str(number)] = Output()

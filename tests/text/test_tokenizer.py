@@ -5,9 +5,9 @@ from transformers import AutoTokenizer
 
 from tests.support import tiny
 from trireme import RequestError
-from trireme.engine.setup import prepare
-from trireme.options import ModelOptions
-from trireme.request import Fields, Limits
+from trireme.config.options import ModelOptions
+from trireme.config.request import Limits, SamplingParams
+from trireme.preflight.setup import prepare
 from trireme.text.chat import ChatTemplate
 
 LIMITS = Limits(8191, 8192, 50257)
@@ -39,8 +39,8 @@ def load(model_id):
 def test_text_gives_transformers_ids(model_id):
     text = "In  1999,   42 rowers\n\n\t你好 🚀<|endoftext|> end " * 200
     expected = AutoTokenizer.from_pretrained(model_id)(text).input_ids
-    assert load(model_id).tokenize(Fields(text_input=text), LIMITS).prompt == expected
-    assert load(model_id).tokenize(Fields(text_input=text, truncate=5), LIMITS).prompt == expected[-5:]
+    assert load(model_id).tokenize(SamplingParams(text_input=text), LIMITS).prompt == expected
+    assert load(model_id).tokenize(SamplingParams(text_input=text, truncate=5), LIMITS).prompt == expected[-5:]
 
 
 def test_truncation_keeps_the_bos_as_transformers_does(tmp_path):
@@ -48,7 +48,7 @@ def test_truncation_keeps_the_bos_as_transformers_does(tmp_path):
     for file in ("tokenizer.json", "tokenizer_config.json"):
         (tmp_path / file).unlink()
     (theirs := tiny.sentencepiece_tokenizer()).save_pretrained(tmp_path)
-    theirs.truncation_side, fields = "left", Fields(text_input="the old world tore a hole", truncate=5)
+    theirs.truncation_side, fields = "left", SamplingParams(text_input="the old world tore a hole", truncate=5)
     expected, ours = theirs(fields.text_input, truncation=True, max_length=5).input_ids, load(tmp_path)
     assert ours.tokenize(fields, LIMITS).prompt == [id for id, *_ in ours.spans(fields)[1]] == expected
     assert expected[0] == theirs.bos_token_id
@@ -58,12 +58,16 @@ def test_the_assistant_s_last_message_is_continued_and_a_developer_is_the_system
     chat = [{"role": "system", "content": "Be brief."}, CHAT[2], {"role": "assistant", "content": "a"}]
     expected = AutoTokenizer.from_pretrained(tiny.SMOLLM2).apply_chat_template(chat, continue_final_message=True)
     chat[0]["role"] = "developer"
-    assert load(tiny.SMOLLM2).tokenize(Fields(messages=json.dumps(chat)), LIMITS).prompt == expected["input_ids"]
+    assert (
+        load(tiny.SMOLLM2).tokenize(SamplingParams(messages=json.dumps(chat)), LIMITS).prompt == expected["input_ids"]
+    )
 
 
 def test_a_chat_gives_transformers_ids():
     expected = AutoTokenizer.from_pretrained(tiny.SMOLLM2).apply_chat_template(CHAT, add_generation_prompt=True)
-    assert load(tiny.SMOLLM2).tokenize(Fields(messages=json.dumps(CHAT)), LIMITS).prompt == expected["input_ids"]
+    assert (
+        load(tiny.SMOLLM2).tokenize(SamplingParams(messages=json.dumps(CHAT)), LIMITS).prompt == expected["input_ids"]
+    )
 
 
 def test_a_template_renders_as_in_transformers():
@@ -96,6 +100,6 @@ def test_bad_chats_are_refused(template, messages, error):
 def test_a_huge_prompt_is_refused_or_cut_before_it_is_encoded():
     tokenizer, text = load(tiny.SMOLLM2), "row the boat " * 1_000_000
     with pytest.raises(RequestError, match="13000000 characters, more than max_input_tokens 8191"):
-        tokenizer.tokenize(Fields(text_input=text), LIMITS)
+        tokenizer.tokenize(SamplingParams(text_input=text), LIMITS)
     expected = AutoTokenizer.from_pretrained(tiny.SMOLLM2)(text[-130:]).input_ids[-9:]
-    assert tokenizer.tokenize(Fields(text_input=text, truncate=9), LIMITS).prompt == expected
+    assert tokenizer.tokenize(SamplingParams(text_input=text, truncate=9), LIMITS).prompt == expected

@@ -13,9 +13,9 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from trireme import host
-from trireme.callers import with_code
-from trireme.errors import LoadError, TriremeError
-from trireme.options import LOG_MARK, MODEL_PROCESS, ModelOptions
+from trireme.config.callers import with_code
+from trireme.config.errors import LoadError, TriremeError
+from trireme.config.options import LOG_MARK, MODEL_PROCESS, ModelOptions
 
 log = logging.getLogger("trireme")
 

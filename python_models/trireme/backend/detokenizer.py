@@ -16,8 +16,8 @@ import triton_python_backend_utils as pb_utils
 from trireme.backend.cancel import cancel
 from trireme.backend.common import FINAL, error_response, input_bytes, options_of, send, starting
 from trireme.backend.wire import Progress, Tokenized
-from trireme.engine.setup import prepare
-from trireme.request import OUTPUTS, Request
+from trireme.config.request import OUTPUTS, Request
+from trireme.preflight.setup import prepare
 from trireme.text.answer import Answer, Piece
 
 _DTYPES: dict[str, Any] = {"STRING": np.object_, "INT32": np.int32, "FP32": np.float32}
@@ -72,7 +72,7 @@ class TritonPythonModel:
 
 
 def _heavy(request: Request) -> bool:
-    fields = request.fields
+    fields = request.params
     described = len(request.prompt) * (fields.return_prompt_log_probs or not fields.exclude_input_in_output)
     described += (fields.max_tokens or _FEW_TOKENS + 1) * (not fields.stream)
     return described * (1 + fields.top_logprobs) > _FEW_TOKENS
@@ -96,7 +96,7 @@ def _answer(sender: Any, stream: _Stream | None, progress: Progress) -> None:
 
 def _responses(stream: _Stream, progress: Progress) -> list[Any]:
     start, ended, responses = stream.start, bool(progress.finish_reason or progress.error), []
-    if progress.tokens and (start.request.fields.stream or not progress.error):
+    if progress.tokens and (start.request.params.stream or not progress.error):
         piece = stream.answer.extend(progress.tokens, progress.prompt_logprobs, ended)
         if start.caller == "gateway" and progress.queue_seconds is not None:
             timings = {"validation": start.seconds, "queue": progress.queue_seconds}

@@ -13,11 +13,11 @@ from trireme.backend.drain import Drain
 from trireme.backend.metrics import Metrics
 from trireme.backend.relay import Relay
 from trireme.backend.wire import Question, Tokenized
-from trireme.engine.check import fetch
-from trireme.engine.supervisor import Supervisor
-from trireme.errors import RequestError
-from trireme.options import DRAIN_FILE
-from trireme.request import Fields
+from trireme.config.errors import RequestError
+from trireme.config.options import DRAIN_FILE
+from trireme.config.request import SamplingParams
+from trireme.preflight.check import fetch
+from trireme.runtime.supervisor import Supervisor
 
 _DECODER = msgspec.msgpack.Decoder(Tokenized | Question)
 
@@ -39,7 +39,7 @@ class TritonPythonModel:
                 # Triton lets any client call this model, so the tokenizer's checks cannot be assumed.
                 message = _DECODER.decode(input_bytes(request, "request"))
                 if isinstance(message, Tokenized):
-                    Fields.parse(vars(message.request.fields))
+                    SamplingParams.parse(vars(message.request.params))
             except (msgspec.DecodeError, RequestError, UnicodeError, RecursionError) as error:
                 text = f"request is not the tokenizer's output ({error}). Call the model ensemble instead."
                 sender.send(error_response(text, "INVALID_ARG"), flags=FINAL)

@@ -13,16 +13,16 @@ from typing import Any
 
 import msgspec
 
-from trireme import callers
 from trireme.backend.cancel import CancelInbox
 from trireme.backend.common import FINAL, bytes_response, send
 from trireme.backend.drain import Drain
 from trireme.backend.metrics import Metrics
 from trireme.backend.wire import Progress, Question, Tokenized
+from trireme.config import callers
+from trireme.config.errors import EngineError, RequestError
 from trireme.engine.messages import Update
-from trireme.engine.setup import Setup
-from trireme.engine.supervisor import Supervisor
-from trireme.errors import EngineError, RequestError
+from trireme.preflight.setup import Setup
+from trireme.runtime.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ class Relay:
         for update in updates:
             self._record(update)
         for id in dict.fromkeys(update.id for update in updates):  # The engine has already let them wait for company.
-            if id in self._streams and self._streams[id].tokenized.request.fields.stream:
+            if id in self._streams and self._streams[id].tokenized.request.params.stream:
                 self._send(self._streams[id])
         for id in self._cancels.drain():
             if id in self._streams:
@@ -182,7 +182,7 @@ class Relay:
 
     def _send(self, stream: _Stream) -> None:
         progress, id = stream.unsent, stream.unsent.id
-        if stream.tokenized.request.fields.stream:
+        if stream.tokenized.request.params.stream:
             stream.unsent = Progress(id)
         else:
             progress, stream.unsent.start = Progress(id, progress.start), None

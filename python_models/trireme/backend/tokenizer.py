@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from trireme import callers
 from trireme.backend.common import (
     FINAL,
     bytes_response,
@@ -19,9 +18,10 @@ from trireme.backend.common import (
     tensor_bytes,
 )
 from trireme.backend.wire import Question, Tokenized
-from trireme.engine.setup import prepare
-from trireme.errors import RequestError
-from trireme.request import INPUTS, Fields, tensor_of
+from trireme.config import callers
+from trireme.config.errors import RequestError
+from trireme.config.request import INPUTS, SamplingParams, tensor_of
+from trireme.preflight.setup import prepare
 
 _SMALL_BYTES = 16 << 10  # A larger request is worked on in a thread, so that others can pass it.
 
@@ -64,14 +64,14 @@ class TritonPythonModel:
             for name in parameters.keys() & INPUTS.keys():
                 raise RequestError(f"{name} was sent as a request parameter. Send it as an input tensor.")
             values = parameters | {name: _value(name, array) for name, array in arrays.items()}
-            fields = Fields.parse(values | ({"stream": False} if caller == "unary" else {}))
+            fields = SamplingParams.parse(values | ({"stream": False} if caller == "unary" else {}))
             return bytes_response("request", msgspec.msgpack.encode(self._message(fields, caller, began)))
         except RequestError as error:
             return error_response(str(error), "INVALID_ARG", caller)
         except BaseException as error:  # Rust's panics too. In a thread, any would leave its request unanswered.
             return error_response(f"The tokenizer failed: {type(error).__name__}: {error}", "INTERNAL", caller)
 
-    def _message(self, fields: Fields, caller: Any, began: float) -> Tokenized | Question:
+    def _message(self, fields: SamplingParams, caller: Any, began: float) -> Tokenized | Question:
         if caller == "status":
             return Question()
         if caller == "tokens":

@@ -5,10 +5,10 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from trireme import callers
 from trireme.backend.cancel import cancel
 from trireme.backend.common import FINAL, error_response, parameters_of, request_parameters, starting
-from trireme.request import OUTPUTS
+from trireme.config import callers
+from trireme.config.request import OUTPUTS
 
 
 class TritonPythonModel:

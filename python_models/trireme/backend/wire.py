@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from trireme.request import Request
+from trireme.config.request import Request
 from trireme.text.answer import Token
 
 

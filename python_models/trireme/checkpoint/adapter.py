@@ -9,7 +9,7 @@ from trireme.checkpoint.adapter_config import AdapterConfig
 from trireme.checkpoint.headers import FLOATS, Stored
 from trireme.checkpoint.names import INFIXES, bare
 from trireme.checkpoint.source import Source
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
 
 log = logging.getLogger(__name__)
 

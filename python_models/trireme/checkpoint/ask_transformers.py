@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock
 
 from trireme import host
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
 
 log = logging.getLogger(__name__)
 

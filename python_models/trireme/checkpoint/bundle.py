@@ -12,8 +12,8 @@ from trireme.checkpoint.quantized.formats import gather
 from trireme.checkpoint.quantized.settings import Scheme, for_vocabulary, read_settings, scheme_to_apply
 from trireme.checkpoint.source import Source
 from trireme.checkpoint.weights import Weights
-from trireme.errors import LoadError
-from trireme.options import ModelOptions
+from trireme.config.errors import LoadError
+from trireme.config.options import ModelOptions
 
 
 @dataclass(frozen=True)

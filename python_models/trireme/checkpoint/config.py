@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from trireme.coerce import coerce
-from trireme.errors import LoadError
+from trireme.config.coerce import coerce
+from trireme.config.errors import LoadError
 
 _REQUIRED: Any = object()
 _Choice = TypeVar("_Choice")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trireme.checkpoint.config import read_json
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
 
 # In order of preference. An index decides which files hold the weights, whatever else lies beside it.
 WEIGHT_FORMS = (

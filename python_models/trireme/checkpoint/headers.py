@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from safetensors import SafetensorError, safe_open
 
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
 
 FLOATS = {"F64": "float32", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}  # With the dtype to serve in.
 # torch's storage classes, by safetensors' names for their dtypes and their sizes in bytes.

@@ -11,7 +11,7 @@ from typing import Self
 
 from trireme.checkpoint import files
 from trireme.checkpoint.headers import Stored, read_header
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
 
 log = logging.getLogger(__name__)
 

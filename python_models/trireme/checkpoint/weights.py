@@ -11,7 +11,7 @@ from trireme.checkpoint.headers import FLOATS, Stored
 from trireme.checkpoint.names import INFIXES, bare
 from trireme.checkpoint.quantized.formats import Quantized
 from trireme.checkpoint.quantized.settings import Scheme
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
 
 log = logging.getLogger(__name__)
 

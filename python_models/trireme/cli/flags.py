@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from trireme.options import ModelOptions, flag_name
+from trireme.config.options import ModelOptions, flag_name
 
 Command = Callable[..., None]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from trireme.cli import logs
 from trireme.cli.flags import Command, keyword, with_flags
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
 from trireme.gateway.settings import Settings
 from trireme.repository.address import Address
 

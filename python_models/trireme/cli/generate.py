@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from trireme.cli.flags import GrpcPort, Hostname, Name
-from trireme.options import DEFAULT_NAME
+from trireme.config.options import DEFAULT_NAME
 from trireme.repository.address import Address
 
 

@@ -10,18 +10,18 @@ from rich.table import Table
 from rich.text import Text
 
 from trireme.cli.flags import with_model_flags
-from trireme.errors import EngineError, LoadError
-from trireme.options import ModelOptions
+from trireme.config.errors import EngineError, LoadError
+from trireme.config.options import ModelOptions
 
 if TYPE_CHECKING:
-    from trireme.engine.check import Report
+    from trireme.preflight.check import Report
 
 
 @with_model_flags
 def check(options: ModelOptions, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """Say whether and how a checkpoint would load, reading only its configs and headers."""
-    from trireme.engine import check as checking
-    from trireme.engine.setup import prepare
+    from trireme.preflight import check as checking
+    from trireme.preflight.setup import prepare
 
     found = {}
     try:
@@ -42,7 +42,7 @@ def check(options: ModelOptions, as_json: Annotated[bool, typer.Option("--json",
 
 
 def _describe(report: "Report") -> str:
-    from trireme.engine.check import gigabytes
+    from trireme.preflight.check import gigabytes
 
     rows = [
         ("Model", report.model_id),
@@ -67,9 +67,10 @@ def verify(
     max_tokens: Annotated[int, typer.Option(min=1, help="Tokens to generate for each.")] = 24,
 ) -> None:
     """Compare the engine's greedy tokens and log-probabilities with transformers' on this checkpoint."""
-    from trireme.verify import PROMPTS, compare
+    from trireme.llm import LLM
+    from trireme.preflight.verify import PROMPTS, compare
 
-    dtype, results = compare(options, prompt or PROMPTS, max_tokens)
+    dtype, results = compare(LLM, options, prompt or PROMPTS, max_tokens)
     table = Table(
         "Prompt", "Tokens that agree", "Largest log-probability error", title=f"Against transformers in {dtype}"
     )

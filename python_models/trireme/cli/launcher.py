@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from trireme.cli.flags import Command, keyword, with_flags
-from trireme.errors import LoadError
-from trireme.options import flag_name
+from trireme.config.errors import LoadError
+from trireme.config.options import flag_name
 
 _BATCHING = "every request joins the batch at the next step"
 _TRACING = "Trireme exports no traces"

@@ -6,12 +6,12 @@ import sys
 import typer
 
 from trireme.cli import logs
-from trireme.cli.bench import bench
+from trireme.cli.bench.command import bench
 from trireme.cli.generate import generate
 from trireme.cli.inspect import check, verify
 from trireme.cli.repository import build, tritonserver
 from trireme.cli.serve import gateway, serve, worker
-from trireme.errors import EngineError, TriremeError
+from trireme.config.errors import EngineError, TriremeError
 
 app = typer.Typer(
     help="An LLM server inside NVIDIA Triton Inference Server.",

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from trireme.cli.flags import Name, with_model_flags
-from trireme.options import DEFAULT_NAME, ModelOptions
+from trireme.config.options import DEFAULT_NAME, ModelOptions
 
 
 @with_model_flags
@@ -17,7 +17,7 @@ def build(
     name: Name = DEFAULT_NAME,
 ) -> None:
     """Write a model repository, for `tritonserver --model-repository`."""
-    from trireme.engine.setup import prepare
+    from trireme.preflight.setup import prepare
     from trireme.repository.configs import write_repository
 
     write_repository(prepare(options, refresh=True), output, name)

@@ -19,8 +19,8 @@ from trireme.cli import logs
 from trireme.cli.flags import GrpcPort, JsonOutput, Name, with_model_flags
 from trireme.cli.front import Front, with_front_flags
 from trireme.cli.launcher import with_launcher_flags
-from trireme.errors import LoadError
-from trireme.options import DEFAULT_NAME, ModelOptions, model_name
+from trireme.config.errors import LoadError
+from trireme.config.options import DEFAULT_NAME, ModelOptions, model_name
 from trireme.repository.address import Address, give_way, require_free
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def serve(
 ) -> None:
     """Serve a model through tritonserver, with TGI's and OpenAI's routes before it."""
     settle_launcher_flags()
-    from trireme.engine.check import fetch
+    from trireme.preflight.check import fetch
     from trireme.repository.configs import write_repository
     from trireme.repository.health import address_file
     from trireme.repository.server import Server
@@ -131,8 +131,8 @@ def worker(
         raise LoadError(f"--node-rank {node_rank} needs --nnodes {node_rank + 1} or more, as the head has it.")
     _stop_on_signals()
     with suppress(KeyboardInterrupt):
-        from trireme.engine.check import fetch
-        from trireme.engine.node import follow
+        from trireme.preflight.check import fetch
+        from trireme.runtime.node import follow
 
         follow(fetch(options, refresh=True), node_rank)
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from trireme.errors import RequestError
+from trireme.config.errors import RequestError
 
 PROMPT_BYTES = 16 << 20  # Also of `tools` and `logit_bias`.
 PROMPT_IDS = 4 << 20

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from trireme.coerce import coerce
-from trireme.errors import LoadError, did_you_mean
+from trireme.config.coerce import coerce
+from trireme.config.errors import LoadError, did_you_mean
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_NAME = "ensemble"

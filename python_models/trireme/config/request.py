@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from trireme import limits as most
-from trireme.errors import RequestError, did_you_mean
+from trireme.config import limits as most
+from trireme.config.errors import RequestError, did_you_mean
 
 PROMPT_FIELDS = ("text_input", "messages", "input_ids")
 _INT32_MAX = 2**31 - 1
@@ -43,7 +43,7 @@ def _field(datatype: str, default: Any, doc: str, **rules: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Fields:
+class SamplingParams:
     text_input: str | None = _field("STRING", None, "The prompt as text.")
     messages: str | None = _field("STRING", None, "A chat, as a JSON list, for the chat template.")
     input_ids: tuple[int, ...] | None = _field("INT32", None, "The prompt as token ids.", many=True, low=0)
@@ -124,7 +124,7 @@ def tensor_of(entry: Field[Any]) -> Tensor:
 
 
 # Every name that a request may use, aliases included.
-INPUTS = {name: entry for entry in fields(Fields) for name in (entry.name, tensor_of(entry).alias) if name}
+INPUTS = {name: entry for entry in fields(SamplingParams) for name in (entry.name, tensor_of(entry).alias) if name}
 
 OUTPUTS = {
     "text_output": Tensor("STRING", "The new text."),
@@ -153,13 +153,13 @@ class Request:
     """A tokenized request. Its fields no longer hold the prompt."""
 
     prompt: list[int]
-    fields: Fields
+    params: SamplingParams
     banned: list[list[int]]  # bad_words, as tokens
     bias: dict[int, float] = field(default_factory=dict)
     grammar: str = ""  # The guide, in llguidance's form.
 
     def check(self, limits: Limits) -> None:
-        length, max_tokens = len(self.prompt), self.fields.max_tokens
+        length, max_tokens = len(self.prompt), self.params.max_tokens
         if length > limits.max_input_tokens:
             raise RequestError(
                 f"The prompt (text_input, messages or input_ids) has {length} tokens, and max_input_tokens is "
@@ -167,10 +167,10 @@ class Request:
             )
         if length == 0:
             raise RequestError("The prompt (text_input, messages or input_ids) is empty. Send some text.")
-        if (adapter := self.fields.adapter_id) and adapter not in limits.adapters:
+        if (adapter := self.params.adapter_id) and adapter not in limits.adapters:
             known = ", ".join(limits.adapters) or "none, as it was started without --lora-adapters"
             raise RequestError(f"adapter_id {adapter[:100]!r} is unknown. The server has: {known}.")
-        if limits.encoder and self.fields.return_prompt_log_probs:
+        if limits.encoder and self.params.return_prompt_log_probs:
             raise RequestError("return_prompt_log_probs has no meaning for an encoder-decoder model. Leave it out.")
         room = limits.max_total_tokens - length
         if max_tokens is not None and max_tokens > room:
@@ -178,12 +178,12 @@ class Request:
                 f"The prompt's {length} tokens and max_tokens {max_tokens} make {length + max_tokens}, and "
                 f"max_total_tokens is {limits.max_total_tokens}. Set max_tokens to at most {room}."
             )
-        if self.fields.min_tokens > (max_tokens or room):
+        if self.params.min_tokens > (max_tokens or room):
             raise RequestError(
-                f"min_tokens is {self.fields.min_tokens}, but max_tokens is {max_tokens or room}. "
+                f"min_tokens is {self.params.min_tokens}, but max_tokens is {max_tokens or room}. "
                 "Lower the first or raise the second."
             )
-        end = [] if self.fields.end_id == -1 else [self.fields.end_id]
+        end = [] if self.params.end_id == -1 else [self.params.end_id]
         banned = [token for word in self.banned for token in word]
         named = {"input_ids": self.prompt, "end_id": end, "bad_words": banned, "logit_bias": list(self.bias)}
         for name, ids in named.items():
@@ -196,9 +196,9 @@ class Request:
     def admit(self, limits: Limits) -> Self:
         """The request as the engine takes it: within its limits, and with nothing left to chance."""
         self.check(limits)
-        max_tokens = self.fields.max_tokens or limits.max_total_tokens - len(self.prompt)
-        seed = secrets.randbits(64) if self.fields.seed is None else self.fields.seed
-        return replace(self, fields=replace(self.fields, max_tokens=max_tokens, seed=seed))
+        max_tokens = self.params.max_tokens or limits.max_total_tokens - len(self.prompt)
+        seed = secrets.randbits(64) if self.params.seed is None else self.params.seed
+        return replace(self, params=replace(self.params, max_tokens=max_tokens, seed=seed))
 
 
 def _parse_many(name: str, tensor: Tensor, values: Any) -> tuple[Any, ...]:

@@ -10,10 +10,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from trireme.layers.partition import share
+from trireme.distributed.partition import share
 
 if TYPE_CHECKING:
-    from trireme.kernels.exchange import Exchange
+    from trireme.distributed.exchange import Exchange
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Group:
         if isinstance(rendezvous, str):
             if device.type == "cpu":
                 with suppress(ImportError):
-                    from trireme.kernels.exchange import Exchange
+                    from trireme.distributed.exchange import Exchange
 
                     return cls(rank, size, Exchange(shared_memory, rank, size))
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

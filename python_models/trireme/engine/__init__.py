@@ -1,0 +1,1 @@
+"""One step of inference: schedule, run the model, sample."""

@@ -7,16 +7,16 @@ from itertools import islice
 
 from torch import Tensor
 
-from trireme.engine.guides import Guide, Guides
+from trireme.config.request import Limits, SamplingParams
 from trireme.engine.messages import Load, Submit, Update
 from trireme.engine.probation import Probation
 from trireme.engine.runner import Result
-from trireme.engine.sampler import Draw, Sampler
-from trireme.engine.scheduler import Scheduler
-from trireme.engine.sequence import Sequence
-from trireme.models.chunk import Chunk
 from trireme.models.spec import State
-from trireme.request import Fields, Limits
+from trireme.sampling.grammar import Guide, Guides
+from trireme.sampling.sampler import Draw, Sampler
+from trireme.scheduler.chunk import Chunk
+from trireme.scheduler.scheduler import Scheduler
+from trireme.scheduler.sequence import Sequence
 from trireme.text.answer import Token
 from trireme.text.stream import Decoder, StopFilter
 from trireme.text.tokenizer import Tokenizer
@@ -49,7 +49,7 @@ class Engine:
         limits: Limits,
         overlaps: bool,
     ) -> None:
-        self.guides = Guides(tokenizer, limits.vocab_size, sampler.ending_ids(Fields()))
+        self.guides = Guides(tokenizer, limits.vocab_size, sampler.ending_ids(SamplingParams()))
         self._vocab_size = limits.vocab_size
         self._scheduler = scheduler
         self._run = run
@@ -75,14 +75,14 @@ class Engine:
     def submit(self, message: Submit, guide: Guide | None = None) -> None:
         """A request with a grammar comes with its guide, from `guides`."""
         request = message.request
-        adapter = self._adapters[request.fields.adapter_id]
+        adapter = self._adapters[request.params.adapter_id]
         self._live[message.id] = Sequence(message.id, request, self._state, message.generated, adapter)
         self._live[message.id].guide = guide
         self._scheduler.add(self._live[message.id])
         self._probation.add(self._live[message.id], message.probation)
-        if request.fields.stop_words:
-            decoder = Decoder(self._tokenizer, request.prompt, request.fields.skip_special_tokens)
-            self._watchers[message.id] = decoder, StopFilter(request.fields.stop_words)
+        if request.params.stop_words:
+            decoder = Decoder(self._tokenizer, request.prompt, request.params.skip_special_tokens)
+            self._watchers[message.id] = decoder, StopFilter(request.params.stop_words)
             for token in message.generated:
                 self._meets_stop(message.id, token)
 
@@ -118,7 +118,7 @@ class Engine:
             self._flight = _Flight(chunks, self._sampler.draw(result, futures))
             for row, sequence in enumerate(sampling):
                 sequence.append(-1 - row)
-                if sequence.generated == sequence.request.fields.max_tokens:
+                if sequence.generated == sequence.request.params.max_tokens:
                     self._scheduler.remove(sequence.id)
         return updates if self._overlaps and not self._probation else updates + self._land()
 
@@ -162,7 +162,7 @@ class Engine:
         return update
 
     def _finish_reason(self, sequence: Sequence, token: int) -> str:
-        fields = sequence.request.fields
+        fields = sequence.request.params
         if fields.stop_words and self._meets_stop(sequence.id, token):
             return "stop_sequence"
         if not fields.ignore_eos and token in self._sampler.ending_ids(fields):
@@ -187,7 +187,7 @@ def _scored(id: int, scores: Iterator[float], chunk: Chunk) -> Token:
 
 def _chunk(sequence: Sequence, count: int, vocab_size: int) -> Chunk:
     start, end, request = sequence.computed, sequence.computed + count, sequence.request
-    scored = request.fields.return_prompt_log_probs and not sequence.generated
+    scored = request.params.return_prompt_log_probs and not sequence.generated
     return Chunk(
         tokens=sequence.tokens[start:end] + sequence.guesses,
         start=start,
@@ -196,5 +196,5 @@ def _chunk(sequence: Sequence, count: int, vocab_size: int) -> Chunk:
         samples=(end == len(sequence.tokens)) + len(sequence.guesses),
         targets=request.prompt[start + 1 : end + 1] if scored else [],
         adapter=sequence.adapter,
-        alternatives=min(request.fields.top_logprobs, vocab_size),
+        alternatives=min(request.params.top_logprobs, vocab_size),
     )

@@ -3,7 +3,7 @@
 If one of them was the cause, the engine dies again in that request's own step, and the others are cleared.
 """
 
-from trireme.engine.sequence import Sequence
+from trireme.scheduler.sequence import Sequence
 
 Work = list[tuple[Sequence, int]]
 

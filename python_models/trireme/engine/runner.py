@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from trireme.engine.replay import Replays
+from trireme.engine.cuda_graphs import Replays
 from trireme.kernels.transfer import upload
-from trireme.models.chunk import Chunk
 from trireme.models.inputs import Inputs, View, adapters_of_rows, lay_out
 from trireme.models.model import Model
+from trireme.scheduler.chunk import Chunk
 
 _SCORED_ROWS = 128  # A prompt's logits are made this many rows at a time, as they are large.
 

@@ -7,7 +7,7 @@ import time
 
 import uvicorn
 
-from trireme.errors import EngineError
+from trireme.config.errors import EngineError
 from trireme.gateway.app import make_app
 from trireme.gateway.settings import Settings
 

@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import Response
 from pydantic import Field
 
-from trireme import limits
+from trireme.config import limits
 from trireme.gateway.choices import Choice, Service, seeded
 from trireme.gateway.errors import Refusal
 from trireme.gateway.formats import Format

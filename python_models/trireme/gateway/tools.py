@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from trireme.gateway.http import as_json
-from trireme.text.guide import as_meant
+from trireme.text.grammar import as_meant
 
 # What a call begins with, in the forms of Hermes and Qwen, Llama 3 and Mistral, whose own marks are special tokens.
 _TAG = "<tool_call>"

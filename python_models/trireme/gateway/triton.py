@@ -13,10 +13,10 @@ import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import triton_to_np_dtype
 
-from trireme import callers
-from trireme.errors import RequestError
+from trireme.config import callers
+from trireme.config.errors import RequestError
+from trireme.config.request import INPUTS, SamplingParams, tensor_of
 from trireme.gateway.errors import Kind, Refusal
-from trireme.request import INPUTS, Fields, tensor_of
 
 _OUTPUTS = ("text_output", "token_details", "finish_reason", "num_input_tokens", "num_output_tokens")
 _KINDS: dict[str | None, Kind] = {"INVALID_ARG": "validation", "INTERNAL": "generation"}
@@ -92,7 +92,7 @@ class Ensemble:
 
     def _request(self, values: Mapping[str, Any], caller: str) -> Any:
         try:
-            fields = Fields.parse(values)
+            fields = SamplingParams.parse(values)
         except RequestError as error:
             raise Refusal("validation", str(error)) from None
         request = service_pb2.ModelInferRequest(model_name=self._name, outputs=[{"name": name} for name in _OUTPUTS])

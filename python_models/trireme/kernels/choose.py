@@ -6,10 +6,10 @@ from importlib.util import find_spec
 
 import torch
 
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
+from trireme.config.options import ModelOptions
 from trireme.kernels.interface import Kernels
-from trireme.kernels.reference import ReferenceKernels
-from trireme.options import ModelOptions
+from trireme.kernels.reference.kernels import ReferenceKernels
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +23,12 @@ def choose_kernels(options: ModelOptions, device: torch.device, dtype: torch.dty
         return ReferenceKernels(device, dtype)
     if for_gpu:
         if not (obstacle := _gpu_obstacle(device)):
-            from trireme.kernels.gpu.kernels import CudaKernels
+            from trireme.kernels.cuda.kernels import CudaKernels
 
             return CudaKernels(device, dtype, options.attention)
     else:
         try:
-            from trireme.kernels.cpu import VARIANTS, CpuKernels
+            from trireme.kernels.cpu.kernels import VARIANTS, CpuKernels
         except ImportError:
             obstacle = (
                 "Trireme was installed without its CPU kernels. Install a C++ compiler and Python's headers "

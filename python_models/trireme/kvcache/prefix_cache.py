@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from trireme.engine.blocks import BlockPool, Key
-from trireme.engine.sequence import Sequence
+from trireme.kvcache.block_pool import BlockPool, Key
+from trireme.scheduler.sequence import Sequence
 
 
 class Prefixes:

@@ -7,18 +7,18 @@ import torch
 
 from trireme.checkpoint.bundle import Inventory
 from trireme.checkpoint.reader import Reader
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
+from trireme.distributed.group import Group
 from trireme.kernels.interface import Kernels
 from trireme.kernels.memory import give_back
-from trireme.layers.group import Group
+from trireme.loader.matrices import MatrixMaker
+from trireme.loader.plan import Leaf, NormPlan, Part, SharedPlan, leaf_bytes, leaves, map_leaves
 from trireme.models.decoder import Decoder
 from trireme.models.decoder_spec import DecoderSpec
 from trireme.models.families.mamba import MambaSpec
 from trireme.models.families.t5 import T5Spec
 from trireme.models.mamba import Mamba
-from trireme.models.matrices import MatrixMaker
 from trireme.models.model import Model
-from trireme.models.plan import Leaf, NormPlan, Part, SharedPlan, leaf_bytes, leaves, map_leaves
 from trireme.models.spec import Spec
 from trireme.models.t5 import T5
 

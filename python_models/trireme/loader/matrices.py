@@ -15,7 +15,7 @@ from trireme.checkpoint.quantized.rounding import quantize
 from trireme.checkpoint.quantized.unpack import unpack
 from trireme.kernels.interface import Change, Kernels, Prepared
 from trireme.kernels.packed import Packed
-from trireme.models.plan import MatrixPlan, Part
+from trireme.loader.plan import MatrixPlan, Part
 
 _SLICE_ELEMENTS = 1 << 19  # Weights are converted so many at a time, which keeps the copies in the processor's cache.
 

@@ -11,7 +11,7 @@ from typing import Any
 from trireme.checkpoint.adapter import Lora
 from trireme.checkpoint.headers import Stored
 from trireme.checkpoint.quantized.settings import Scheme
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
 
 
 @dataclass(frozen=True)

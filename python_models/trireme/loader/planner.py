@@ -9,9 +9,9 @@ from trireme.checkpoint.headers import Stored
 from trireme.checkpoint.quantized.formats import Quantized
 from trireme.checkpoint.quantized.settings import INT4, INT8, Scheme, for_vocabulary
 from trireme.checkpoint.weights import Weights
-from trireme.errors import LoadError
-from trireme.layers.partition import share
-from trireme.models.plan import MatrixPlan, NormPlan, Part
+from trireme.config.errors import LoadError
+from trireme.distributed.partition import share
+from trireme.loader.plan import MatrixPlan, NormPlan, Part
 
 
 @dataclass(frozen=True)

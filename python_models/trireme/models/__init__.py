@@ -1,0 +1,1 @@
+"""Families as data, the models that are assembled from them, and the fallback on transformers."""

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from trireme.checkpoint.quantized.settings import INT4, INT8
-from trireme.layers.partition import share_heads
+from trireme.distributed.partition import share_heads
 from trireme.layers.rope_config import Rope
-from trireme.models.plan import NormPlan
-from trireme.models.planner import Outputs, Planner, scaled
+from trireme.loader.plan import NormPlan
+from trireme.loader.planner import Outputs, Planner, scaled
 from trireme.models.spec import Spec
 
 

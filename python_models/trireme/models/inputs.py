@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trireme.kernels.interface import Batch, Kernels
 from trireme.kernels.transfer import upload
-from trireme.models.chunk import Chunk
+from trireme.scheduler.chunk import Chunk
 
 
 @dataclass(frozen=True)

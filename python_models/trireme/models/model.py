@@ -6,11 +6,11 @@ from typing import Protocol, Self
 
 from torch import Tensor
 
+from trireme.distributed.group import Group
 from trireme.kernels.interface import Kernels, Operations, Prepared
-from trireme.layers.group import Group
-from trireme.models.chunk import Chunk
 from trireme.models.inputs import Inputs, View
 from trireme.models.spec import Spec
+from trireme.scheduler.chunk import Chunk
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trireme.checkpoint.bundle import Inventory
-from trireme.models.plan import combine
-from trireme.models.planner import Planner
+from trireme.loader.plan import combine
+from trireme.loader.planner import Planner
 
 # transformers' names for the activations that the kernels have.
 ACTIVATIONS = {

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from trireme.kernels.interface import Attention, Batch, Heads, Operations, Prepared
 from trireme.layers.biases import relative_bias
-from trireme.models.chunk import Chunk
 from trireme.models.families.t5 import Half, Sublayer, T5Spec, T5Weights
 from trireme.models.inputs import Inputs, View
 from trireme.models.model import Forward, Shard, take
+from trireme.scheduler.chunk import Chunk
 
 
 @dataclass(frozen=True)

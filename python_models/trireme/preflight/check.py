@@ -9,11 +9,11 @@ from trireme import host
 from trireme.checkpoint.bundle import Inventory
 from trireme.checkpoint.quantized.settings import INT4, INT8, Scheme
 from trireme.checkpoint.weights import Weights
-from trireme.engine.setup import Setup, prepare
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
+from trireme.config.options import ModelOptions
+from trireme.loader.plan import leaf_bytes, leaves
 from trireme.models.families.fallback import FallbackSpec
-from trireme.models.plan import leaf_bytes, leaves
-from trireme.options import ModelOptions
+from trireme.preflight.setup import Setup, prepare
 
 HOST_SHARE = 0.5  # Of the memory that the weights leave, for the cache.
 _GPU_RESERVE = 0.1  # Of a GPU's memory: a guess at what activations take, which the engine later measures.

@@ -5,11 +5,11 @@ from typing import Any
 
 from trireme.checkpoint.config import read_json
 from trireme.checkpoint.files import clean_view
-from trireme.engine.setup import Setup
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
 from trireme.models.decoder_spec import DecoderSpec
 from trireme.models.families.fallback import FallbackSpec
 from trireme.models.families.mamba import MambaSpec
+from trireme.preflight.setup import Setup
 
 
 def load_oracle(setup: Setup, dtype: str, *, exact: bool = True) -> Any:

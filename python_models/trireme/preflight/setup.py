@@ -3,18 +3,16 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from trireme import host
 from trireme.checkpoint.bundle import Bundle, Inventory
 from trireme.checkpoint.files import has_tokenizer, is_local, tokenizer_files
 from trireme.checkpoint.source import Source
-from trireme.engine.messages import Launch
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
+from trireme.config.options import ModelOptions
+from trireme.config.request import Limits
 from trireme.models.families import read_spec
 from trireme.models.spec import Spec
-from trireme.options import ModelOptions
-from trireme.request import Limits
 from trireme.text.chat import read_template
 from trireme.text.tokenizer import Tokenizer, converted
 
@@ -37,9 +35,6 @@ class Setup:
 
     def inventory(self) -> Inventory | None:
         return self.bundle.inventory(self.options.quantize)
-
-    def launch(self, ranks: int = 1, **links: Any) -> Launch:
-        return Launch(self.options, self.limits, self.bundle, self.converted_tokenizer, ranks, **links)
 
     def gpus(self) -> int:
         """How many may be used."""

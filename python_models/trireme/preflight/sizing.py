@@ -3,15 +3,15 @@
 import torch
 
 from trireme import host
+from trireme.config.request import Limits, Request, SamplingParams
 from trireme.engine.runner import Runner
-from trireme.engine.sampler import Sampler
-from trireme.engine.sequence import Sequence
-from trireme.models.chunk import Chunk
 from trireme.models.model import Model
-from trireme.request import Fields, Limits, Request
+from trireme.sampling.sampler import Sampler
+from trireme.scheduler.chunk import Chunk
+from trireme.scheduler.sequence import Sequence
 
 _SPARE_GPU_BYTES = 768 << 20  # For the graphs themselves, kernels that load later, and the allocator's waste.
-_COSTLIEST = Fields(temperature=1, top_p=0.9, typical_p=0.9, return_log_probs=True)
+_COSTLIEST = SamplingParams(temperature=1, top_p=0.9, typical_p=0.9, return_log_probs=True)
 
 
 def host_room(model: Model, share: float) -> int:

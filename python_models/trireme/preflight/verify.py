@@ -4,12 +4,14 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from trireme.engine.check import check, fetch
-from trireme.llm import LLM
-from trireme.options import ModelOptions
-from trireme.oracle import load_oracle
+from trireme.config.options import ModelOptions
+from trireme.preflight.check import check, fetch
+from trireme.preflight.oracle import load_oracle
+
+if TYPE_CHECKING:
+    from trireme.llm import LLM
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,9 @@ class Comparison:
     passed: bool
 
 
-def compare(options: ModelOptions, prompts: Sequence[str], max_tokens: int) -> tuple[str, list[Comparison]]:
+def compare(
+    engine: "type[LLM]", options: ModelOptions, prompts: Sequence[str], max_tokens: int
+) -> tuple[str, list[Comparison]]:
     """Returns the dtype too. The two run one after the other, so the model need only fit once.
 
     transformers does not quantize while loading. With --quantize, the differences are its cost, and all pass.
@@ -48,7 +52,7 @@ def compare(options: ModelOptions, prompts: Sequence[str], max_tokens: int) -> t
     max_tokens = min(max_tokens, limits.max_total_tokens // 2)
     longest = min(limits.max_input_tokens, limits.max_total_tokens - max_tokens)
     ids = [tokenizer.encode(prompt, add_special_tokens=True)[-longest:] for prompt in prompts]
-    with LLM(**vars(setup.options)) as llm:
+    with engine(**vars(setup.options)) as llm:
         outputs = llm.generate(ids, max_tokens=max_tokens)
     model, results = load_oracle(setup, dtype), []
     for prompt, prompt_ids, output in zip(prompts, ids, outputs, strict=True):

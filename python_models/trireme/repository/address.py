@@ -4,7 +4,7 @@ import socket
 from dataclasses import dataclass
 from itertools import combinations
 
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
 
 
 @dataclass(frozen=True)

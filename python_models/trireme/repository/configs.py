@@ -7,10 +7,10 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as pb
 
-from trireme.engine.setup import Setup
-from trireme.errors import LoadError
-from trireme.options import DEFAULT_NAME, FORMAT_VERSION, model_name
-from trireme.request import INPUTS, OUTPUTS, Tensor, tensor_of
+from trireme.config.errors import LoadError
+from trireme.config.options import DEFAULT_NAME, FORMAT_VERSION, model_name
+from trireme.config.request import INPUTS, OUTPUTS, Tensor, tensor_of
+from trireme.preflight.setup import Setup
 
 _HEADER = "# Written by `trireme build`"
 _INPUTS = {name: tensor_of(entry) for name, entry in INPUTS.items()}

@@ -13,8 +13,8 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
-from trireme.errors import EngineError, LoadError, TriremeError
-from trireme.options import DRAIN_FILE, LOG_MARK, MODEL_PROCESS, model_name
+from trireme.config.errors import EngineError, LoadError, TriremeError
+from trireme.config.options import DRAIN_FILE, LOG_MARK, MODEL_PROCESS, model_name
 from trireme.repository.address import Address
 from trireme.repository.tritonserver import tritonserver_command
 

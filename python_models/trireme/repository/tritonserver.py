@@ -13,7 +13,7 @@ from importlib import metadata
 from pathlib import Path
 
 from trireme import host
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _STACK_BYTES = 256 << 20

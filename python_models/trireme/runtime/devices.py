@@ -6,8 +6,8 @@ import re
 import torch
 
 from trireme import host
-from trireme.errors import LoadError
-from trireme.options import ModelOptions
+from trireme.config.errors import LoadError
+from trireme.config.options import ModelOptions
 
 log = logging.getLogger(__name__)
 

@@ -22,10 +22,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from trireme.engine.messages import Failed, Launch
-from trireme.errors import LoadError
-from trireme.models.chunk import Chunk
-from trireme.options import ModelOptions
+from trireme.config.errors import LoadError
+from trireme.config.options import ModelOptions
+from trireme.runtime.messages import Failed, Launch
+from trireme.scheduler.chunk import Chunk
 
 log = logging.getLogger(__name__)
 

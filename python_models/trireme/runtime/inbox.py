@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from trireme.engine.messages import Abort, Command, Submit, Update
-from trireme.engine.outbox import Outbox
-from trireme.errors import RequestError
+from trireme.config.errors import RequestError
+from trireme.engine.messages import Submit, Update
+from trireme.runtime.messages import Abort, Command
+from trireme.runtime.outbox import Outbox
 
 if TYPE_CHECKING:
     from trireme.engine.core import Engine
-    from trireme.engine.guides import Guide
+    from trireme.sampling.grammar import Guide
 
 _STACK_BYTES = 256 << 20  # Grammars are compiled recursively.
 

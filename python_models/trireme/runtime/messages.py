@@ -5,13 +5,14 @@ import threading
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, Self, TypeVar
 
 from trireme.checkpoint.bundle import Bundle
-from trireme.errors import EngineError, LoadError, TriremeError
-from trireme.options import ModelOptions
-from trireme.request import Limits, Request
-from trireme.text.answer import Token
+from trireme.config.errors import EngineError, LoadError, TriremeError
+from trireme.config.options import ModelOptions
+from trireme.config.request import Limits
+from trireme.engine.messages import Load, Submit, Update
+from trireme.preflight.setup import Setup
 
 
 @dataclass
@@ -28,17 +29,13 @@ class Launch:
     peers: list[int] = field(default_factory=list)  # Descriptors: rank 0's lead to the others, and theirs to rank 0.
     restart: bool = False
 
+    @classmethod
+    def of(cls, setup: Setup, ranks: int = 1) -> Self:
+        return cls(setup.options, setup.limits, setup.bundle, setup.converted_tokenizer, ranks)
+
     @property
     def local_ranks(self) -> int:
         return self.ranks // self.options.nnodes
-
-
-@dataclass
-class Submit:
-    id: str
-    request: Request
-    generated: list[int] = field(default_factory=list)  # By an engine that has since died.
-    probation: int = 0  # So many of its next tokens are computed in steps of its own, as it may have been the cause.
 
 
 @dataclass
@@ -72,26 +69,6 @@ class Beat:
     """A sign of life."""
 
     in_step: float  # Seconds so far.
-
-
-@dataclass
-class Update:
-    """One sequence's news: a token, or else an error."""
-
-    id: str
-    token: Token | None = None
-    finish_reason: str = ""
-    prompt_logprobs: list[Token] = field(default_factory=list)  # With the first token.
-    queue_seconds: float | None = None  # Likewise.
-    error: str = ""
-    mistake: bool = False  # Whether the error is the request's own.
-
-
-@dataclass(frozen=True)
-class Load:
-    running: int = 0
-    waiting: int = 0
-    cache_usage: float = 0.0
 
 
 @dataclass

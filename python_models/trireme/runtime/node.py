@@ -9,19 +9,19 @@ from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
-from trireme.engine import hosts
-from trireme.engine.messages import Failed
-from trireme.engine.processes import EngineProcesses
-from trireme.engine.setup import Setup
-from trireme.errors import LoadError
-from trireme.options import ModelOptions
+from trireme.config.errors import LoadError
+from trireme.config.options import ModelOptions
+from trireme.preflight.setup import Setup
+from trireme.runtime import hosts
+from trireme.runtime.messages import Failed, Launch
+from trireme.runtime.processes import EngineProcesses
 
 log = logging.getLogger(__name__)
 
 
 def follow(setup: Setup, node: int) -> NoReturn:
     """Joins again after any failure, as the head restarts its shards too. Raises only for a mistake of this host's."""
-    options, own = setup.options, hosts.settings(setup.launch(setup.shards()))
+    options, own = setup.options, hosts.settings(Launch.of(setup, setup.shards()))
     while True:
         log.info("Waiting for the head at %s:%d", options.master_addr, options.master_port)
         while not _listening(options):

@@ -7,7 +7,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from trireme.engine.messages import Load, Step, Update
+from trireme.engine.messages import Load, Update
+from trireme.runtime.messages import Step
 
 _HOLD_SECONDS = 0.045
 

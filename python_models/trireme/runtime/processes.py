@@ -15,9 +15,9 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from trireme import host
-from trireme.engine.messages import Beat, Channel, Command, Disconnected, Failed, Log, Ready, Report, Step
-from trireme.engine.setup import Setup
-from trireme.request import Limits
+from trireme.config.request import Limits
+from trireme.preflight.setup import Setup
+from trireme.runtime.messages import Beat, Channel, Command, Disconnected, Failed, Launch, Log, Ready, Report, Step
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,9 @@ class EngineProcesses:
 
     def _spawn(self, setup: Setup, node: int, restart: bool, memory: int) -> None:
         assert self._folder
-        launch = setup.launch(setup.shards(), rendezvous=f"{self._folder.name}/rendezvous", restart=restart)
+        launch = Launch.of(setup, setup.shards())
+        launch.rendezvous = f"{self._folder.name}/rendezvous"
+        launch.restart = restart
         launch.shared_memory = memory
         links = [socket.socketpair() for _ in range(1, launch.ranks if self._options.nnodes == 1 else 1)]
         patience = struct.pack("ll", int(self._options.shard_timeout) + 1, 0)
@@ -111,7 +113,7 @@ class EngineProcesses:
             ends = [link[0] for link in links] if number == 0 else [link[1] for link in links[number - 1 : number]]
             launch.peers = [end.fileno() for end in ends]
             arguments = ["--rank", str(number), "--channel", str(theirs.fileno())]
-            command = [host.python(), "-P", "-m", "trireme.engine.worker", *arguments]
+            command = [host.python(), "-P", "-m", "trireme.runtime.worker", *arguments]
             descriptors = [theirs.fileno(), memory, *launch.peers]
             process = subprocess.Popen(command, pass_fds=descriptors, stdin=subprocess.DEVNULL)
             self._ranks.append(_Rank(number, process, Channel(ours.detach())))

@@ -9,27 +9,27 @@ import torch
 from torch.distributed import Store
 
 from trireme import host
-from trireme.engine.blocks import BlockPool
-from trireme.engine.check import HOST_SHARE, gigabytes, resolve_dtype
+from trireme.config.errors import LoadError
+from trireme.config.options import ModelOptions
+from trireme.config.request import Limits
+from trireme.distributed.group import Group
 from trireme.engine.core import Engine, Run
-from trireme.engine.device_sampler import DeviceSampler
-from trireme.engine.devices import take_device
-from trireme.engine.messages import Launch
-from trireme.engine.replay import batch_sizes
+from trireme.engine.cuda_graphs import batch_sizes
 from trireme.engine.runner import Runner
-from trireme.engine.sampler import Sampler
-from trireme.engine.scheduler import Scheduler, Speculation
-from trireme.engine.sizing import gpu_room, host_room
-from trireme.errors import LoadError
 from trireme.kernels.choose import choose_kernels
-from trireme.kernels.reference import ReferenceKernels
-from trireme.layers.group import Group
+from trireme.kernels.reference.kernels import ReferenceKernels
+from trireme.kvcache.block_pool import BlockPool
+from trireme.loader.load import load_model
 from trireme.models.families import read_spec
 from trireme.models.families.fallback import FallbackSpec
-from trireme.models.loader import load_model
 from trireme.models.model import Model
-from trireme.options import ModelOptions
-from trireme.request import Limits
+from trireme.preflight.check import HOST_SHARE, gigabytes, resolve_dtype
+from trireme.preflight.sizing import gpu_room, host_room
+from trireme.runtime.devices import take_device
+from trireme.runtime.messages import Launch
+from trireme.sampling.device_sampler import DeviceSampler
+from trireme.sampling.sampler import Sampler
+from trireme.scheduler.scheduler import Scheduler, Speculation
 from trireme.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

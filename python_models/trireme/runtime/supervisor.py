@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trireme.engine.messages import Abort, Failed, Load, Step, Submit, Update
-from trireme.engine.processes import EngineProcesses
-from trireme.engine.setup import Setup
-from trireme.errors import EngineError, RequestError
-from trireme.request import Request
+from trireme.config.errors import EngineError, RequestError
+from trireme.config.request import Request
+from trireme.engine.messages import Load, Submit, Update
+from trireme.preflight.setup import Setup
+from trireme.runtime.messages import Abort, Failed, Step
+from trireme.runtime.processes import EngineProcesses
 
 log = logging.getLogger(__name__)
 
@@ -142,7 +143,7 @@ class Supervisor:
         """The new engine may have found less memory. An answer then ends where the room does."""
         request = message.request
         room = self.limits.max_total_tokens - len(request.prompt)
-        if len(message.generated) < room < (request.fields.max_tokens or 0):
-            request = replace(request, fields=replace(request.fields, max_tokens=room))
+        if len(message.generated) < room < (request.params.max_tokens or 0):
+            request = replace(request, params=replace(request.params, max_tokens=room))
         request.check(self.limits)
         return request

@@ -1,4 +1,4 @@
-"""An engine process: python -m trireme.engine.worker --rank N --channel FD."""
+"""An engine process: python -m trireme.runtime.worker --rank N --channel FD."""
 
 import argparse
 import gc
@@ -12,11 +12,11 @@ import traceback
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
-from trireme.engine.inbox import Inbox
-from trireme.engine.messages import Beat, Channel, Command, Disconnected, Failed, Launch, Log, Ready
-from trireme.engine.outbox import Outbox
-from trireme.errors import LoadError
-from trireme.models.chunk import Chunk
+from trireme.config.errors import LoadError
+from trireme.runtime.inbox import Inbox
+from trireme.runtime.messages import Beat, Channel, Command, Disconnected, Failed, Launch, Log, Ready
+from trireme.runtime.outbox import Outbox
+from trireme.scheduler.chunk import Chunk
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -56,7 +56,7 @@ class Worker:
         shard = f"Shard {self._rank}"
         cause = str(error) if isinstance(error, LoadError) else None
         with suppress(ImportError, OSError):  # It may be torch itself that failed to load.
-            from trireme.engine.devices import explain
+            from trireme.runtime.devices import explain
 
             cause = cause or explain(error)
         if cause:
@@ -68,8 +68,8 @@ class Worker:
 
     def _work(self) -> NoReturn:
         gc.disable()  # It would take a third of these imports' time.
-        from trireme.engine import hosts  # Slow, so only once _listen is watching.
-        from trireme.engine.startup import make_engine, start_rank
+        from trireme.runtime import hosts  # Slow, so only once _listen is watching.
+        from trireme.runtime.startup import make_engine, start_rank
 
         gc.freeze()
         gc.enable()

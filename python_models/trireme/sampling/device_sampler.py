@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trireme.config.request import SamplingParams
 from trireme.engine.runner import Result
-from trireme.engine.sampler import Draw, Sampler
-from trireme.engine.sequence import Sequence
 from trireme.kernels.transfer import download, upload
-from trireme.request import Fields
+from trireme.sampling.sampler import Draw, Sampler
+from trireme.scheduler.sequence import Sequence
 from trireme.text.answer import Token
 
 
 class DeviceSampler(Sampler):
     @torch.inference_mode()
     def draw(self, result: Result, sequences: list[Sequence]) -> Draw:
-        logits, device, fields = result.logits, result.logits.device, [s.request.fields for s in sequences]
+        logits, device, fields = result.logits, result.logits.device, [s.request.params for s in sequences]
         scores = logits.new_empty(0) if result.scores is None else result.scores
         if not sequences:
             wait = download(scores)
@@ -41,7 +41,9 @@ class DeviceSampler(Sampler):
         return Draw(ids, lambda: _read(wait(), fields, alternatives))
 
 
-def _read(values: list[float], fields: list[Fields], alternatives: int) -> tuple[list[Token | None], list[float]]:
+def _read(
+    values: list[float], fields: list[SamplingParams], alternatives: int
+) -> tuple[list[Token | None], list[float]]:
     tokens, at = list[Token | None](), 2 * len(fields)
     for id, best, own in zip(values, values[len(fields) :], fields, strict=False):
         token = Token(int(id))
@@ -53,10 +55,10 @@ def _read(values: list[float], fields: list[Fields], alternatives: int) -> tuple
     return tokens, values[at:]
 
 
-def filtered(logits: Tensor, fields: list[Fields]) -> Tensor:
+def filtered(logits: Tensor, fields: list[SamplingParams]) -> Tensor:
     """Scores, with -inf for what the filters rule out. Each row's maximum must be 0."""
 
-    def column(value: Callable[[Fields], float], dtype: type = np.float32) -> Tensor:
+    def column(value: Callable[[SamplingParams], float], dtype: type = np.float32) -> Tensor:
         return upload([*map(value, fields)], logits.device, dtype)[:, None]
 
     def within(mass: Tensor, limit: Tensor) -> Tensor:
@@ -86,8 +88,8 @@ def filtered(logits: Tensor, fields: list[Fields]) -> Tensor:
 
 def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     """Inverts each row's cumulative distribution. In float32, rounding could give a token that was ruled out a step."""
-    totals = filtered(logits, [s.request.fields for s in sequences]).softmax(1).cumsum(1, dtype=torch.float64)
-    points = upload([_uniform(s.request.fields.seed or 0, s.generated) for s in sequences], logits.device, np.float64)
+    totals = filtered(logits, [s.request.params for s in sequences]).softmax(1).cumsum(1, dtype=torch.float64)
+    points = upload([_uniform(s.request.params.seed or 0, s.generated) for s in sequences], logits.device, np.float64)
     return torch.searchsorted(totals, points[:, None] * totals[:, -1:])[:, 0].clamp(max=logits.shape[1] - 1)
 
 

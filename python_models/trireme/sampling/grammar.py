@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trireme.errors import RequestError
+from trireme.config.errors import RequestError
 from trireme.text.tokenizer import Tokenizer
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trireme.config.request import SamplingParams
 from trireme.engine.runner import Result
-from trireme.engine.sequence import Sequence
 from trireme.kernels.transfer import upload
-from trireme.request import Fields
+from trireme.scheduler.sequence import Sequence
 from trireme.text.answer import Token
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -33,7 +33,7 @@ class Sampler:
         self._undecodable = upload(undecodable_ids, device)
         self._has_undecodable = bool(undecodable_ids)
 
-    def ending_ids(self, fields: Fields) -> Set[int]:
+    def ending_ids(self, fields: SamplingParams) -> Set[int]:
         return self._eos_ids if fields.end_id < 0 else self._eos_ids | {fields.end_id}
 
     @torch.inference_mode()
@@ -43,12 +43,12 @@ class Sampler:
         return Draw(None, lambda: (tokens, [] if result.scores is None else result.scores.tolist()))
 
     def _sample(self, logits: Tensor, sequences: list[Sequence]) -> list[Token | None]:
-        wanted = [row for row, sequence in enumerate(sequences) if sequence.request.fields.wants_logprobs]
+        wanted = [row for row, sequence in enumerate(sequences) if sequence.request.params.wants_logprobs]
         logprobs = {row: logits[row].log_softmax(0) for row in wanted}
         self._restrict(logits, sequences)
         tokens: list[Token | None] = []
         for row, (sequence, (id, best)) in enumerate(zip(sequences, _best(logits), strict=True)):
-            fields = sequence.request.fields
+            fields = sequence.request.params
             if not math.isfinite(best):
                 tokens.append(None)
                 continue
@@ -62,7 +62,7 @@ class Sampler:
         repeated, factors, counted, costs, banned = list[int](), list[float](), list[int](), list[float](), list[int]()
         guided: dict[int, Tensor] = {}
         for row, sequence in enumerate(sequences):
-            fields, start = sequence.request.fields, row * logits.shape[1]
+            fields, start = sequence.request.params, row * logits.shape[1]
             if fields.repetition_penalty != 1:
                 repeated += [start + id for id in set(sequence.history)]
                 factors += [fields.repetition_penalty] * (len(repeated) - len(factors))
@@ -93,7 +93,7 @@ class Sampler:
             logits[row].masked_fill_(forbidden, -math.inf)
 
     def _banned(self, sequence: Sequence) -> list[int]:
-        fields, words = sequence.request.fields, sequence.request.banned
+        fields, words = sequence.request.params, sequence.request.banned
         banned = [word[-1] for word in words if len(word) == 1 or sequence.history[1 - len(word) :] == word[:-1]]
         return [*banned, *self.ending_ids(fields)] if sequence.generated < fields.min_tokens else banned
 
@@ -104,7 +104,7 @@ def _best(logits: Tensor) -> list[tuple[int, float]]:
     return [(id, float(rows[row, id])) for row, id in enumerate(rows.argmax(axis=1).tolist())]
 
 
-def candidates(logits: Tensor, fields: Fields) -> tuple[Tensor, Tensor]:
+def candidates(logits: Tensor, fields: SamplingParams) -> tuple[Tensor, Tensor]:
     """The ids that pass the filters, and their scores. The logits' maximum must be 0."""
     scores = logits / fields.temperature
     ids = torch.arange(len(scores))
@@ -138,7 +138,7 @@ def _keep(mask: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(tensor[index] for tensor in tensors)
 
 
-def _draw(logits: Tensor, fields: Fields, position: int) -> int:
+def _draw(logits: Tensor, fields: SamplingParams, position: int) -> int:
     """The Gumbel-max trick, on noise that is a function of seed, position and token id alone."""
     ids, scores = candidates(logits, fields)
     uniform = np.random.default_rng([position, fields.seed or 0]).random(len(logits))

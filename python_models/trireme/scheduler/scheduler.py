@@ -8,9 +8,9 @@ budget allows. The oldest get cache first, and the youngest are preempted.
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from trireme.engine.blocks import BlockPool
-from trireme.engine.prefixes import Prefixes
-from trireme.engine.sequence import Sequence
+from trireme.kvcache.block_pool import BlockPool
+from trireme.kvcache.prefix_cache import Prefixes
+from trireme.scheduler.sequence import Sequence
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Scheduler:
         """Guesses take only the rows and the blocks that nothing else wants."""
         rows = min(self._speculation.rows, self._token_budget) - sum(counts.values())
         for sequence in counts:
-            left = (sequence.request.fields.max_tokens or 0) - sequence.generated - 1
+            left = (sequence.request.params.max_tokens or 0) - sequence.generated - 1
             may = sequence.uncomputed == 1 and sequence.generated and not sequence.guide
             most = min(self._speculation.tokens, rows, left) if may else 0
             guesses = sequence.lookup.guess(sequence.tokens, most)

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from copy import copy
 from typing import Self
 
-from trireme.engine.blocks import Prefix
-from trireme.engine.guides import Guide
-from trireme.engine.lookup import Lookup
+from trireme.config.request import Request
+from trireme.kvcache.block_pool import Prefix
 from trireme.models.spec import State
-from trireme.request import Request
+from trireme.sampling.grammar import Guide
+from trireme.sampling.ngram import Lookup
 from trireme.text.answer import Token
 
 
@@ -46,7 +46,7 @@ class Sequence:
     @property
     def shares(self) -> bool:
         """A prompt that is to be scored must be computed whole."""
-        return self._state.shareable and not self.request.fields.return_prompt_log_probs
+        return self._state.shareable and not self.request.params.return_prompt_log_probs
 
     @property
     def history(self) -> list[int]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from trireme.request import Request
+from trireme.config.request import Request
 from trireme.text.stream import Decoder, StopFilter
 from trireme.text.tokenizer import Tokenizer
 
@@ -29,13 +29,13 @@ class Answer:
     def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
         self.request = request
         self._tokenizer = tokenizer
-        self._decoder = Decoder(tokenizer, request.prompt, request.fields.skip_special_tokens)
-        self._stops = StopFilter(request.fields.stop_words)
+        self._decoder = Decoder(tokenizer, request.prompt, request.params.skip_special_tokens)
+        self._stops = StopFilter(request.params.stop_words)
         self._started = False
         self._texts: dict[int, str] = {}
 
     def extend(self, tokens: list[Token], prompt_logprobs: list[Token], finished: bool) -> Piece:
-        fields, first = self.request.fields, not self._started
+        fields, first = self.request.params, not self._started
         self._started = True
         texts = [self._decoder.push(token.id) for token in tokens]
         rest = self._decoder.flush() if finished else ""  # Half a character, where the answer was cut off.

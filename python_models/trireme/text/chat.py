@@ -13,8 +13,8 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from trireme import limits
-from trireme.errors import LoadError, RequestError
+from trireme.config import limits
+from trireme.config.errors import LoadError, RequestError
 from trireme.text.messages import parse_messages, parse_tools, with_tools_as_text
 
 _END_MARK = "TRIREME_CONTINUES_HERE"

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from trireme.checkpoint.ask_transformers import answer
 from trireme.checkpoint.files import clean_view
-from trireme.helper import answer
 
 
 def convert(source: Path, family: str, trust_remote_code: str, *names: str) -> dict[str, Any]:

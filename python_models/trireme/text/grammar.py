@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
-from trireme.errors import RequestError
-from trireme.limits import parse_json
-from trireme.request import Fields
+from trireme.config.errors import RequestError
+from trireme.config.limits import parse_json
+from trireme.config.request import SamplingParams
 
 # With free white space a model could go on for ever, even under a bounded schema.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 
 
-def grammar_of(fields: Fields) -> str:
+def grammar_of(fields: SamplingParams) -> str:
     kind, guide = fields.guided_decoding_guide_type, fields.guided_decoding_guide
     if not kind and not guide:
         return ""

@@ -4,8 +4,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from trireme import limits
-from trireme.errors import RequestError
+from trireme.config import limits
+from trireme.config.errors import RequestError
 
 Message = dict[str, Any]
 

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 
 import tokenizers
 
-from trireme.errors import RequestError
-from trireme.helper import cached_answer
-from trireme.limits import parse_json
-from trireme.request import PROMPT_FIELDS, Fields, Limits, Request
+from trireme.checkpoint.ask_transformers import cached_answer
+from trireme.config.errors import RequestError
+from trireme.config.limits import parse_json
+from trireme.config.request import PROMPT_FIELDS, Limits, Request, SamplingParams
 from trireme.text.chat import ChatTemplate
-from trireme.text.guide import grammar_of
+from trireme.text.grammar import grammar_of
 
 _CHARACTERS_PER_TOKEN = 16  # Allowed at the least, as a normaliser may drop some.
 Item = TypeVar("Item")
@@ -92,7 +92,7 @@ class Tokenizer:
                 parts.append(self._backend.decode([*run], skip_special_tokens=skip_special_tokens))
         return "".join(parts)
 
-    def tokenize(self, fields: Fields, limits: Limits) -> Request:
+    def tokenize(self, fields: SamplingParams, limits: Limits) -> Request:
         bias, grammar = _bias(fields.logit_bias), grammar_of(fields)
         if (text := self._text(fields)) is None:
             prompt = list(fields.input_ids or ())
@@ -106,14 +106,14 @@ class Tokenizer:
         fields = replace(fields, text_input=None, messages=None, input_ids=None, tools=None)
         return Request(prompt, replace(fields, logit_bias="", guided_decoding_guide=""), banned, bias, grammar)
 
-    def spans(self, fields: Fields) -> tuple[str, list[tuple[int, int, int]]]:
+    def spans(self, fields: SamplingParams) -> tuple[str, list[tuple[int, int, int]]]:
         """The prompt's text, and each token's id with the characters at which it starts and stops."""
         text = self._text(fields) or ""
         [encoding] = self._backend.encode_batch([text], add_special_tokens=fields.messages is None)
         spans = [(id, *span) for id, span in zip(encoding.ids, encoding.offsets, strict=True)]
         return text, self._truncated(spans, fields)
 
-    def _truncated(self, tokens: list[Item], fields: Fields) -> list[Item]:
+    def _truncated(self, tokens: list[Item], fields: SamplingParams) -> list[Item]:
         """A BOS that was added stays, as many models talk nonsense without it."""
         if not fields.truncate or len(tokens) <= fields.truncate:
             return tokens
@@ -121,7 +121,7 @@ class Tokenizer:
         lead = min(len([*takewhile(bool, added)]), fields.truncate - 1)
         return tokens[:lead] + tokens[lead - fields.truncate :]
 
-    def _text(self, fields: Fields) -> str | None:
+    def _text(self, fields: SamplingParams) -> str | None:
         given = [name for name in PROMPT_FIELDS if getattr(fields, name) is not None]
         if len(given) != 1:
             raise RequestError(
@@ -131,7 +131,7 @@ class Tokenizer:
             raise RequestError("tools go into the chat template. Send messages with them.")
         return fields.text_input if fields.messages is None else self._template.render(fields.messages, fields.tools)
 
-    def _bounded(self, text: str, fields: Fields, limits: Limits) -> str:
+    def _bounded(self, text: str, fields: SamplingParams, limits: Limits) -> str:
         """Encoding megabytes would hold up every other request, only to show that they cannot fit."""
         longest = (limits.max_input_tokens + 1) * max(self._longest_token, _CHARACTERS_PER_TOKEN)
         if len(text) > longest and not fields.truncate:

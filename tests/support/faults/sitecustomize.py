@@ -16,7 +16,8 @@ def sabotage(rank):
     if armed("exit"):
         print("Its own last words", file=sys.stderr, flush=True)
         os._exit(3)
-    from trireme.engine import runner, startup
+    from trireme.engine import runner
+    from trireme.runtime import startup
 
     load, run = startup.load_model, runner.Runner.run
 
@@ -45,5 +46,5 @@ def sabotage(rank):
     startup.load_model, runner.Runner.run = faulty_load, faulty_run
 
 
-if "trireme.engine.worker" in sys.orig_argv:
+if "trireme.runtime.worker" in sys.orig_argv:
     sabotage(sys.orig_argv[sys.orig_argv.index("--rank") + 1])

@@ -7,7 +7,7 @@ from typing import Self
 
 from trireme.checkpoint.headers import Stored
 from trireme.checkpoint.quantized.settings import Scheme, Settings
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
 
 _BNB_4BIT = ("weight", "weight.absmax", "weight.quant_map", "weight.nested_absmax", "weight.nested_quant_map")
 _COMPRESSED = ("weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape")

@@ -6,7 +6,7 @@ from typing import Any
 
 from trireme.checkpoint.config import Config
 from trireme.checkpoint.files import QUANTIZATION_FILES, present, require
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
 
 _INSTEAD = (
     "Use a GPTQ, AWQ, bitsandbytes or integer compressed-tensors checkpoint, or the unquantized one with "

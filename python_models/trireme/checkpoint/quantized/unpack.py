@@ -10,7 +10,7 @@ from trireme.checkpoint.headers import Stored
 from trireme.checkpoint.quantized.codes import Codes
 from trireme.checkpoint.quantized.formats import Quantized
 from trireme.checkpoint.quantized.rounding import from_blocks
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # Where each of a word's eight outputs is.
 

@@ -13,12 +13,12 @@ from rich.console import Console
 from rich.table import Table
 
 from trireme.cli.flags import GrpcPort, Hostname, Name
-from trireme.errors import LoadError
-from trireme.options import DEFAULT_NAME, ModelOptions
+from trireme.config.errors import LoadError
+from trireme.config.options import DEFAULT_NAME, ModelOptions
 from trireme.repository.address import Address
 
 if TYPE_CHECKING:
-    from trireme.bench.run import Figures
+    from trireme.cli.bench.run import Figures
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +39,13 @@ def bench(
     name: Name = DEFAULT_NAME,
 ) -> None:
     """Measure a running server, side by side with other servers and transformers on the same prompts."""
-    from trireme.bench.openai import OpenAITarget
-    from trireme.bench.plot import plot
-    from trireme.bench.run import measure
-    from trireme.bench.targets import ServerTarget, Target, TransformersTarget, ordinary_ids
-    from trireme.bench.workloads import WORKLOADS
+    from trireme.cli.bench.openai import OpenAITarget
+    from trireme.cli.bench.plot import plot
+    from trireme.cli.bench.run import measure
+    from trireme.cli.bench.targets import ServerTarget, Target, TransformersTarget, ordinary_ids
+    from trireme.cli.bench.workloads import WORKLOADS
     from trireme.client import Client
-    from trireme.engine.setup import prepare
+    from trireme.preflight.setup import prepare
 
     for flag, path in (("--json", output), ("--plot", image)):
         if path and not os.access(path if path.exists() else path.parent, os.W_OK):
@@ -96,7 +96,7 @@ def _choices(flag: str, given: str, known: list[str]) -> list[str]:
 
 
 def table(title: str, figures: list["Figures"]) -> Table:
-    from trireme.bench.workloads import WORKLOADS
+    from trireme.cli.bench.workloads import WORKLOADS
 
     table = Table("Workload", "Target", title=title)
     for heading in ("Tokens/s", "First token, ms (p99)", "Per token, ms (p99)", "Peak GB", "Trireme's lead"):

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urlsplit
 
-from trireme.bench.memory import processes_behind
-from trireme.bench.workloads import Timing
-from trireme.errors import EngineError, LoadError
+from trireme.cli.bench.memory import processes_behind
+from trireme.cli.bench.workloads import Timing
+from trireme.config.errors import EngineError, LoadError
 
 
 class OpenAITarget:

@@ -3,8 +3,8 @@
 from html import escape
 from itertools import groupby
 
-from trireme.bench.run import Figures
-from trireme.bench.workloads import WORKLOADS
+from trireme.cli.bench.run import Figures
+from trireme.cli.bench.workloads import WORKLOADS
 
 _LABELS, _BARS, _ROW = 200, 380, 22
 

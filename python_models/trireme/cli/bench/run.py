@@ -8,10 +8,10 @@ from statistics import median
 
 import numpy as np
 
-from trireme.bench.memory import resident_bytes
-from trireme.bench.targets import Target
-from trireme.bench.workloads import Timing, Workload
-from trireme.errors import EngineError
+from trireme.cli.bench.memory import resident_bytes
+from trireme.cli.bench.targets import Target
+from trireme.cli.bench.workloads import Timing, Workload
+from trireme.config.errors import EngineError
 
 log = logging.getLogger(__name__)
 

@@ -5,14 +5,14 @@ import os
 import time
 from typing import Protocol
 
-from trireme.bench.memory import processes_behind
-from trireme.bench.workloads import Timing
-from trireme.engine.setup import Setup
-from trireme.errors import EngineError, RequestError
+from trireme.cli.bench.memory import processes_behind
+from trireme.cli.bench.workloads import Timing
+from trireme.config.errors import EngineError, RequestError
+from trireme.config.options import DEFAULT_NAME
 from trireme.gateway.errors import Refusal
 from trireme.gateway.triton import Ensemble
-from trireme.options import DEFAULT_NAME
-from trireme.oracle import load_oracle
+from trireme.preflight.oracle import load_oracle
+from trireme.preflight.setup import Setup
 
 
 class Target(Protocol):

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trireme.kernels import _native
+from trireme.kernels.cpu.panels import Packer, native_dtype, round_up, widen
+from trireme.kernels.cpu.program import Handle, Immediate, Recording, address
 from trireme.kernels.interface import Attention, Change, Heads, Mixer, Recorded, Stack
 from trireme.kernels.memory import lazy_zeros
 from trireme.kernels.packed import Packed
-from trireme.kernels.panels import Packer, native_dtype, round_up, widen
-from trireme.kernels.program import Handle, Immediate, Recording, address
 
 VARIANTS = {variant.name: variant for variant in _native.variants()}  # Fastest first.
 

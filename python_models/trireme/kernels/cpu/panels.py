@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trireme.kernels import _native
+from trireme.kernels.cpu.program import Handle, address
 from trireme.kernels.memory import lazy_zeros
 from trireme.kernels.packed import Packed
-from trireme.kernels.program import Handle, address
 
 _ARENA_BYTES = 64 << 20
 _PACKING_ROWS = 1024  # A matrix is converted this many rows at a time, to bound the copies' memory.

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trireme.kernels.interface import Batch
-from trireme.kernels.reference import PagedAttention
+from trireme.kernels.reference.kernels import PagedAttention
 
 _BUSY_PROGRAMS = 512  # About what keeps a large GPU's memory busy. With fewer, a decode step splits its keys.
 _MOST_SPLITS = 64

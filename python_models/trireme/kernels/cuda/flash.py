@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trireme.kernels.interface import Attention, Batch
-from trireme.kernels.reference import PagedAttention
+from trireme.kernels.reference.kernels import PagedAttention
 
 PAGE = 256  # It takes none smaller.
 

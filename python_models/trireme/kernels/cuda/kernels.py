@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trireme.errors import LoadError
-from trireme.kernels.gpu import attention, flash, mamba, matmul, rows
+from trireme.config.errors import LoadError
+from trireme.kernels.cuda import attention, flash, mamba, matmul, rows
 from trireme.kernels.interface import Attention, Batch, Ranks, Recorded, Stack
 from trireme.kernels.packed import Packed
-from trireme.kernels.reference import Norm, PagedAttention, ReferenceKernels
+from trireme.kernels.reference.kernels import Norm, PagedAttention, ReferenceKernels
 
 log = logging.getLogger(__name__)
 

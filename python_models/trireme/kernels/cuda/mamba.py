@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trireme.kernels.interface import Batch
-from trireme.kernels.reference import StatefulMixer
+from trireme.kernels.reference.kernels import StatefulMixer
 
 _CHANNELS = 64
 _TOKENS = 16

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trireme.kernels.interface import Batch
-from trireme.kernels.reference import Norm, PagedAttention
+from trireme.kernels.reference.kernels import Norm, PagedAttention
 
 _COLUMNS = 1024
 _HEADS = 8

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
 from trireme.kernels.interface import Attention, Batch, Heads, Kernels, Prepared
 
 IMPLEMENTATION = "trireme"

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from trireme.checkpoint.ask_transformers import answer
 from trireme.checkpoint.config import read_json
 from trireme.checkpoint.files import clean_view
-from trireme.errors import LoadError
-from trireme.helper import answer
+from trireme.config.errors import LoadError
 
 _DEFAULT_CONTEXT = 2048
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}

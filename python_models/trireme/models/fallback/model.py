@@ -13,16 +13,16 @@ from torch import Tensor
 
 from trireme.checkpoint.bundle import Inventory
 from trireme.checkpoint.files import clean_view
-from trireme.errors import LoadError
+from trireme.config.errors import LoadError
+from trireme.distributed.group import Group
 from trireme.kernels.interface import Kernels
-from trireme.layers.group import Group
-from trireme.models.chunk import Chunk
 from trireme.models.fallback import attention
 from trireme.models.fallback.describe import USE_ANOTHER
 from trireme.models.fallback.modules import refit
 from trireme.models.inputs import Inputs, View, lay_out
 from trireme.models.model import Forward
 from trireme.models.spec import Spec
+from trireme.scheduler.chunk import Chunk
 
 log = logging.getLogger(__name__)
 

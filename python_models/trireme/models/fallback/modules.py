@@ -13,9 +13,9 @@ from trireme.checkpoint.names import bare
 from trireme.checkpoint.reader import Reader
 from trireme.checkpoint.weights import Weights
 from trireme.kernels.interface import Kernels, Prepared
-from trireme.models.matrices import MatrixMaker
-from trireme.models.plan import MatrixPlan, Part
-from trireme.models.planner import Outputs, Planner
+from trireme.loader.matrices import MatrixMaker
+from trireme.loader.plan import MatrixPlan, Part
+from trireme.loader.planner import Outputs, Planner
 
 _IN_MEMORY = Path("the base")
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from trireme.checkpoint.ask_transformers import cached_answer
 from trireme.checkpoint.config import Config, read_json
-from trireme.helper import cached_answer
-from trireme.models.planner import Planner
+from trireme.loader.planner import Planner
 from trireme.models.spec import Spec
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from trireme.checkpoint.config import Config
 from trireme.checkpoint.quantized.settings import INT4, INT8
-from trireme.layers.partition import share
-from trireme.models.planner import Outputs, Planner
+from trireme.distributed.partition import share
+from trireme.loader.planner import Outputs, Planner
 from trireme.models.spec import Spec, State
 
 _CONTEXT = 8192  # A recurrence sets no limit of its own.

@@ -5,8 +5,8 @@ from typing import Any
 
 from trireme.checkpoint.config import Config
 from trireme.checkpoint.quantized.settings import FP4, NF4
-from trireme.layers.partition import share
-from trireme.models.planner import Outputs, Planner, scaled
+from trireme.distributed.partition import share
+from trireme.loader.planner import Outputs, Planner, scaled
 from trireme.models.spec import ACTIVATIONS, Spec, State
 
 _CONTEXT = 2048  # Relative positions set no limit of their own.

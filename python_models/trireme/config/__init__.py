@@ -1,0 +1,1 @@
+"""Flags, sampling parameters, limits and errors: the tables that everything else reads."""

@@ -1,0 +1,1 @@
+"""Every operation in plain torch: the oracle for the other back ends."""

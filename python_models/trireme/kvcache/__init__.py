@@ -1,0 +1,1 @@
+"""Keeps track of the cache's blocks. It holds no tensors and imports no torch."""

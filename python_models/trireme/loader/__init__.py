@@ -1,0 +1,1 @@
+"""Plans which slices of which tensors a rank needs, and loads them."""

@@ -1,0 +1,1 @@
+"""The engine's processes: starting them, supervising them and recovering from their failures."""

@@ -1,0 +1,1 @@
+"""Samplers, grammars and draft proposers: how logits become tokens."""

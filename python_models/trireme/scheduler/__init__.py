@@ -1,0 +1,1 @@
+"""Chooses the tokens that the next forward pass computes. No torch here."""

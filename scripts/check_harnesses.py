@@ -1,0 +1,1 @@
+../benchmarks/check_harnesses.py

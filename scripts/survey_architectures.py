@@ -1,0 +1,1 @@
+../benchmarks/survey_architectures.py
