@@ -8,7 +8,7 @@ include(CheckCXXCompilerFlag)
 
 set(CMAKE_CXX_STANDARD 17)
 set(csrc python_models/trireme/kernels/cpu/csrc)
-nanobind_add_module(_native NOMINSIZE ${csrc}/module.cpp ${csrc}/pool.cpp)
+nanobind_add_module(_native NOMINSIZE ${csrc}/module.cpp ${csrc}/pool.cpp ${csrc}/exchange.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # variant.cpp is compiled once for each instruction set. The compiler may not fuse a multiply

@@ -99,7 +99,7 @@ def trireme(config: Any, folder: Path, work: Work) -> dict[str, float]:
     run([(prompt, 2) for prompt, _ in work[:8]])  # Compiles the kernels for prompts.
     alone, together = run([(work[0][0][:SHORTEST], ALONE)]), run(work)
     speed = (ALONE - 1) / (alone[-1] - alone[0])
-    cache_bytes = rank.model.spec.cache_bytes(0, 1, 2) * (SHORTEST + ALONE / 2)
+    cache_bytes = rank.model.cache_layout.bytes_for_one(SHORTEST + ALONE // 2, chunk=1, rank=0, ranks=1, itemsize=2)
     figures = {"bandwidth": limit, "one_client": speed, "bytes_per_second": speed * (weight_bytes + cache_bytes)}
     return figures | {"requests": len(work), "throughput": len(together) / together[-1]}
 

@@ -20,9 +20,10 @@ from trireme.cli.bench.workloads import WORKLOADS
 from trireme.config.options import ModelOptions
 from trireme.distributed.group import Group
 from trireme.kernels.choose import choose_kernels
-from trireme.loader.load import load_model
-from trireme.models.inputs import View, lay_out
+from trireme.models.inputs import prepare_inputs
 from trireme.models.model import Model
+from trireme.models.native import load_model
+from trireme.models.transformer import TransformerSpec
 from trireme.preflight.check import fetch
 from trireme.preflight.oracle import load_oracle
 from trireme.preflight.setup import Setup
@@ -35,7 +36,7 @@ Logits = Callable[[list[int]], Tensor]
 def load(scheme: str | None) -> Model:
     setup = fetch(ModelOptions(quantize=scheme))
     inventory, kernels = setup.inventory(), choose_kernels(setup.options, torch.device("cpu"), torch.bfloat16, 2)
-    assert inventory
+    assert inventory and isinstance(setup.spec, TransformerSpec)
     return load_model(setup.spec, inventory, kernels, Group(), lambda share: None)
 
 
@@ -53,8 +54,13 @@ def weight_bytes(scheme: str | None) -> int:
 def ours(scheme: str | None) -> Logits:
     model = load(scheme)
     blocks = list(range(WINDOW // model.kernels.block_size))
-    forward = model.with_cache(len(blocks), WINDOW)
-    return lambda ids: model.logits(forward.compute([lay_out(View([Chunk(ids, 0, 0, blocks)]), model.kernels)], None))
+    model.allocate_cache([len(blocks)], WINDOW)
+
+    def logits(ids: list[int]) -> Tensor:
+        inputs = prepare_inputs([Chunk(ids, 0, 0, [blocks])], model.cache_layout, model.kernels)
+        return model.logits(model.forward(inputs, None))
+
+    return logits
 
 
 def theirs(setup: Setup, kind: str | None = None) -> Logits:

@@ -16,42 +16,49 @@ from trireme.config.options import ModelOptions
 from trireme.config.request import Limits, Request, SamplingParams
 from trireme.engine.core import Engine
 from trireme.engine.messages import Submit
-from trireme.engine.runner import Result
-from trireme.kvcache.block_pool import BlockPool
-from trireme.models.spec import State
+from trireme.kvcache.layout import CacheLayout
+from trireme.kvcache.manager import KVCacheManager
+from trireme.kvcache.specs import PagedKV
 from trireme.preflight.setup import prepare
-from trireme.sampling.sampler import Draw, Sampler
+from trireme.sampling.context import SamplingContext
+from trireme.sampling.sampler import ModelOutput, Sampled, Sampler
 from trireme.scheduler.chunk import Chunk
 from trireme.scheduler.scheduler import Scheduler
-from trireme.scheduler.sequence import Sequence
+from trireme.scheduler.sequence import SequenceRules
 from trireme.text.answer import Answer, Token
 from trireme.text.tokenizer import Tokenizer
 
 PROMPT, QUEUE, NEW_TOKENS, BATCH = 512, 128, 128, 16
 CASES = {"usual": (PROMPT, QUEUE), "10x prompt": (10 * PROMPT, QUEUE), "10x queue": (PROMPT, 10 * QUEUE)}
 CASES["both"] = (10 * PROMPT, 10 * QUEUE)
-FIELDS = SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, stop_words=("never this",), stream=True)
+PARAMS = SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, stop_words=("never this",), stream=True)
 
 
 class Counting(Sampler):
-    def draw(self, result: Result, sequences: list[Sequence]) -> Draw:
-        return Draw(None, lambda: ([Token(1000 + sequence.generated) for sequence in sequences], []))
+    """Ignores the logits, and counts upwards."""
+
+    def sample(self, output: ModelOutput, contexts: list[SamplingContext]) -> Sampled:
+        return Sampled(None, lambda: ([Token(1001 + context.generated) for context in contexts], []))
 
 
 def costs(tokenizer: Tokenizer, length: int, depth: int) -> tuple[float, float, float]:
     """Microseconds: for a scheduled token, for a token of a step that only decodes, and for detokenizing one."""
-    chance, nothing = random.Random(0), Result(torch.empty(0))
-    requests = [Request(chance.choices(range(100, 9000), k=length), FIELDS, []) for _ in range(depth)]
-    pool, decoding = BlockPool(BATCH * (length + NEW_TOKENS) // 32, 32, 128), False
+    chance = random.Random(0)
+    requests = [Request(chance.choices(range(100, 9000), k=length), PARAMS, []) for _ in range(depth)]
+    nothing = ModelOutput(torch.empty(0))
+    decoding = False
 
-    def run(chunks: list[Chunk], drawn: Tensor | None) -> Result:
+    def run(chunks: list[Chunk], sampled: Tensor | None) -> ModelOutput:
         nonlocal decoding
         decoding = all(len(chunk.tokens) == 1 for chunk in chunks)
         return nothing
 
-    sampler, limits = Counting(set(), [], torch.device("cpu")), Limits(length, length + NEW_TOKENS, 49152)
-    # The budget grows with the prompts, so that as many requests decode in a step.
-    engine = Engine(Scheduler(pool, 4 * length, depth), run, sampler, tokenizer, State(), limits, False)
+    budget = 4 * length  # It grows with the prompts, so that as many requests decode in a step.
+    blocks = BATCH * (length + NEW_TOKENS) // 32
+    cache = KVCacheManager(CacheLayout([PagedKV(1, 1)]), [blocks], 32, budget, retained=128)
+    sampler = Counting(set(), [], torch.device("cpu"))
+    limits = Limits(length, length + NEW_TOKENS, 49152)
+    engine = Engine(Scheduler(cache, budget, depth), run, sampler, tokenizer, SequenceRules(), limits, False)
     began, steady = time.process_time(), []
     for number, request in enumerate(requests):
         engine.submit(Submit(str(number), request))

@@ -27,7 +27,7 @@ from trireme.config.options import ModelOptions
 from trireme.config.request import Request, SamplingParams
 from trireme.engine.messages import Submit
 from trireme.models.fallback.describe import describe
-from trireme.models.families.fallback import FallbackSpec, fallback_spec
+from trireme.models.fallback.spec import FallbackSpec, read_description
 from trireme.preflight.check import check
 from trireme.preflight.setup import prepare
 from trireme.runtime.messages import Launch
@@ -48,7 +48,7 @@ HEADINGS = {
 def describe_here(config: Config, trust_remote_code: bool) -> FallbackSpec:
     """As the product's, less a child process and its five seconds of imports."""
     family = config.get("model_type", str)
-    return fallback_spec(family, describe(config.path.parent, family, str(trust_remote_code)))
+    return read_description(family, Config(describe(config.path.parent, family, str(trust_remote_code)), config.path))
 
 
 def attempt(model_type: str, tokenizer: Path) -> tuple[str, str]:
@@ -57,7 +57,7 @@ def attempt(model_type: str, tokenizer: Path) -> tuple[str, str]:
     prompts = [generator.choices(range(2, VOCABULARY), k=length) for length in PROMPT_LENGTHS]
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch("trireme.models.families.fallback.fallback", describe_here),
+        mock.patch("trireme.models.fallback.spec.ask_transformers", describe_here),
     ):
         try:
             model = tiny_model(model_type)

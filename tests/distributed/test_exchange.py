@@ -5,6 +5,7 @@ import torch
 
 from trireme.distributed.group import Group
 from trireme.kernels.cpu.kernels import VARIANTS, CpuKernels
+from trireme.kernels.operations import AllReduce
 
 
 def test_sums_and_gathers_of_any_size_are_in_rank_order_on_every_rank():
@@ -14,8 +15,9 @@ def test_sums_and_gathers_of_any_size_are_in_rank_order_on_every_rank():
 
     def rank(number):
         group = Group.join(number, 3, "", memory.fileno(), torch.device("cpu"))
+        all_reduce = kernels.prepare(AllReduce(group))
         for parts, residual in rounds:
-            assert torch.equal(kernels.sum(parts[number], group, residual), parts[0] + parts[1] + parts[2] + residual)
+            assert torch.equal(all_reduce(parts[number], residual), parts[0] + parts[1] + parts[2] + residual)
             assert torch.equal(group.join_columns(parts[number], 3 * 577), torch.cat(list(parts), dim=1))
         assert group.least(5 - number, torch.device("cpu")) == 3
 

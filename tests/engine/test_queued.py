@@ -12,7 +12,7 @@ from tests.support.adapters import adapt
 from tests.support.engine import LocalEngine
 from tests.support.forms import FORMS, family
 from trireme.config.request import SamplingParams
-from trireme.engine.cuda_graphs import Replays, batch_sizes
+from trireme.engine.cuda_graphs import CudaGraphs, batch_sizes
 from trireme.engine.messages import Submit
 from trireme.kernels.cpu.kernels import CpuKernels
 
@@ -22,6 +22,7 @@ MODELS = {
     "t5": FORMS["flan"],
     "mamba": family("mamba"),
     "bloom": family("bloom"),
+    "gemma2": family("gemma2"),  # Two cache groups, of which one slides.
 }
 
 
@@ -49,9 +50,9 @@ def test_padded_replayed_and_overlapped_steps_change_no_token(tmp_path, monkeypa
     expected = plain.generate(prompts, each)
 
     monkeypatch.setattr(CpuKernels, "queued", True)
-    replayed, call = [], Replays.__call__
+    replayed, call = [], CudaGraphs.replay
     monkeypatch.setattr(
-        Replays, "__call__", lambda self, inputs: replayed.append(len(inputs[0].ids)) or call(self, inputs)
+        CudaGraphs, "replay", lambda self, inputs: replayed.append(len(inputs.ids)) or call(self, inputs)
     )
     queued = LocalEngine(base.folder, cuda_graphs="2,4", **flags)
     for ours, theirs in zip(queued.generate(prompts, each), expected, strict=True):

@@ -6,7 +6,7 @@ from tests.support import tiny
 from tests.support.adapters import adapt
 from tests.support.engine import LocalEngine
 from tests.support.forms import FORMS
-from trireme.sampling.ngram import Lookup
+from trireme.sampling.ngram import NgramProposer
 
 FIELDS = {"max_tokens": 50, "ignore_eos": True, "top_logprobs": 2}
 [PREFIX, *ENDINGS] = tiny.prompts(100, 1, 28, 5, 40, 3, 60)
@@ -26,7 +26,7 @@ def guess_well(monkeypatch, prompts, outputs):
         whole = next((whole for whole in wholes if whole[: len(tokens)] == tokens), [])
         return [token if place % 7 else 3 for place, token in enumerate(whole)][len(tokens) :][: max(most, 0)]
 
-    monkeypatch.setattr(Lookup, "guess", guess)
+    monkeypatch.setattr(NgramProposer, "propose", guess)
 
 
 @pytest.mark.parametrize("shards", [1, 2])
@@ -85,6 +85,6 @@ def test_a_stop_among_accepted_guesses_ends_the_answer(llama, monkeypatch):
 
 
 def test_a_longer_match_earns_a_longer_guess():
-    text, lookup = list(range(20)), Lookup()
-    guesses = [lookup.guess([*text, 99, *text[:count]], 4) for count in (2, 3, 4, 9)]
+    text, proposer = list(range(20)), NgramProposer()
+    guesses = [proposer.propose([*text, 99, *text[:count]], 4) for count in (2, 3, 4, 9)]
     assert guesses == [[], [3], [4, 5], [9, 10, 11, 12]]

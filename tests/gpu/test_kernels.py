@@ -7,14 +7,23 @@ import pytest
 import torch
 
 from tests.support import fake_flash_attn
-from tests.support.attention import attend, features, feed, random_qkv
+from tests.support.attention import (
+    attend,
+    attend_past_freed_blocks,
+    features,
+    feed,
+    mamba_kernels,
+    mamba_weights,
+    random_qkv,
+)
 from tests.support.codes import KINDS, random_codes
 from tests.support.gpu import DEVICE, DTYPES, INTERPRETED, assert_close
 from trireme.kernels.cuda import rows
 from trireme.kernels.cuda.kernels import CudaKernels
-from trireme.kernels.interface import Attention, Heads, Mixer
+from trireme.kernels.operations import AttentionSettings, Heads, Linear, Norm, PagedAttention
 from trireme.kernels.packed import Packed
-from trireme.kernels.reference.kernels import ACTIVATIONS, ReferenceKernels
+from trireme.kernels.reference.kernels import ReferenceKernels
+from trireme.kernels.reference.linear import ACTIVATIONS
 
 pytestmark = pytest.mark.cuda_kernels
 EXACT = ReferenceKernels(DEVICE, torch.float32)
@@ -56,14 +65,21 @@ def test_attention_over_what_another_layer_cached_beside_stale_nans(kernels):
     heads, results = Heads(3, 3, 10), []
     keys, queries = ([random(kernels, n, width * 30) for n in (40, 3)] for width in (2, 1))
     for own in (EXACT, kernels):
-        [cache] = own.allocate_cache([heads], 4)
+        [cache] = own.allocate_kv_cache(heads.kv, heads.dim, layers=1, blocks=4)
         cache.fill_(torch.nan)
-        writer = own.prepare_attention(Attention(Heads(0, 3, 10), 1.0), cache)
-        reader = own.prepare_attention(Attention(heads, 0.5, caches=False, causal=False), cache)
+        writer = own.prepare(PagedAttention(AttentionSettings(Heads(0, 3, 10), 1.0), cache))
+        reader = own.prepare(PagedAttention(AttentionSettings(heads, 0.5, writes_cache=False, causal=False), cache))
         for layer, inputs in ((writer, keys), (reader, queries)):
-            outputs = feed(own, lambda x, batch: own.attention(x, layer, batch), inputs, [(40, 3)], 0, own.dtype)  # noqa: B023
+            outputs = feed(own, layer, inputs, [(40, 3)], 0, own.dtype)
         results.append(torch.cat(outputs))
     assert_close(results[1], results[0], kernels.dtype)
+
+
+def test_blocks_before_a_window_are_never_read(kernels):
+    heads, chunks = Heads(2, 1, 16), [40, 1, 30, 1]
+    [sequence] = random_qkv(heads, [sum(chunks)])
+    [expected] = attend(EXACT, heads, [sequence.to(kernels.dtype)], [[count] for count in chunks], 0, window=6)
+    assert_close(attend_past_freed_blocks(kernels, heads, sequence, chunks, 6, kernels.dtype), expected, kernels.dtype)
 
 
 @pytest.mark.parametrize("feature", ["plain", "window", "softcap", "alibi", "unmasked"])
@@ -81,19 +97,19 @@ def test_flash_attn(monkeypatch, feature):
 def test_residual_and_norm(kernels, size, centered):
     settings = torch.randn(size), torch.randn(size) if centered else None, 1e-3, centered
     x, before, after = (random(kernels, 5, size) + 1 for _ in range(3))
-    norm, exact = kernels.prepare_norm(*settings), EXACT.prepare_norm(*settings)
-    assert_close(kernels.norm(x, norm), EXACT.norm(x.float(), exact), kernels.dtype)
+    norm, exact = kernels.prepare(Norm(*settings)), EXACT.prepare(Norm(*settings))
+    assert_close(norm(x), exact(x.float()), kernels.dtype)
     sums, y = rows.add_and_norm(x, before, norm, after)
     assert_close(sums, x.float() + before, kernels.dtype)
-    assert_close(y, EXACT.norm(x.float() + before, exact, after.float()), kernels.dtype)
+    assert_close(y, exact(x.float() + before, after.float()), kernels.dtype)
 
 
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("activation", list(ACTIVATIONS)[::-1])
 def test_activations(kernels, activation, gated):
     settings, x = (random(kernels, 2102, 3), random(kernels, 2102), activation, gated), random(kernels, 3, 3)
-    expected = EXACT.linear(x, EXACT.prepare_matrix(*settings))
-    assert_close(kernels.linear(x, kernels.prepare_matrix(*settings)), expected, kernels.dtype)
+    expected = EXACT.prepare(Linear(*settings))(x)
+    assert_close(kernels.prepare(Linear(*settings))(x), expected, kernels.dtype)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -101,23 +117,20 @@ def test_activations(kernels, activation, gated):
 def test_packed_products(kernels, kind, count, outputs, inputs, scattered):
     codes, x = random_codes(kind, outputs, inputs, scattered), random(kernels, count, inputs)
     expected = x.float().cpu() @ codes.dequantized().T
-    assert_close(kernels.linear(x, kernels.prepare_matrix(Packed.of(codes))), expected, kernels.dtype)
+    assert_close(kernels.prepare(Linear(Packed.of(codes)))(x), expected, kernels.dtype)
 
 
 @pytest.mark.parametrize(("channels", "taps", "states"), [(70, 4, 16), (5, 2, 3)])
 def test_mamba(kernels, channels, taps, states):
-    weights = Mixer(
-        torch.randn(channels, taps), torch.randn(channels), -torch.rand(channels, states), torch.randn(channels)
-    )
+    weights = mamba_weights(channels, taps, states)
     steps, widths = [(1, 19, 0), (1, 1, 2), (2, 1, 1)], [channels, channels, 2 + 2 * states, channels]
     sequences, results = [random(kernels, sum(counts), sum(widths)) for counts in zip(*steps, strict=True)], []
     for own in (EXACT, kernels):
-        mixer = own.prepare_mixers([weights] * 2, 3)[1]
-        mixer.inputs.fill_(torch.nan), mixer.states.fill_(torch.nan)  # What an earlier request left.
+        convolve, scan = mamba_kernels(own, weights, blocks=3)
 
-        def mix(inputs, batch, own=own, mixer=mixer):
+        def mix(inputs, batch, convolve=convolve, scan=scan):
             x, step, selection, gate = (part.contiguous() for part in inputs.split(widths, dim=1))
-            return own.scan(own.convolve(x, mixer, batch), step * 2 - 3, selection, gate, mixer, batch)
+            return scan(convolve(x, batch), step * 2 - 3, selection, gate, batch)
 
         results.append(torch.cat(feed(own, mix, sequences, steps, 0, own.dtype)))
     assert_close(results[1], results[0], kernels.dtype)

@@ -8,7 +8,7 @@ from trireme import LoadError
 from trireme.config.options import ModelOptions
 from trireme.kernels.choose import choose_kernels
 from trireme.kernels.cpu.kernels import VARIANTS
-from trireme.kernels.interface import Attention, Heads
+from trireme.kernels.operations import AttentionSettings, Heads, PagedAttention
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
@@ -50,7 +50,8 @@ def test_the_log_says_which_attention_and_why(monkeypatch, caplog, flag, dtype, 
     kernels = choose_kernels(ModelOptions(kernels="cuda", attention=flag), CPU, dtype, 1)
     with caplog.at_level("INFO", "trireme"):
         for _ in range(2):
-            kernels.prepare_attention(Attention(**{"heads": Heads(1, 1, 64), "scale": 1} | layer), torch.empty(2))
+            settings = AttentionSettings(**{"heads": Heads(1, 1, 64), "scale": 1} | layer)
+            kernels.prepare(PagedAttention(settings, torch.empty(2)))
     assert [words in message for message in caplog.messages] == [True]
 
 
@@ -58,7 +59,7 @@ def test_an_attention_that_cannot_be_had_is_refused(monkeypatch, card):
     monkeypatch.setitem(sys.modules, "flash_attn", None)
     kernels = choose_kernels(ModelOptions(attention="flash-attn"), GPU, torch.float16, 1)
     with pytest.raises(LoadError, match=r"--attention flash-attn: flash-attn cannot be imported.*Drop the flag"):
-        kernels.prepare_attention(Attention(Heads(1, 1, 64), 1), torch.empty(2))
+        kernels.prepare(PagedAttention(AttentionSettings(Heads(1, 1, 64), 1), torch.empty(2)))
     with pytest.raises(LoadError, match="is for the GPU kernels"):
         choose_kernels(ModelOptions(attention="triton"), CPU, torch.float16, 1)
 

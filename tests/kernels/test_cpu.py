@@ -6,10 +6,19 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.attention import attend, features, feed, random_qkv
+from tests.support.attention import (
+    attend,
+    attend_past_freed_blocks,
+    features,
+    feed,
+    mamba_kernels,
+    mamba_weights,
+    random_qkv,
+)
 from trireme.kernels.cpu.kernels import VARIANTS, CpuKernels
-from trireme.kernels.interface import Heads, Mixer
-from trireme.kernels.reference.kernels import ACTIVATIONS, ReferenceKernels
+from trireme.kernels.operations import Embedding, Heads, Linear, Norm
+from trireme.kernels.reference.kernels import ReferenceKernels
+from trireme.kernels.reference.linear import ACTIVATIONS
 
 CPU = torch.device("cpu")
 EXACT = ReferenceKernels(CPU, torch.float64)
@@ -42,11 +51,11 @@ def test_every_variant_that_the_processor_has_is_offered_fastest_first():
 )
 def test_linear(kernels, inputs, outputs):
     weight, bias = representable(kernels, outputs, inputs), representable(kernels, outputs)
-    matrix, exact = kernels.prepare_matrix(weight, bias), EXACT.prepare_matrix(weight, bias)
+    matrix, exact = kernels.prepare(Linear(weight, bias)), EXACT.prepare(Linear(weight, bias))
     for rows in [*range(1, 15), 25, 131]:
         x, residual = representable(kernels, rows, inputs), torch.randn(rows, outputs)
-        expected = EXACT.linear(x.double(), exact, residual.double()).float()
-        torch.testing.assert_close(kernels.linear(x, matrix, residual), expected, rtol=1e-5, atol=2e-5 * inputs**0.5)
+        expected = exact(x.double(), residual.double()).float()
+        torch.testing.assert_close(matrix(x, residual), expected, rtol=1e-5, atol=2e-5 * inputs**0.5)
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -54,8 +63,8 @@ def test_linear(kernels, inputs, outputs):
 def test_activations(kernels, activation, gated):
     weight, bias = representable(kernels, 74, 3), representable(kernels, 74)
     x = representable(kernels, 40, 3) * 2.0 ** torch.arange(-4, 6).repeat(4)[:, None]
-    actual = kernels.linear(x, kernels.prepare_matrix(weight, bias, activation, gated))
-    expected = EXACT.linear(x.double(), EXACT.prepare_matrix(weight, bias, activation, gated))
+    actual = kernels.prepare(Linear(weight, bias, activation, gated))(x)
+    expected = EXACT.prepare(Linear(weight, bias, activation, gated))(x.double())
     torch.testing.assert_close(actual, expected.float(), rtol=1e-4, atol=1e-4)
 
 
@@ -64,13 +73,13 @@ def test_the_reference_takes_long_prompts_in_tiles(monkeypatch, feature):
     heads = Heads(4, 2, 8)
     arguments = EXACT, heads, random_qkv(heads, [90]), [(20,), (70,)], 4
     whole = attend(*arguments, **features(heads)[feature])
-    monkeypatch.setattr("trireme.kernels.reference.kernels._SCORES", 3000)
+    monkeypatch.setattr("trireme.kernels.reference.attention._SCORES", 3000)
     torch.testing.assert_close(attend(*arguments, **features(heads)[feature]), whole)
 
 
 def test_embedding_rows_come_back_exactly(kernels):
     weight, ids = representable(kernels, 101, 37), torch.tensor([0, 100, 31, 32, 31])
-    assert torch.equal(kernels.embed(ids, kernels.prepare_matrix(weight)), weight[ids])
+    assert torch.equal(kernels.prepare(Embedding([kernels.prepare(Linear(weight))]))(ids), weight[ids])
 
 
 @pytest.mark.parametrize("centered", [False, True])
@@ -78,8 +87,8 @@ def test_embedding_rows_come_back_exactly(kernels):
 def test_norm(kernels, size, centered):
     weight, bias = representable(kernels, size), representable(kernels, size) if centered else None
     x = torch.randn(19, size) * 5 + 3
-    expected = EXACT.norm(x.double(), EXACT.prepare_norm(weight, bias, 1e-2, centered)).float()
-    torch.testing.assert_close(kernels.norm(x, kernels.prepare_norm(weight, bias, 1e-2, centered)), expected)
+    expected = EXACT.prepare(Norm(weight, bias, 1e-2, centered))(x.double()).float()
+    torch.testing.assert_close(kernels.prepare(Norm(weight, bias, 1e-2, centered))(x), expected)
 
 
 @pytest.mark.parametrize(
@@ -115,11 +124,11 @@ def test_cached_values_are_rounded_as_torch_rounds(kernels):
 
 def test_a_product_s_bits_do_not_depend_on_the_batch_or_threads(kernels, variant):
     weight, x = torch.randn(150, 203), torch.randn(70, 203)
-    matrix = kernels.prepare_matrix(weight, torch.randn(150), "silu", gated=True)
-    together = kernels.linear(x, matrix)
+    matrix = kernels.prepare(Linear(weight, torch.randn(150), "silu", gated=True))
+    together = matrix(x)
     CpuKernels(variant, kernels.dtype, threads=1)
     for rows in range(1, 15):
-        assert torch.equal(torch.cat([kernels.linear(part, matrix) for part in x.split(rows)]), together)
+        assert torch.equal(torch.cat([matrix(part) for part in x.split(rows)]), together)
 
 
 @pytest.mark.parametrize("feature", ["plain", "window", "wide window", "relative"])
@@ -132,19 +141,26 @@ def test_attention_s_bits_do_not_depend_on_chunks_neighbours_or_threads(kernels,
     assert torch.equal(attend(kernels, heads, sequences, [[7, 2], [23, 4]] * 10, 20, **settings)[0], whole)
 
 
+@pytest.mark.parametrize("window", [1, 6, 37, 150])
+def test_blocks_before_a_window_are_never_read(kernels, window):
+    heads, chunks = Heads(6, 2, 24), [70, 1, 1, 57, 130, 1, 40]
+    [sequence] = random_qkv(heads, [sum(chunks)])
+    for own in (kernels, ReferenceKernels(CPU, torch.float32)):
+        [expected] = attend(own, heads, [sequence], [[count] for count in chunks], 0, window=window)
+        assert torch.equal(attend_past_freed_blocks(own, heads, sequence, chunks, window), expected)
+
+
 @pytest.mark.parametrize(("channels", "taps", "states"), [(5, 1, 1), (150, 4, 16), (32, 2, 3)])
 def test_mamba(variant, channels, taps, states):
-    mixer = Mixer(
-        torch.randn(channels, taps), torch.randn(channels), -torch.rand(channels, states), torch.randn(channels)
-    )
+    weights = mamba_weights(channels, taps, states)
     sequences = [torch.randn(length, 3 * channels + 3 + 2 * states) for length in (20, 9)]
 
     def mix(kernels, steps):
-        _, prepared = kernels.prepare_mixers([mixer] * 2, 2)
+        convolve, scan = mamba_kernels(kernels, weights, blocks=2)
 
         def operation(rows, batch):
             x, step, gate, selection = (part.contiguous() for part in rows.split([channels] * 3 + [3 + 2 * states], 1))
-            return kernels.scan(kernels.convolve(x, prepared, batch), 8 * step, selection, gate, prepared, batch)
+            return scan(convolve(x, batch), 8 * step, selection, gate, batch)
 
         feed(kernels, operation, [rows + 1 for rows in sequences], steps)  # Leaves states that must not be read.
         return torch.cat(feed(kernels, operation, sequences, steps))

@@ -5,11 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trireme.config.request import Request, SamplingParams
-from trireme.engine.runner import Result
-from trireme.models.spec import State
+from trireme.sampling.context import SamplingContext
 from trireme.sampling.device_sampler import DeviceSampler, filtered
-from trireme.sampling.sampler import Sampler, candidates
-from trireme.scheduler.sequence import Sequence
+from trireme.sampling.sampler import ModelOutput, Sampler, candidates
 
 WARPERS = {
     "temperature": transformers.TemperatureLogitsWarper,
@@ -30,8 +28,8 @@ def sample(request):
             Request(list(prompt), SamplingParams.parse(own), []) for own in (others, fields, {"return_log_probs": True})
         ]
         sampler = request.param(set(), list(undecodable), torch.device("cpu"))
-        sequences = [Sequence("", own, State(), generated) for own in requests]
-        tokens, scores = sampler.draw(Result(torch.tensor([logits] * 3), torch.ones(2)), sequences).read()
+        contexts = [SamplingContext(own, [*own.prompt, *generated], len(generated)) for own in requests]
+        tokens, scores = sampler.sample(ModelOutput(torch.tensor([logits] * 3), torch.ones(2)), contexts).read()
         assert scores == [1, 1]
         return tokens[1]
 

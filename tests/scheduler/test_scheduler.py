@@ -1,12 +1,16 @@
+from dataclasses import dataclass
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from trireme.config.request import Request, SamplingParams
 from trireme.kvcache.block_pool import BlockPool
-from trireme.models.spec import State
+from trireme.kvcache.layout import CacheLayout
+from trireme.kvcache.manager import KVCacheManager
+from trireme.kvcache.specs import CrossKV, PagedKV, RecurrentState
 from trireme.scheduler.scheduler import Scheduler, Speculation
-from trireme.scheduler.sequence import Sequence
+from trireme.scheduler.sequence import Sequence, SequenceRules
 
 BLOCK_SIZE = 4
 # Prompt and answer, at most 8 blocks; where the prompt leaves the common one; and the adapter.
@@ -14,20 +18,61 @@ ARRIVAL = st.tuples(st.integers(1, 20), st.integers(1, 12), st.sampled_from([0, 
 EVENTS = st.lists(st.one_of(ARRIVAL, st.just("step"), st.integers(0, 30)), min_size=5, max_size=80)
 
 
+@dataclass(frozen=True)
+class State:
+    """A kind of model whose cache is one pool. tests/kvcache has those with several."""
+
+    recurrent: bool = False
+    decoder_start: int | None = None
+    recompute_after: int = 0
+
+    @property
+    def layout(self):
+        cross = [] if self.decoder_start is None else [CrossKV(1, 1)]
+        return CacheLayout([RecurrentState(1, 1)] if self.recurrent else [*cross, PagedKV(1, 1)])
+
+    @property
+    def rules(self):
+        return SequenceRules(self.decoder_start, self.recompute_after)
+
+    @property
+    def shareable(self):
+        return self.layout.shareable and self.rules.shareable
+
+    @property
+    def reversible(self):
+        return self.layout.reversible and self.rules.reversible
+
+
 STATES = [State(), State(recurrent=True), State(decoder_start=0), State(recompute_after=10)]
+
+
+def make_scheduler(blocks, budget, max_running, kept=0, state=STATES[0], **options):
+    """With its one pool as `.pool`."""
+    scheduler = Scheduler(
+        KVCacheManager(state.layout, [blocks], BLOCK_SIZE, budget, kept), budget, max_running, **options
+    )
+    [scheduler.pool] = scheduler.cache.pools
+    return scheduler
 
 
 def sequence(id, prompt, answer, common=0, adapter=0, state=STATES[0]):
     tokens = ([0] * common + [id + 1] * prompt)[:prompt]
-    return Sequence(str(id), Request(tokens, SamplingParams(max_tokens=answer), []), state, adapter=adapter)
+    params = SamplingParams(max_tokens=answer, adapter_id="a" * adapter)
+    return Sequence(str(id), Request(tokens, params, []), state.rules, adapter=adapter)
 
 
-def slot(s, position, state):
+def blocks_of(scheduler, s):
+    """Its tables, end to end."""
+    return [block for table in scheduler.cache.block_tables(s) for block in table]
+
+
+def slot(s, blocks, position, state):
     if state.recurrent:
-        return s.blocks[0], position
+        return blocks[0], position
     if state.decoder_start is not None and position >= len(s.request.prompt):
         position += -len(s.request.prompt) % BLOCK_SIZE
-    return s.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
+    return blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
 
 
 def step(scheduler, cache, budget, state=STATES[0]):
@@ -43,14 +88,15 @@ def step(scheduler, cache, budget, state=STATES[0]):
     assert all(count <= s.uncomputed for s, count in work)
     order = [int(id) for id in (*scheduler.running, *scheduler.waiting)]
     assert order == sorted(order), "a younger sequence went first"
-    held = [block for s in (*scheduler.running.values(), *scheduler.waiting.values()) for block in s.blocks]
+    held = [block for s in scheduler.running.values() for block in blocks_of(scheduler, s)]
     assert len(set(held)) == scheduler.pool.used
     assert state.shareable or len(held) == len(set(held))
     assert all(0 <= block < scheduler.pool.blocks for block in held)
     finished = []
     for s, count in work:
-        tokens = s.tokens[: s.computed + count] + s.guesses
-        values = {slot(s, p, state): (s.adapter, *tokens[: p + 1]) for p in range(len(tokens))}
+        tokens = s.tokens[: s.computed + count] + s.draft_tokens
+        blocks = blocks_of(scheduler, s)
+        values = {slot(s, blocks, p, state): (s.adapter, *tokens[: p + 1]) for p in range(len(tokens))}
         cache.update(list(values.items())[s.computed :])
         assert {place: cache[place] for place in values} == values
         s.computed += count
@@ -66,7 +112,7 @@ def step(scheduler, cache, budget, state=STATES[0]):
 @given(EVENTS, st.integers(9, 20), st.integers(1, 24), st.integers(1, 8), st.integers(0, 20), st.integers(0, 3))
 def test_every_request_ends_and_reads_only_its_own_tokens(state, events, blocks, budget, max_running, kept, guesses):
     speculation, cache, live = Speculation(guesses * state.reversible, 8), {}, set()
-    scheduler = Scheduler(BlockPool(blocks, BLOCK_SIZE, kept), budget, max_running, speculation=speculation)
+    scheduler = make_scheduler(blocks, budget, max_running, kept, state, speculation=speculation)
     for number, event in enumerate(events):
         if isinstance(event, tuple):
             scheduler.add(sequence(number, *event, state))
@@ -85,7 +131,7 @@ def test_every_request_ends_and_reads_only_its_own_tokens(state, events, blocks,
 
 
 def test_a_long_prompt_is_chunked_beside_decoding_and_short_prompts():
-    scheduler, cache = Scheduler(BlockPool(100, BLOCK_SIZE), 10, 8), {}
+    scheduler, cache = make_scheduler(100, 10, 8), {}
     scheduler.add(sequence(0, 2, 50))
     step(scheduler, cache, 10)
     scheduler.add(sequence(1, 30, 5))
@@ -96,7 +142,7 @@ def test_a_long_prompt_is_chunked_beside_decoding_and_short_prompts():
 
 
 def test_a_follower_takes_over_a_prefix_whose_leader_left():
-    scheduler, cache = Scheduler(BlockPool(100, BLOCK_SIZE, 1), 6, 8), {}
+    scheduler, cache = make_scheduler(100, 6, 8, kept=1), {}
     for id in (0, 1):
         scheduler.add(sequence(id, 18, 1, common=16))
     step(scheduler, cache, 6)
@@ -110,7 +156,7 @@ def test_a_follower_takes_over_a_prefix_whose_leader_left():
 
 @given(st.lists(st.integers(0, 40), min_size=1))
 def test_used_blocks_are_handed_out_before_untouched_ones(lengths):
-    pool, touched = BlockPool(1000, BLOCK_SIZE), set()
+    pool, touched = BlockPool(1000), set()
     for length in lengths:
         table = []
         assert pool.grow(table, length)

@@ -4,7 +4,8 @@ import random
 
 import torch
 
-from trireme.kernels.interface import Attention, Batch, Rotation
+from trireme.kernels import operations as ops
+from trireme.kernels.interface import Batch, Rotation
 
 
 def random_qkv(heads, lengths):
@@ -65,6 +66,35 @@ def feed(kernels, operation, sequences, steps, pairs=0, dtype=torch.float32):
 
 def attend(kernels, heads, sequences, steps, pairs, dtype=torch.float32, **settings):
     blocks = len(sequences) * -(-max(map(len, sequences)) // kernels.block_size)
-    cache = kernels.allocate_cache([heads] * 2, blocks)[1]
-    attention = kernels.prepare_attention(Attention(heads, heads.dim**-0.5, **settings), cache)
-    return feed(kernels, lambda qkv, batch: kernels.attention(qkv, attention, batch), sequences, steps, pairs, dtype)
+    cache = kernels.allocate_kv_cache(heads.kv, heads.dim, layers=2, blocks=blocks)[1]
+    attention = kernels.prepare(ops.PagedAttention(ops.AttentionSettings(heads, heads.dim**-0.5, **settings), cache))
+    return feed(kernels, attention, sequences, steps, pairs, dtype)
+
+
+def attend_past_freed_blocks(kernels, heads, sequence, chunks, window, dtype=torch.float32):
+    """Before each chunk, fills the blocks that lie wholly before its window with NaN, as their next owner might."""
+    blocks = -(-len(sequence) // kernels.block_size)
+    [cache] = kernels.allocate_kv_cache(heads.kv, heads.dim, layers=1, blocks=blocks)
+    attention = kernels.prepare(ops.PagedAttention(ops.AttentionSettings(heads, heads.dim**-0.5, window=window), cache))
+    by_block = cache if cache.dim() == 2 else cache.transpose(0, 1)
+
+    def poisoned(qkv, batch):
+        first_key = max(int(batch.lengths[0]) - len(qkv) - window + 1, 0)
+        by_block[batch.block_tables[0, : first_key // kernels.block_size].long()] = torch.nan
+        return attention(qkv, batch)
+
+    [output] = feed(kernels, poisoned, [sequence], [[count] for count in chunks], 0, dtype)
+    return output
+
+
+def mamba_weights(channels, taps, states):
+    """The filter, its bias, A and D."""
+    return torch.randn(channels, taps), torch.randn(channels), -torch.rand(channels, states), torch.randn(channels)
+
+
+def mamba_kernels(kernels, weights, blocks):
+    """The convolution and the scan, over one layer of several whose states an earlier request left as NaN."""
+    filter, bias, a, d = weights
+    sizes = [filter.numel() - len(filter), a.numel()]
+    states = torch.full((blocks, 2, sum(sizes)), torch.nan, device=kernels.device)[:, 1].split(sizes, dim=1)
+    return kernels.prepare(ops.CausalConv(filter, bias, states[0])), kernels.prepare(ops.SelectiveScan(a, d, states[1]))

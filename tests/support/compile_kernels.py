@@ -7,11 +7,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.support.attention import batches, features
+from tests.support.attention import batches, features, mamba_kernels, mamba_weights
 from tests.support.codes import random_codes
 from trireme.kernels.cuda import rows
 from trireme.kernels.cuda.kernels import CudaKernels
-from trireme.kernels.interface import Attention, Heads, Mixer
+from trireme.kernels.operations import AttentionSettings, Heads, Linear, Norm, PagedAttention
 from trireme.kernels.packed import Packed
 
 
@@ -38,16 +38,17 @@ def launch_all(kernels):
         (large, decoding, features(large)["alibi"]),
         (odd, mixed, some["window"] | some["softcap"] | some["norms"] | some["relative"]),
     ):
-        layer = kernels.prepare_attention(Attention(heads, 1.0, **settings), kernels.allocate_cache([heads], 20)[0])
-        kernels.attention(empty(len(batch.slots), (heads.query + 2 * heads.kv) * heads.dim), layer, batch)
+        [cache] = kernels.allocate_kv_cache(heads.kv, heads.dim, layers=1, blocks=20)
+        attention = kernels.prepare(PagedAttention(AttentionSettings(heads, 1.0, **settings), cache))
+        attention(empty(len(batch.slots), (heads.query + 2 * heads.kv) * heads.dim), batch)
     x = empty(70, 4096)
-    rows.add_and_norm(x, x, kernels.prepare_norm(x[0], x[0], 1e-5, True), x)
+    rows.add_and_norm(x, x, kernels.prepare(Norm(x[0], x[0], 1e-5, True)), x)
     for activation in ("silu", "gelu", "gelu_tanh", "relu"):
         rows.activate(x, activation, activation == "silu")
     for kind, count in (("8 bits", 1), ("4 bits with zeros", 1), ("a book", 70)):
-        kernels.linear(x[:count], kernels.prepare_matrix(Packed.of(random_codes(kind, 64, 4096, False))))
-    [mixer] = kernels.prepare_mixers([Mixer(*map(torch.ones, ((4096, 4), 4096, (4096, 16), 4096)))], 20)
-    kernels.scan(kernels.convolve(x, mixer, mixed), x, empty(70, 48), x, mixer, mixed)
+        kernels.prepare(Linear(Packed.of(random_codes(kind, 64, 4096, False))))(x[:count])
+    convolve, scan = mamba_kernels(kernels, mamba_weights(4096, 4, 16), 20)
+    scan(convolve(x, mixed), x, empty(70, 48), x, mixed)
 
 
 def main():

@@ -73,8 +73,8 @@ class LocalEngine:
         for number, prompt in enumerate(prompts):
             values = {"input_ids": prompt, "return_log_probs": True, **fields, **(each[number] if each else {})}
             request = self.tokenizer.tokenize(SamplingParams.parse(values), self.rank.limits).admit(self.rank.limits)
-            guide = self.engine.guides.compile(request.grammar, []) if request.grammar else None
-            self.engine.submit(Submit(str(number), request), guide)
+            grammar = self.engine.grammars.compile(request.grammar, []) if request.grammar else None
+            self.engine.submit(Submit(str(number), request), grammar)
             outputs[str(number)] = Output()
         while not self.engine.idle:
             for update in self.engine.step():
@@ -86,9 +86,9 @@ class LocalEngine:
                     output.logprobs.append(update.token.logprob)
         return list(outputs.values())
 
-    def _run(self, chunks, drawn):
+    def _run(self, chunks, sampled):
         self.steps.append([(chunk.start, len(chunk.tokens)) for chunk in chunks])
         result, *_ = self._each(
-            lambda rank: rank.runner.run(chunks, None if rank is not self.rank else drawn), self._ranks
+            lambda rank: rank.runner.run(chunks, None if rank is not self.rank else sampled), self._ranks
         )
         return result

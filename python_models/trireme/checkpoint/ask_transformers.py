@@ -5,11 +5,10 @@ import json
 import logging
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
@@ -23,7 +22,11 @@ _RUN = "import gc, os, runpy; gc.disable(); runpy.run_module(%r, run_name='__mai
 
 
 def cached_answer(module: str, files: Sequence[Path], arguments: Sequence[str], *, doing: str, failure: str) -> Path:
-    """The JSON file that `module` writes for the folder of these files. `failure` has {} for the cause."""
+    """Runs `module` on the folder of these files, if any, and returns the JSON file that it wrote.
+
+    The answer is kept for as long as transformers, the module, the files and the arguments stay the same.
+    `doing` is logged before a run, and `failure` has {} for the cause.
+    """
     found = find_spec(module)
     assert found and found.origin
     digest = hashlib.sha256(repr([version("transformers"), *arguments]).encode())
@@ -33,7 +36,8 @@ def cached_answer(module: str, files: Sequence[Path], arguments: Sequence[str], 
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             log.info("%s; later starts skip this", doing)
-            command = [host.python(), "-P", "-c", _RUN % module, str(path), str(files[0].parent), *arguments]
+            folder = files[0].parent if files else path.parent
+            command = [host.python(), "-P", "-c", _RUN % module, str(path), str(folder), *arguments]
             result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
             if result.returncode:
                 cause = (result.stderr.strip().splitlines() or [f"exit code {result.returncode}"])[-1]
@@ -41,7 +45,7 @@ def cached_answer(module: str, files: Sequence[Path], arguments: Sequence[str], 
     return path
 
 
-def answer(function: Callable[..., dict[str, Any]]) -> None:
+def answer(function: Callable[..., Mapping[str, object]]) -> None:
     """The child's side: calls the function with the folder and the arguments."""
     target, folder, *arguments = sys.argv[1:]
     try:

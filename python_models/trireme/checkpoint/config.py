@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -29,15 +29,25 @@ def read_json(path: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Config:
+    """One JSON object of settings. A bad or missing value raises LoadError with the file, the line and the fix."""
+
     values: dict[str, Any]
     path: Path
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # Those of transformers' config class.
 
     @classmethod
     def read(cls, path: Path) -> Self:
         return cls(read_json(path), path)
 
+    def overridden(self, **values: object) -> Self:
+        return replace(self, values=self.values | values)
+
     def get(self, keys: str | tuple[str, ...], kind: Any, default: Any = _REQUIRED) -> Any:
-        """The value of the first of these keys that is set and not null. A number in quotes is a number."""
+        """The value of the first of these keys that is set, as a `kind`. A number in quotes is a number.
+
+        An absent key has transformers' default. `default` is for a key that has none there, or that is null: it is
+        what transformers would derive, such as as many KV heads as there are heads.
+        """
         keys = (keys,) if isinstance(keys, str) else keys
         for key in keys:
             if (value := self.values.get(key)) is not None:
@@ -45,33 +55,38 @@ class Config:
                     return coerce(value.strip() if isinstance(value, str) else value, kind)
                 except ValueError as error:
                     raise self.error(f"{key} cannot be {value!r}: {error}. Fix that value.", key) from None
+        if default is _REQUIRED or not any(key in self.values for key in keys):
+            default = next((self.defaults[key] for key in keys if key in self.defaults), default)
         if default is _REQUIRED:
             raise self.error(f"{keys[0]} is missing. Add it.")
         return default
 
-    def nullable(self, key: str, kind: Any, default: Any) -> Any:
-        """For a setting that null turns off, and that has another default when absent."""
-        return self.get(key, kind, None if key in self.values else default)
+    def nullable(self, key: str, kind: Any) -> Any:
+        """For a setting that null turns off. It is then None, and it has transformers' default only if absent."""
+        return self.get(key, kind, None)
 
     def size(self, keys: str | tuple[str, ...], default: Any = _REQUIRED) -> int:
+        """An integer above zero."""
         return int(self._above_zero(keys, int, default))
 
     def positive(self, key: str, default: Any = _REQUIRED) -> float:
         return self._above_zero(key, float, default)
 
-    def choice(self, key: str, choices: Mapping[str, _Choice], default: str) -> _Choice:
+    def choice(self, key: str, choices: Mapping[str, _Choice], default: str = _REQUIRED) -> _Choice:
+        """What `choices` has for the key's value."""
         name = self.get(key, str, default)
         if name not in choices:
             raise self.error(f"{key} {name} is not supported. These are: {', '.join(choices)}.", key)
         return choices[name]
 
     def refuse(self, *keys: str) -> None:
-        """For settings that would change the output, and that we do not implement."""
+        """Raises LoadError if one of these is set. For settings that change the output, and that we lack."""
         for key in keys:
             if self.values.get(key) not in (None, False, "false"):
                 raise self.error(f"{key} is set, and is not supported. Use a checkpoint without it.", key)
 
     def error(self, problem: str, key: str = "") -> LoadError:
+        """Names the file, and the key's line if it is on only one."""
         lines = enumerate(self.path.read_text(errors="replace").splitlines(), 1) if key else ()
         found = [number for number, line in lines if re.search(rf'"{re.escape(key)}"\s*:', line)]
         return LoadError(f"Cannot use {self.path}{f', line {found[0]}' if len(found) == 1 else ''}: {problem}")

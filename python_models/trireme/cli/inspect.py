@@ -42,7 +42,7 @@ def check(options: ModelOptions, as_json: Annotated[bool, typer.Option("--json",
 
 
 def _describe(report: "Report") -> str:
-    from trireme.preflight.check import gigabytes
+    from trireme.preflight.memory import gigabytes
 
     rows = [
         ("Model", report.model_id),

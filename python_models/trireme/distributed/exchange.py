@@ -11,12 +11,15 @@ from trireme.kernels import _native
 
 class Exchange:
     def __init__(self, descriptor: int, rank: int, size: int) -> None:
-        """All ranks are given the same nameless file, which so goes when the last of them does."""
+        """All ranks are given the same file. It has no name, so it disappears with the last of them."""
         os.ftruncate(descriptor, size * _native.Exchange.RANK_BYTES)
-        self._memory, self._size = torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8), size
+        self._size = size
+        self._memory = torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)
         self.native = _native.Exchange(self._memory.data_ptr(), rank, size)
 
     def gather(self, x: Tensor) -> list[Tensor]:
-        x, parts = x.contiguous(), x.new_empty((self._size, *x.shape))
+        """Every rank's x, in rank order."""
+        x = x.contiguous()
+        parts = x.new_empty((self._size, *x.shape))
         self.native.gather(x.data_ptr(), parts.data_ptr(), x.nbytes)
         return list(parts)

@@ -18,13 +18,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Group:
+    """A tensor-parallel process group."""
+
     rank: int = 0
     size: int = 1
     exchange: "Exchange | None" = None  # If set, it stands in for torch.distributed.
 
     @classmethod
     def join(cls, rank: int, size: int, rendezvous: str | dist.Store, shared_memory: int, device: torch.device) -> Self:
-        """On one host `rendezvous` is a path that only these ranks know, so no port needs choosing."""
+        """Waits for the other ranks. On one host `rendezvous` is a path that only they know, not a port."""
         if size == 1:
             return cls()
         if isinstance(rendezvous, str):
@@ -36,14 +38,16 @@ class Group:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             rendezvous = dist.FileStore(rendezvous, size)
-        backend, own = ("nccl", device) if device.type == "cuda" else ("gloo", None)
-        dist.init_process_group(backend, store=rendezvous, rank=rank, world_size=size, device_id=own)
+        backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+        dist.init_process_group(backend, store=rendezvous, rank=rank, world_size=size, device_id=gpu)
         return cls(rank, size)
 
-    def share(self, total: int) -> range:
-        return share(total, self.rank, self.size)
+    @property
+    def exchange_address(self) -> int | None:
+        return self.exchange.native.address if self.exchange else None
 
     def sum(self, x: Tensor) -> Tensor:
+        """An all-reduce. It may overwrite x."""
         if self.size == 1:
             return x
         if x.is_cuda:
@@ -56,7 +60,7 @@ class Group:
         return total
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """Rank 0's."""
+        """Returns rank 0's x on every rank."""
         return x if self.size == 1 else self._gather(x)[0]
 
     def join_columns(self, x: Tensor, total: int) -> Tensor:
@@ -68,6 +72,7 @@ class Group:
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
     def least(self, value: int, device: torch.device) -> int:
+        """The smallest of the ranks' values. Every rank waits here for the others."""
         if self.size == 1:
             return value
         return min(int(part) for part in self._gather(torch.tensor([value], device=device)))

@@ -1,4 +1,8 @@
-"""Rank 0's part of a step: schedule, run, sample, and see who has finished."""
+"""The step loop, on rank 0: schedule, run the model, sample, and see which requests have finished.
+
+On a GPU steps overlap. The next one is queued before the host has read the last one's tokens, so the device never
+waits for Python. Until it is read, such a token is a placeholder: see Chunk.tokens.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -10,15 +14,13 @@ from torch import Tensor
 from trireme.config.request import Limits, SamplingParams
 from trireme.engine.messages import Load, Submit, Update
 from trireme.engine.probation import Probation
-from trireme.engine.runner import Result
-from trireme.models.spec import State
-from trireme.sampling.grammar import Guide, Guides
-from trireme.sampling.sampler import Draw, Sampler
+from trireme.engine.stops import StopWatcher
+from trireme.sampling.grammar import Grammar, GrammarCompiler
+from trireme.sampling.sampler import ModelOutput, Sampled, Sampler, read_logprobs
 from trireme.scheduler.chunk import Chunk
-from trireme.scheduler.scheduler import Scheduler
-from trireme.scheduler.sequence import Sequence
+from trireme.scheduler.scheduler import Scheduler, Work
+from trireme.scheduler.sequence import Sequence, SequenceRules
 from trireme.text.answer import Token
-from trireme.text.stream import Decoder, StopFilter
 from trireme.text.tokenizer import Tokenizer
 
 _NO_CHOICE = (
@@ -26,133 +28,167 @@ _NO_CHOICE = (
     "serve it with --dtype bfloat16 or float32, and check its weights for NaN."
 )
 
-
-Run = Callable[[list[Chunk], Tensor | None], Result]
+# Computes a step on all ranks. It takes the chunks, and the ids that the last step sampled.
+RunModel = Callable[[list[Chunk], Tensor | None], ModelOutput]
 
 
 @dataclass(frozen=True)
-class _Flight:
+class _PendingStep:
     """A step whose tokens the host has not yet read."""
 
     chunks: list[tuple[Sequence, Chunk]]
-    draw: Draw
+    sampled: Sampled
 
 
 class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
-        run: Run,
+        run_model: RunModel,
         sampler: Sampler,
         tokenizer: Tokenizer,
-        state: State,
+        rules: SequenceRules,
         limits: Limits,
         overlaps: bool,
     ) -> None:
-        self.guides = Guides(tokenizer, limits.vocab_size, sampler.ending_ids(SamplingParams()))
-        self._vocab_size = limits.vocab_size
-        self._scheduler = scheduler
-        self._run = run
-        self._overlaps = overlaps
-        self._flight: _Flight | None = None
-        self._live: dict[str, Sequence] = {}
-        self._probation = Probation()
-        self._state = state
-        self._adapters = {name: number for number, name in enumerate(("", *limits.adapters))}
+        self.scheduler = scheduler
+        self.grammars = GrammarCompiler(tokenizer, limits.vocab_size, sampler.ending_ids(SamplingParams()))
+        self._run_model = run_model
         self._sampler = sampler
         self._tokenizer = tokenizer
-        # Nothing flows back from the detokenizer, so the engine looks for stop strings itself.
-        self._watchers: dict[str, tuple[Decoder, StopFilter]] = {}
+        self._rules = rules
+        self._vocab_size = limits.vocab_size
+        self._adapter_numbers = {name: number for number, name in enumerate(("", *limits.adapters))}
+        self._overlaps = overlaps
+        self._pending: _PendingStep | None = None
+        self._live: dict[str, Sequence] = {}
+        self._stop_watchers: dict[str, StopWatcher] = {}
+        self._probation = Probation()
 
     @property
     def idle(self) -> bool:
-        return not self._live and not self._flight
+        return not self._live and not self._pending
 
     def load(self) -> Load:
-        scheduler = self._scheduler
-        return Load(len(scheduler.running), len(scheduler.waiting), scheduler.pool.used / scheduler.pool.blocks)
+        return Load(len(self.scheduler.running), len(self.scheduler.waiting), self.scheduler.cache.usage)
 
-    def submit(self, message: Submit, guide: Guide | None = None) -> None:
-        """A request with a grammar comes with its guide, from `guides`."""
+    def submit(self, message: Submit, grammar: Grammar | None = None) -> None:
+        """A request that has a grammar comes with it compiled, by `grammars`."""
         request = message.request
-        adapter = self._adapters[request.params.adapter_id]
-        self._live[message.id] = Sequence(message.id, request, self._state, message.generated, adapter)
-        self._live[message.id].guide = guide
-        self._scheduler.add(self._live[message.id])
-        self._probation.add(self._live[message.id], message.probation)
+        adapter = self._adapter_numbers[request.params.adapter_id]
+        sequence = Sequence(message.id, request, self._rules, message.generated, adapter)
+        sequence.grammar = grammar
+        self._live[message.id] = sequence
+        self.scheduler.add(sequence)
+        self._probation.add(sequence, message.probation)
         if request.params.stop_words:
-            decoder = Decoder(self._tokenizer, request.prompt, request.params.skip_special_tokens)
-            self._watchers[message.id] = decoder, StopFilter(request.params.stop_words)
+            watcher = self._stop_watchers[message.id] = StopWatcher(self._tokenizer, request)
             for token in message.generated:
-                self._meets_stop(message.id, token)
+                watcher.push(token)
 
     def remove(self, id: str) -> None:
-        self._scheduler.remove(id)
+        self.scheduler.remove(id)
         self._probation.remove(id)
         self._live.pop(id, None)
-        self._watchers.pop(id, None)
+        self._stop_watchers.pop(id, None)
 
     def step(self, announce: Callable[[str], None] = lambda id: None) -> list[Update]:
-        """If steps overlap, this one is queued first, and the updates are those of the one before.
+        """Runs one step. If steps overlap, the updates are those of the step before.
 
-        `announce` is called before a step that a request on probation takes alone.
+        `announce` is called with the id of a request on probation, before a step that holds nothing else.
         """
-        if self._probation and self._flight:
-            return self._land()
-        now, work = time.monotonic(), self._scheduler.schedule()
-        if self._probation:
-            work, alone = self._probation.narrow(work)
-            if alone:
-                announce(alone)
-        work.sort(key=lambda pair: pair[0].adapter)  # Neighbouring rows share the reading of an adapter.
-        chunks = [(sequence, _chunk(sequence, count, self._vocab_size)) for sequence, count in work]
-        for sequence, count in work:
-            sequence.first_scheduled = sequence.first_scheduled or now
-            sequence.computed += count
-        drawn = self._flight.draw.ids if self._flight else None
-        result = self._run([chunk for _, chunk in chunks], drawn) if work else None
-        updates = self._land()  # Before sampling, as penalties need every earlier token.
-        if result:
-            sampling = [sequence for sequence, chunk in chunks if chunk.samples]
-            futures = [future for sequence in sampling for future in sequence.futures()]
-            self._flight = _Flight(chunks, self._sampler.draw(result, futures))
-            for row, sequence in enumerate(sampling):
-                sequence.append(-1 - row)
-                if sequence.generated == sequence.request.params.max_tokens:
-                    self._scheduler.remove(sequence.id)
-        return updates if self._overlaps and not self._probation else updates + self._land()
+        if self._probation and self._pending:  # A suspect's step must not overlap with another.
+            return self._finish_step()
+        chunks = self._start_chunks(self._schedule(announce))
+        last_ids = self._pending.sampled.ids if self._pending else None
+        output = self._run_model([chunk for _, chunk in chunks], last_ids) if chunks else None
+        updates = self._finish_step()  # Before sampling, as penalties need every earlier token.
+        if output:
+            self._sample(chunks, output)
+        if not self._overlaps or self._probation:
+            updates += self._finish_step()
+        return updates
 
-    def _land(self) -> list[Update]:
-        if not (flight := self._flight):
+    def _schedule(self, announce: Callable[[str], None]) -> Work:
+        work = self.scheduler.schedule()
+        if self._probation:
+            work, suspect = self._probation.narrow(work)
+            if suspect:
+                announce(suspect)
+        return sorted(work, key=lambda pair: pair[0].adapter)  # Neighbouring rows share the reading of an adapter.
+
+    def _start_chunks(self, work: Work) -> list[tuple[Sequence, Chunk]]:
+        """Describes the work for the model, and counts its tokens as computed."""
+        now = time.monotonic()
+        chunks = []
+        for sequence, count in work:
+            params = sequence.request.params
+            start = sequence.computed
+            end = start + count
+            scores_prompt = params.return_prompt_log_probs and not sequence.generated
+            chunk = Chunk(
+                tokens=sequence.tokens[start:end] + sequence.draft_tokens,
+                start=start,
+                prompt_length=sequence.prompt_length,
+                block_tables=self.scheduler.cache.block_tables(sequence),
+                samples=(end == len(sequence.tokens)) + len(sequence.draft_tokens),
+                targets=sequence.request.prompt[start + 1 : end + 1] if scores_prompt else [],
+                adapter=sequence.adapter,
+                top_logprobs=min(params.top_logprobs, self._vocab_size),
+            )
+            chunks.append((sequence, chunk))
+            sequence.first_scheduled = sequence.first_scheduled or now
+            sequence.computed = end
+        return chunks
+
+    def _sample(self, chunks: list[tuple[Sequence, Chunk]], output: ModelOutput) -> None:
+        sampling = [sequence for sequence, chunk in chunks if chunk.samples]
+        contexts = [context for sequence in sampling for context in sequence.sampling_contexts()]
+        self._pending = _PendingStep(chunks, self._sampler.sample(output, contexts))
+        for row, sequence in enumerate(sampling):
+            sequence.append(-1 - row)  # A placeholder, until the step is finished.
+            if sequence.generated == sequence.request.params.max_tokens:
+                self.scheduler.remove(sequence.id)
+
+    def _finish_step(self) -> list[Update]:
+        """Waits for the pending step, if there is one, and gives its tokens to their sequences."""
+        pending, self._pending = self._pending, None
+        if not pending:
             return []
-        self._flight, (drawn, scored), updates = None, flight.draw.read(), list[Update]()
-        tokens, scores = iter(drawn), iter(scored)
-        for sequence, chunk in flight.chunks:
-            if chunk.targets:  # In place of any from before a preemption.
-                sequence.prompt_logprobs[chunk.start :] = [_scored(id, scores, chunk) for id in chunk.targets]
+        all_tokens, all_scores = pending.sampled.read()
+        tokens, scores = iter(all_tokens), iter(all_scores)
+        updates: list[Update] = []
+        for sequence, chunk in pending.chunks:
+            if chunk.targets:  # These take the place of any from before a preemption.
+                sequence.prompt_logprobs[chunk.start :] = [
+                    read_logprobs(id, list(islice(scores, 1 + 2 * chunk.top_logprobs)), chunk.top_logprobs)
+                    for id in chunk.targets
+                ]
             if chunk.samples:
                 updates += self._accept(sequence, list(islice(tokens, chunk.samples)))
         return updates
 
-    def _accept(self, sequence: Sequence, drawn: list[Token | None]) -> Iterator[Update]:
-        """A token drawn after a guess counts only if the token drawn before it was that very guess."""
-        for number, token in enumerate(drawn):
+    def _accept(self, sequence: Sequence, sampled: list[Token | None]) -> Iterator[Update]:
+        """Takes the next token, and then the one after each draft token for as long as the drafts were right."""
+        for number, token in enumerate(sampled):
             if number:
-                if sequence.tokens[-1] != sequence.guesses[number - 1]:
+                if sequence.tokens[-1] != sequence.draft_tokens[number - 1]:
                     return
                 sequence.computed += 1
                 sequence.append(0)
             sequence.tokens[-1] = token.id if token else 0
-            if self._live.get(sequence.id) is not sequence:  # It ended, perhaps while this step was queued.
+            if self._live.get(sequence.id) is not sequence:  # It has ended, perhaps while this step was queued.
                 return
-            yield self._advance(sequence, token)
+            yield self._update(sequence, token)
 
-    def _advance(self, sequence: Sequence, token: Token | None) -> Update:
-        if token and sequence.guide:
-            sequence.guide.advance(token.id)
-        if (mistake := sequence.guide and sequence.guide.error) or token is None:
+    def _update(self, sequence: Sequence, token: Token | None) -> Update:
+        """Reports a sequence's new token, and removes the sequence if that ends it."""
+        if token and sequence.grammar:
+            sequence.grammar.advance(token.id)
+        grammar_error = sequence.grammar.error if sequence.grammar else ""
+        if grammar_error or token is None:
             self.remove(sequence.id)
-            return Update(sequence.id, error=mistake or _NO_CHOICE, mistake=bool(mistake))
+            return Update(sequence.id, error=grammar_error or _NO_CHOICE, mistake=bool(grammar_error))
         update = Update(sequence.id, token, self._finish_reason(sequence, token.id))
         if sequence.generated == 1:
             update.prompt_logprobs = sequence.prompt_logprobs
@@ -162,39 +198,11 @@ class Engine:
         return update
 
     def _finish_reason(self, sequence: Sequence, token: int) -> str:
-        fields = sequence.request.params
-        if fields.stop_words and self._meets_stop(sequence.id, token):
+        params = sequence.request.params
+        if params.stop_words and self._stop_watchers[sequence.id].push(token):
             return "stop_sequence"
-        if not fields.ignore_eos and token in self._sampler.ending_ids(fields):
+        if not params.ignore_eos and token in self._sampler.ending_ids(params):
             return "eos_token"
-        if sequence.guide and sequence.guide.complete:
+        if sequence.grammar and sequence.grammar.complete:
             return "eos_token"
-        return "length" if sequence.generated == fields.max_tokens else ""
-
-    def _meets_stop(self, id: str, token: int) -> bool:
-        decoder, stops = self._watchers[id]
-        stops.push(decoder.push(token))
-        # A special token may be left out of the text, and can still be named as a stop string.
-        return stops.stopped or (
-            token in self._tokenizer.special_ids and self._tokenizer.decode([token]) in stops.stops
-        )
-
-
-def _scored(id: int, scores: Iterator[float], chunk: Chunk) -> Token:
-    logprob, *top = islice(scores, 1 + 2 * chunk.alternatives)
-    return Token(id, logprob, [(int(top[n]), top[chunk.alternatives + n]) for n in range(chunk.alternatives)])
-
-
-def _chunk(sequence: Sequence, count: int, vocab_size: int) -> Chunk:
-    start, end, request = sequence.computed, sequence.computed + count, sequence.request
-    scored = request.params.return_prompt_log_probs and not sequence.generated
-    return Chunk(
-        tokens=sequence.tokens[start:end] + sequence.guesses,
-        start=start,
-        prompt_length=sequence.prompt_length,
-        blocks=sequence.blocks,
-        samples=(end == len(sequence.tokens)) + len(sequence.guesses),
-        targets=request.prompt[start + 1 : end + 1] if scored else [],
-        adapter=sequence.adapter,
-        alternatives=min(request.params.top_logprobs, vocab_size),
-    )
+        return "length" if sequence.generated == params.max_tokens else ""

@@ -1,16 +1,17 @@
-"""After an engine has died, the requests that it was serving take their next steps alone.
+"""Finds the request that killed an engine, if one did.
 
+After a restart, the requests that the dead engine was serving are on probation: each takes its next steps alone.
 If one of them was the cause, the engine dies again in that request's own step, and the others are cleared.
 """
 
+from trireme.scheduler.scheduler import Work
 from trireme.scheduler.sequence import Sequence
-
-Work = list[tuple[Sequence, int]]
 
 
 class Probation:
     def __init__(self) -> None:
-        self._until: dict[str, int] = {}  # A count of generated tokens. Whoever has waited longest is first.
+        # For each suspect, the length of answer at which it is cleared. The one whose turn is next comes first.
+        self._until: dict[str, int] = {}
         self._others_turn = False
 
     def __bool__(self) -> bool:
@@ -24,7 +25,7 @@ class Probation:
         self._until.pop(id, None)
 
     def narrow(self, work: Work) -> tuple[Work, str]:
-        """One suspect's work and its id, or on every other turn that of all the rest."""
+        """Cuts a step down to one suspect, and gives its id. Every other step is for all who are not suspects."""
         for sequence, _ in work:
             if sequence.generated >= self._until.get(sequence.id, 0):
                 self.remove(sequence.id)

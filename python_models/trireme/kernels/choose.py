@@ -1,4 +1,4 @@
-"""Picks the fastest kernels that can run here, and says so when they are the slow ones."""
+"""Picks the fastest back end that can run here, and warns if that is plain torch."""
 
 import logging
 import os
@@ -15,8 +15,9 @@ log = logging.getLogger(__name__)
 
 
 def choose_kernels(options: ModelOptions, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
-    choice, for_gpu = options.kernels, options.kernels == "cuda" or device.type == "cuda"
-    insists = options.attention in ("flash-attn", "triton")
+    choice = options.kernels
+    for_gpu = choice == "cuda" or device.type == "cuda"
+    insists = options.attention in ("flash-attn", "triton")  # On an attention that only the GPU kernels have.
     if insists and (choice == "reference" or not for_gpu):
         raise LoadError(f"--attention {options.attention} is for the GPU kernels, and these are not. Drop the flag.")
     if choice == "reference":

@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 
 
-def give_back() -> None:
+def release_freed_memory() -> None:
     """Returns freed memory to the system, which glibc would otherwise keep."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """On the host this costs nothing until it is written, and lies on huge pages where there are any."""
+    """Zeros. On the host they take no memory until they are written, and lie on huge pages where there are any."""
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
     memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

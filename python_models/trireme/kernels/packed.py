@@ -19,6 +19,8 @@ RUN = 32
 
 @dataclass(frozen=True)
 class Packed:
+    """A quantized [outputs, inputs] matrix."""
+
     bits: int
     inputs: int
     codes: Tensor  # [outputs, runs * 4 * bits] uint8. In 4 bits, a run's byte j has code j, and j + 16 above it.
@@ -31,10 +33,11 @@ class Packed:
 
     @classmethod
     def of(cls, codes: Codes, spare_inputs: int = 0) -> Self:
-        """The matrix will also take, and ignore, so many further inputs."""
+        """Packs a matrix's codes. The result takes, and ignores, `spare_inputs` further inputs."""
         count = len(codes.groups)
         used, groups, sizes = codes.groups.unique(return_inverse=True, return_counts=True)
-        runs, order = (sizes + RUN - 1) // RUN, groups.argsort(stable=True)
+        runs = (sizes + RUN - 1) // RUN  # For each group.
+        order = groups.argsort(stable=True)
         padding = runs * RUN - sizes
         places = torch.arange(count) + (padding.cumsum(0) - padding)[groups[order]]
         columns = torch.full((int(runs.sum()) * RUN,), count + spare_inputs, dtype=torch.int32)
@@ -55,16 +58,18 @@ class Packed:
 
     @classmethod
     def stack(cls, parts: Sequence[Self]) -> Self:
-        """They must be alike."""
+        """Joins the rows of matrices that are all `alike`."""
         middle = 1 << parts[0].bits - 1
         zeros = torch.cat([torch.full_like(p.scales, middle) if p.zeros is None else p.zeros for p in parts])
-        codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
+        codes = torch.cat([part.codes for part in parts])
+        scales = torch.cat([part.scales for part in parts])
         return replace(parts[0], codes=codes, scales=scales, zeros=None if bool((zeros == middle).all()) else zeros)
 
     def __len__(self) -> int:
         return len(self.codes)
 
     def alike(self, other: Self) -> bool:
+        """Whether both have the same bits, grouping of inputs and code book."""
         pairs = zip(
             (self.run_groups, self.columns, self.book), (other.run_groups, other.columns, other.book), strict=True
         )
@@ -74,7 +79,7 @@ class Packed:
         return replace(self, **{k: v.to(device).contiguous() for k, v in vars(self).items() if isinstance(v, Tensor)})  # type: ignore[arg-type]
 
     def rows(self, index: Tensor | slice) -> Tensor:
-        """[rows, inputs] in float32."""
+        """Dequantizes these rows, as [rows, inputs] float32."""
         values = self.codes[index]
         if self.bits == 4:
             values = values.unflatten(1, (-1, RUN // 2))

@@ -1,87 +1,85 @@
-"""Which blocks of the KV cache are free, and which hold a prefix that another sequence can use."""
+"""Hands out the blocks of one pool, and counts the sequences that hold each."""
 
 from collections import Counter, OrderedDict
-from dataclasses import dataclass
-from itertools import count
+from collections.abc import Sequence
 
-# The number of the prefix before a block, and the block's tokens. They are compared whole, so none can collide.
-Key = tuple[int, tuple[int, ...]]
-
-
-@dataclass
-class Prefix:
-    """A full block, with all that comes before it."""
-
-    key: Key
-    number: int  # Never given out again, unlike the block.
-    block: int
-    ready: bool = False  # Else a live sequence is yet to compute it.
+from trireme.kvcache.prefix_cache import Key, PrefixCache
 
 
 class BlockPool:
-    """Hands out used blocks before new ones, so that the cache's untouched memory stays untouched."""
+    """A block is held by sequences, retained for its prefix, or empty. Retained blocks count as free."""
 
-    def __init__(self, blocks: int, block_size: int, most_retained: int = 0) -> None:
-        """So many blocks may be kept for their prefixes once no sequence holds them."""
+    def __init__(self, blocks: int, most_retained: int = 0) -> None:
         self.blocks = blocks
-        self.block_size = block_size
-        self._most_retained = most_retained
-        self._touched = 0
-        self._returned: list[int] = []
+        self.most_retained = most_retained
+        self.prefixes = PrefixCache()
         self._holders: Counter[int] = Counter()
-        self._by_key: dict[Key, Prefix] = {}
-        self._by_block: dict[int, Prefix] = {}
-        self._retained: OrderedDict[int, None] = OrderedDict()  # The longest unused first.
-        self._numbers = count()
+        self._retained: OrderedDict[int, None] = OrderedDict()  # In the order of eviction.
+        self._emptied: list[int] = []
+        self._touched = 0  # Blocks from this one on have never been handed out, and take no memory on a CPU.
 
     @property
     def used(self) -> int:
+        """Blocks that sequences hold."""
         return len(self._holders)
 
-    def find(self, key: Key) -> Prefix | None:
-        return self._by_key.get(key)
+    @property
+    def free(self) -> int:
+        return self.blocks - self.used
 
-    def name(self, key: Key, block: int) -> Prefix:
-        """Offers a block to others, unless another already has these tokens."""
-        if key not in self._by_key:
-            self._by_key[key] = self._by_block[block] = Prefix(key, next(self._numbers), block)
-        return self._by_key[key]
+    def cost(self, start: int, stop: int, keys: Sequence[Key]) -> int:
+        """The free blocks that it takes to fill these places of a table. Those that others already hold cost none."""
+        return max(stop - start, 0) - sum(self.prefixes.find(key) in self._holders for key in keys[start:stop])
 
-    def grow(self, table: list[int], blocks: int, shared: list[int] | None = None) -> bool:
-        """Extends a block table to this length, first with the shared blocks, or leaves it and returns False."""
-        shared = shared or []
-        missing = blocks - len(table) - len(shared)
-        if missing + sum(block in self._retained for block in shared) > self.blocks - self.used:
+    def grow(self, table: list[int], length: int, keys: Sequence[Key] = ()) -> bool:
+        """Extends a block table to this length. If there is no room, leaves it alone and returns False.
+
+        `keys` are those of the table's first places. A place whose key is known gets the block that has it.
+        """
+        if self.cost(len(table), length, keys) > self.free:
             return False
-        for block in shared:
-            self._retained.pop(block, None)
-        for block in [*shared, *(self._take() for _ in range(missing))]:
+        known = [self.prefixes.find(key) for key in keys[len(table) : length]]
+        for block in known:  # First, so that taking the others cannot evict these.
+            if block is not None:
+                self._retained.pop(block, None)
+        known += [None] * (length - len(table) - len(known))
+        for block in known:
+            if block is None:
+                block = self._take_empty()
+                if len(table) < len(keys):
+                    self.prefixes.add(keys[len(table)], block)
             self._holders[block] += 1
             table.append(block)
         return True
 
-    def release(self, table: list[int]) -> None:
-        for block in reversed(table):  # So that a prefix outlasts what follows it.
+    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
+        """Lets go of a run of blocks. The later ones will be evicted sooner, as they are no use without the earlier."""
+        for block in reversed(blocks):
             self._holders[block] -= 1
-            if not self._holders[block]:
-                del self._holders[block]
+            if self._holders[block]:
+                continue
+            del self._holders[block]
+            if self.prefixes.is_ready(block):
                 self._retained[block] = None
-                if block not in self._by_block or not self._by_block[block].ready:
-                    self._forget(block)
-        while len(self._retained) > self._most_retained:
-            self._forget(next(iter(self._retained)))
-        table.clear()
+                self._retained.move_to_end(block, last=not evict_first)
+            else:
+                self._empty(block)
+        while len(self._retained) > self.most_retained:
+            self._evict()
 
-    def _take(self) -> int:
-        if not self._returned and self._touched < self.blocks:
+    def _take_empty(self) -> int:
+        """Prefers a used block to an untouched one, and an untouched one to evicting a prefix."""
+        if not self._emptied and self._touched < self.blocks:
             self._touched += 1
             return self._touched - 1
-        if not self._returned:
-            self._forget(next(iter(self._retained)))
-        return self._returned.pop()
+        if not self._emptied:
+            self._evict()
+        return self._emptied.pop()
 
-    def _forget(self, block: int) -> None:
-        del self._retained[block]
-        if prefix := self._by_block.pop(block, None):
-            del self._by_key[prefix.key]
-        self._returned.append(block)
+    def _evict(self) -> None:
+        block, _ = self._retained.popitem(last=False)
+        self._empty(block)
+
+    def _empty(self, block: int) -> None:
+        self.prefixes.remove(block)
+        self._emptied.append(block)

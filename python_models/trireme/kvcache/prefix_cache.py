@@ -1,58 +1,54 @@
-"""Lets sequences that begin alike share their blocks, even before those are computed."""
+"""Prefix caching: finds a block by the tokens that it was computed from."""
 
-from collections.abc import Iterable
+import hashlib
+from array import array
+from collections.abc import Sequence
 
-from trireme.kvcache.block_pool import BlockPool, Key
-from trireme.scheduler.sequence import Sequence
+# A hash of the adapter's name and of every token up to a block's end.
+Key = bytes
 
 
-class Prefixes:
-    """A sequence shares only whole blocks before its last token, which it must compute itself to get its logits."""
+def extend_keys(keys: list[Key], salt: str, tokens: Sequence[int], count: int, block_size: int) -> None:
+    """Extends the keys of a sequence's first blocks to `count` of them.
 
-    def __init__(self, pool: BlockPool) -> None:
-        self._pool, self._size = pool, pool.block_size
+    The hash is a cryptographic one, so that no one can craft a prompt whose key is that of someone else's.
+    """
+    while len(keys) < count:
+        start = len(keys) * block_size
+        before = keys[-1] if keys else hashlib.sha256(b"salt " + salt.encode()).digest()
+        keys.append(hashlib.sha256(before + array("q", tokens[start : start + block_size]).tobytes()).digest())
 
-    def admit(self, sequence: Sequence, blocks: int) -> bool:
-        """Gives it so many blocks, as many as can be of them shared, and offers the others' tokens in turn."""
-        sequence.prefixes, whole = [], (len(sequence.tokens) - 1) // self._size if sequence.shares else 0
-        while len(sequence.prefixes) < whole and (found := self._pool.find(self._next_key(sequence))):
-            sequence.prefixes.append(found)
-        if not self._pool.grow(sequence.blocks, blocks, [prefix.block for prefix in sequence.prefixes]):
-            return False
-        self._name(sequence, whole)
-        sequence.published = 0
-        return True
 
-    def publish(self, sequence: Sequence) -> None:
-        """Offers the blocks that it has computed since the last call, those of its answer too."""
-        whole = min(sequence.computed, len(sequence.tokens) - 1) // self._size
-        if sequence.shares and whole > sequence.published:
-            self._name(sequence, whole)
-            for number in range(sequence.published, whole):
-                sequence.prefixes[number].ready |= sequence.prefixes[number].block == sequence.blocks[number]
-            sequence.published = whole
+class PrefixCache:
+    """Which of a pool's blocks has which key.
 
-    def unblocked(self, behind: Iterable[Sequence]) -> list[Sequence]:
-        """Skips what others have computed. Leaves out those whose next block an older one is about to compute."""
-        free, claimed = [], set[int]()
-        for sequence in behind:
-            number = sequence.computed // self._size
-            while number < len(sequence.prefixes) and self._holds_ready(sequence, number):
-                number += 1
-                sequence.computed = number * self._size
-            if number >= len(sequence.prefixes) or sequence.blocks[number] not in claimed:
-                free.append(sequence)
-            claimed.update(sequence.blocks[number : len(sequence.prefixes)])
-        return free
+    A block is entered as soon as a sequence takes it, and becomes ready once it is computed. So sequences that
+    arrive together share their common prefix too.
+    """
 
-    def _holds_ready(self, sequence: Sequence, number: int) -> bool:
-        return sequence.prefixes[number].ready and sequence.prefixes[number].block == sequence.blocks[number]
+    def __init__(self) -> None:
+        self._blocks: dict[Key, int] = {}
+        self._keys: dict[int, Key] = {}
+        self._ready: set[int] = set()
 
-    def _name(self, sequence: Sequence, whole: int) -> None:
-        for block in sequence.blocks[len(sequence.prefixes) : whole]:
-            sequence.prefixes.append(self._pool.name(self._next_key(sequence), block))
+    def find(self, key: Key) -> int | None:
+        return self._blocks.get(key)
 
-    def _next_key(self, sequence: Sequence) -> Key:
-        start = len(sequence.prefixes) * self._size
-        before = sequence.prefixes[-1].number if start else -1 - sequence.adapter  # Adapters share nothing.
-        return before, tuple(sequence.tokens[start : start + self._size])
+    def is_ready(self, block: int | None) -> bool:
+        return block in self._ready
+
+    def add(self, key: Key, block: int) -> None:
+        """Does nothing if another block already has this key."""
+        if key not in self._blocks:
+            self._blocks[key] = block
+            self._keys[block] = key
+
+    def mark_ready(self, key: Key, block: int) -> None:
+        self.add(key, block)
+        if self._blocks[key] == block:
+            self._ready.add(block)
+
+    def remove(self, block: int) -> None:
+        if block in self._keys:
+            del self._blocks[self._keys.pop(block)]
+            self._ready.discard(block)

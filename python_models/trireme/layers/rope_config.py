@@ -10,8 +10,10 @@ KINDS = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proporti
 
 @dataclass(frozen=True)
 class Rope:
-    kind: str
-    dim: int
+    """A rotary position embedding. It pairs dimension i of a head with i + dim / 2, as Llama does."""
+
+    kind: str  # One of KINDS.
+    dim: int  # How many of a head's dimensions it rotates.
     theta: float
     context: int  # The longest sequence that these settings are meant for.
     trained_context: int  # The longest before scaling.
@@ -24,11 +26,16 @@ class Rope:
     short_factors: tuple[float, ...] = ()  # longrope
     long_factors: tuple[float, ...] = ()
 
+    @property
+    def depends_on_length(self) -> bool:
+        """Whether a position's angles change as the sequence grows."""
+        return self.kind in ("dynamic", "longrope")
+
 
 def read_rope(config: Config, head_dim: int, positions: int, *, partial: bool = False) -> Rope:
     """`positions` is max_position_embeddings. Only `partial` families rotate a part of each head."""
     inner = config.get("rope_scaling", dict, None) or config.get("rope_parameters", dict, {})
-    outer = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    outer = {key: config.get(key, float, None) for key in ("rope_theta", "partial_rotary_factor")}
     settings = Config(outer | inner, config.path)
     kind = settings.get(("rope_type", "type"), str, "default")
     if kind not in KINDS:
@@ -53,8 +60,8 @@ def read_rope(config: Config, head_dim: int, positions: int, *, partial: bool = 
     trained = config.size(key, settings.size(key, positions))
     rope = replace(rope, trained_context=trained, factor=settings.positive("factor", positions / trained))
     if kind == "llama3":
-        fast, slow = settings.positive("high_freq_factor"), settings.positive("low_freq_factor")
-        return replace(rope, fast_turns=fast, slow_turns=slow)
+        fast_turns = settings.positive("high_freq_factor")
+        return replace(rope, fast_turns=fast_turns, slow_turns=settings.positive("low_freq_factor"))
     return _yarn(rope, settings) if kind == "yarn" else _longrope(rope, settings)
 
 
@@ -62,8 +69,9 @@ def _yarn(rope: Rope, settings: Config) -> Rope:
     def growth(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
 
-    above, below = settings.get("mscale", float, 0), settings.get("mscale_all_dim", float, 0)
-    magnitude = growth(above) / growth(below) if above and below else growth(1)
+    mscale = settings.get("mscale", float, 0)
+    mscale_all_dim = settings.get("mscale_all_dim", float, 0)
+    magnitude = growth(mscale) / growth(mscale_all_dim) if mscale and mscale_all_dim else growth(1)
     return replace(
         rope,
         context=max(rope.context, int(rope.trained_context * rope.factor)),

@@ -12,11 +12,11 @@ _TABLE_FLOATS = 1 << 23
 
 
 class Rotary:
-    """Dynamic and longrope scaling depend on the sequence's length.
+    """Gives the cosines and sines of one rope for a step's tokens.
 
-    transformers rotates a prompt for the prompt's length, and each later token for the length at
-    which it arrived. We take that length for every token, so that chunking a prompt, or computing
-    a preempted sequence again, changes nothing.
+    Dynamic and longrope scaling depend on the sequence's length. transformers rotates a prompt for the prompt's
+    length, and each later token for the length at which it arrived. We take that same length for every token, so
+    that chunking a prompt, or computing a preempted sequence again, changes nothing.
     """
 
     def __init__(self, rope: Rope, device: torch.device, max_length: int) -> None:

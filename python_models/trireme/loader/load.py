@@ -1,54 +1,68 @@
-"""Follows a rank's plan: reads its slice of each weight, and hands it to the kernels."""
+"""Follows a rank's plans: reads its slice of each weight, and hands it to the kernels."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from torch import Tensor
 
-from trireme.checkpoint.bundle import Inventory
 from trireme.checkpoint.reader import Reader
+from trireme.checkpoint.weights import Weights
 from trireme.config.errors import LoadError
 from trireme.distributed.group import Group
+from trireme.kernels import operations as ops
 from trireme.kernels.interface import Kernels
-from trireme.kernels.memory import give_back
+from trireme.kernels.memory import release_freed_memory
 from trireme.loader.matrices import MatrixMaker
-from trireme.loader.plan import Leaf, NormPlan, Part, SharedPlan, leaf_bytes, leaves, map_leaves
-from trireme.models.decoder import Decoder
-from trireme.models.decoder_spec import DecoderSpec
-from trireme.models.families.mamba import MambaSpec
-from trireme.models.families.t5 import T5Spec
-from trireme.models.mamba import Mamba
-from trireme.models.model import Model
-from trireme.models.spec import Spec
-from trireme.models.t5 import T5
-
-_MODELS: dict[type[Spec], Callable[..., Model]] = {DecoderSpec: Decoder, T5Spec: T5, MambaSpec: Mamba}
+from trireme.loader.plan import KernelPlan, NormPlan, Part, SharedMatrixPlan
+from trireme.loader.planner import PlannedEmbedding, PlannedTensor, Planner
 
 
-def load_model(
-    spec: Spec, inventory: Inventory, kernels: Kernels, group: Group, progress: Callable[[float], None]
-) -> Model:
-    plan, reader = spec.plan_rank(inventory, group.rank, group.size), Reader()
-    for bias in inventory.weights.spare_biases().values():
+def load_weights(
+    planner: Planner, weights: Weights, kernels: Kernels, group: Group, progress: Callable[[float], None]
+) -> None:
+    """Gives each of the planner's handles its value. `progress` is told the share of the bytes that is loaded."""
+    reader = Reader()
+    _refuse_unused_biases(weights, reader)
+    sizes = {plan: plan.nbytes(kernels.dtype.itemsize) for plan in planner.plans()}
+    total = sum(sizes.values())
+    done = 0
+    tensors: dict[Part, Tensor] = {}
+    prepared: dict[KernelPlan, ops.RowKernel] = {}
+    for plan, size in sizes.items():
+        maker = MatrixMaker(reader.view, kernels)
+        if isinstance(plan, Part):
+            tensors[plan] = maker.read([plan]).to(torch.float32, copy=True)
+        else:
+            prepared[plan] = _prepare(plan, maker, kernels)
+        del maker  # It keeps its files mapped.
+        done += size
+        progress(done / total)
+    release_freed_memory()
+
+    planner.all_reduce.kernel = kernels.prepare(ops.AllReduce(group))
+    for handle in planner.handles:
+        if isinstance(handle, PlannedTensor):
+            handle.value = tensors[handle.part]
+            continue
+        by_adapter = [prepared[plan] for plan in handle.plans]
+        if isinstance(handle, PlannedEmbedding):
+            handle.kernel = kernels.prepare(ops.Embedding(by_adapter))
+        else:
+            handle.kernel = by_adapter[0] if len(by_adapter) == 1 else kernels.prepare(ops.ByAdapter(by_adapter))
+
+
+def _refuse_unused_biases(weights: Weights, reader: Reader) -> None:
+    """GPTQ's packers give every layer a bias. Only its values show whether it is safe to ignore."""
+    for bias in weights.spare_biases().values():
         if reader.view(bias).any():
             raise LoadError(
                 f"{bias.name} in {bias.file} is not zero, but config.json has no such bias. Fix the config."
             )
-    sizes = {leaf: leaf_bytes(leaf, kernels.dtype.itemsize) for leaf in leaves(plan)}
-    loaded, done, total = {}, 0, sum(sizes.values())
-    # The vocabulary's tables come first, so that the largest passing copies never sit on top of all the rest.
-    for leaf, size in sizes.items():
-        loaded[leaf] = _load(leaf, MatrixMaker(reader.view, kernels), kernels)
-        done += size
-        progress(done / total)
-    give_back()
-    return _MODELS[type(spec)](kernels, group, spec, map_leaves(plan, loaded.__getitem__))
 
 
-def _load(leaf: Leaf, maker: MatrixMaker, kernels: Kernels) -> Any:
-    if isinstance(leaf, Part):
-        return maker.read([leaf]).to(torch.float32, copy=True)
-    if isinstance(leaf, NormPlan):
-        weight = maker.read([leaf.weight]).float() + leaf.offset if leaf.weight else torch.ones(leaf.size)
-        return kernels.prepare_norm(weight, maker.read([leaf.bias]) if leaf.bias else None, leaf.eps, leaf.centered)
-    return maker.make(leaf.plans if isinstance(leaf, SharedPlan) else [leaf])
+def _prepare(plan: KernelPlan, maker: MatrixMaker, kernels: Kernels) -> ops.RowKernel:
+    if isinstance(plan, NormPlan):
+        weight = maker.read([plan.weight]).float() + plan.offset if plan.weight else torch.ones(plan.size)
+        bias = maker.read([plan.bias]) if plan.bias else None
+        return kernels.prepare(ops.Norm(weight, bias, plan.eps, plan.centered))
+    return maker.make(plan.plans if isinstance(plan, SharedMatrixPlan) else [plan])

@@ -1,129 +1,119 @@
-"""Turns what a family asks for into the leaves of a plan, for one rank and one adapter."""
+"""Collects the plans of one rank's weights while its layers are built. No torch here.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+A layer asks the planner for each weight, and gets a handle that has no value yet. `trireme check` stops there and
+adds up the plans. The engine goes on to `load_weights`, which gives every handle its value.
+"""
 
-from trireme.checkpoint.adapter import Adapter, Lora
-from trireme.checkpoint.headers import Stored
-from trireme.checkpoint.quantized.formats import Quantized
-from trireme.checkpoint.quantized.settings import INT4, INT8, Scheme, for_vocabulary
-from trireme.checkpoint.weights import Weights
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
+from typing import TYPE_CHECKING, Self
+
+from trireme.checkpoint.bundle import Inventory
 from trireme.config.errors import LoadError
 from trireme.distributed.partition import share
-from trireme.loader.plan import MatrixPlan, NormPlan, Part
+from trireme.kernels.operations import EmbeddingKernel, RowKernel
+from trireme.loader.finder import PartFinder
+from trireme.loader.plan import KernelPlan, MatrixPlan, NormPlan, Part, SharedMatrixPlan
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-@dataclass(frozen=True)
-class Outputs:
-    """Some of the outputs of a stored projection."""
+class PlannedTensor:
+    """A small weight that a layer wants as it is, in float32 on the host."""
 
-    module: str
-    total: int
-    wanted: range
+    value: Tensor
+
+    def __init__(self, part: Part) -> None:
+        self.part = part
 
 
-@dataclass(frozen=True)
+class PlannedKernel:
+    """A matrix or a norm, which a layer calls."""
+
+    kernel: RowKernel
+
+    def __init__(self, plans: tuple[KernelPlan, ...] = ()) -> None:
+        self.plans = plans  # One for all adapters, or one for each.
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.kernel(x, residual)
+
+
+class PlannedEmbedding:
+    """A table whose rows a layer looks up."""
+
+    kernel: EmbeddingKernel
+
+    def __init__(self, plans: tuple[KernelPlan, ...]) -> None:
+        self.plans = plans  # One for all adapters, or one for each.
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        return self.kernel(ids)
+
+
 class Planner:
-    weights: Weights
-    rank: int = 0
-    ranks: int = 1
-    adapter: Adapter | None = None
-    scheme: Scheme | None = None  # For projections that are not yet quantized.
-    transposed: bool = False  # Projections are stored [inputs, outputs], as GPT-2's Conv1D does.
+    def __init__(self, inventory: Inventory, rank: int = 0, ranks: int = 1) -> None:
+        self.rank = rank
+        self.ranks = ranks
+        self.all_reduce = PlannedKernel()  # It has no weights, but it too exists only once the model is loaded.
+        self.handles: list[PlannedTensor | PlannedKernel | PlannedEmbedding] = []
+        self._finders = [PartFinder(inventory.weights, adapter, inventory.scheme) for adapter in inventory.adapters]
+
+    def at(self, prefix: str) -> Self:
+        """The same planner, for names that begin with this prefix."""
+        scoped = copy(self)
+        scoped._finders = [replace(finder, prefix=prefix) for finder in self._finders]
+        return scoped
 
     def share(self, total: int) -> range:
+        """This rank's part of range(total)."""
         return share(total, self.rank, self.ranks)
 
-    def sparing(self, *schemes: Scheme) -> Self:
-        """For matrices that these schemes leave unquantized. The code books spare what they do in transformers."""
-        return replace(self, scheme=None) if self.scheme in schemes else self
+    def tensor(self, name: str, *shape: int, rows: range | None = None) -> PlannedTensor:
+        """A stored tensor of this shape, or only these rows of it. Adapters that are served together must share it."""
+        first, *others = (finder.tensor(name, *shape, rows=rows) for finder in self._finders)
+        for other in others:
+            if other != first:
+                raise LoadError(
+                    f"{other.stored.name} in {other.stored.file} replaces a tensor that all of --lora-adapters must "
+                    "share. Serve that adapter alone, as --model-id."
+                )
+        handle = PlannedTensor(first)
+        self.handles.append(handle)
+        return handle
 
-    def tensor(self, name: str, *shape: int, rows: range | None = None) -> Part:
-        stored = self.weights.find(name, shape)
-        return Part(self._saved([name], shape) or stored, range(shape[0]) if rows is None else rows)
+    def kernel(self, plan: Callable[[PartFinder], MatrixPlan | NormPlan]) -> PlannedKernel:
+        """Calls `plan` once for each adapter."""
+        handle = PlannedKernel(_combine([plan(finder) for finder in self._finders]))
+        self.handles.append(handle)
+        return handle
 
-    def norm(self, module: str, size: int, eps: float, centered: bool = False, offset: float = 0.0) -> NormPlan:
-        weight = self.tensor(f"{module}.weight", size)
-        return NormPlan(size, weight, self.tensor(f"{module}.bias", size) if centered else None, eps, centered, offset)
+    def embedding(self, part: Callable[[PartFinder], Part]) -> PlannedEmbedding:
+        """Calls `part` once for each adapter."""
+        handle = PlannedEmbedding(_combine([MatrixPlan((part(finder),)) for finder in self._finders]))
+        self.handles.append(handle)
+        return handle
 
-    def vocabulary(
-        self, embedding: Sequence[str], head: Sequence[str], size: int, width: int, tied: bool, readers: int = 0
-    ) -> list[MatrixPlan]:
-        """This rank's rows of the embedding and of the head. Equal plans are loaded once.
-
-        The names are aliases, unless `readers` says that the last so many are modules with a plan each.
-        `size` is the base's, which an adapter may have changed.
-        """
-        tables, heads = ([f"{module}.weight" for module in modules] for modules in (embedding, head))
-        table, output = self.weights.find_tied(tables, heads, (size, width), tied)
-        shape, shared = ((self.adapter and self.adapter.vocab_size()) or size, width), table is output
-        modules = [[name] for name in embedding[-readers:]] if readers else [embedding]
-        return [
-            *(MatrixPlan((self._table(table, each, shape, tables + heads * shared, True),)) for each in modules),
-            MatrixPlan((self._table(output, head, shape, tables * shared, False),)),
-        ]
-
-    def outputs(self, parts: Sequence[Outputs], inputs: int, biased: bool = False, **options: Any) -> MatrixPlan:
-        """One matrix from several projections of the same input."""
-        weight = tuple(replace(self._projection(p.module, p.total, inputs), rows=p.wanted) for p in parts)
-        bias = tuple(self.tensor(f"{p.module}.bias", p.total, rows=p.wanted) for p in parts if biased)
-        return MatrixPlan(weight, bias, **options)
-
-    def inputs(
-        self, module: str, total: int, wanted: range, outputs: int, biased: bool = False, **options: Any
-    ) -> MatrixPlan:
-        """A projection of this rank's share of its inputs. The ranks' results are summed, so one holds the bias."""
-        weight = replace(self._projection(module, outputs, total), columns=wanted)
-        bias = (self.tensor(f"{module}.bias", outputs),) if biased else ()
-        return MatrixPlan((weight,), bias if self.rank == 0 else (), adds_bias=self.rank == 0, **options)
-
-    def divided(self, plan: MatrixPlan, names: Sequence[str]) -> MatrixPlan:
-        """AutoAWQ saves what an activation's outputs are divided by, on their way into this matrix."""
-        [part] = plan.parts
-        for name in filter(self.weights.__contains__, names):
-            part = replace(part, divisors=self.weights.find(name, (len(replace(part, columns=None).inputs),)))
-        return replace(plan, parts=(part,))
-
-    def whole(self, module: str, outputs: int, inputs: int) -> MatrixPlan:
-        return self.outputs([Outputs(module, outputs, range(outputs))], inputs)
-
-    def positions(self, module: str, count: int, width: int) -> MatrixPlan:
-        part = self.tensor(f"{module}.weight", count, width)
-        return MatrixPlan((replace(part, lora=self._lora([module], count, width, True)),))
-
-    def _saved(self, names: Sequence[str], shape: tuple[int, ...], tied: Sequence[str] = ()) -> Stored | None:
-        return self.adapter.saved(names, shape, tied) if self.adapter else None
-
-    def _lora(self, modules: Sequence[str], outputs: int, inputs: int, embedding: bool = False) -> Lora | None:
-        return self.adapter.lora(modules, outputs, inputs, embedding) if self.adapter else None
-
-    def _projection(self, module: str, outputs: int, inputs: int) -> Part:
-        name, shape = f"{module}.weight", (inputs, outputs) if self.transposed else (outputs, inputs)
-        stored = self.weights.find(name, shape, quantized=(outputs, inputs))
-        lora = self._lora([module], outputs, inputs)
-        if saved := self._saved([name], shape):  # QLoRA trains these unquantized.
-            scheme = self.scheme if self.scheme in (INT8, INT4) else None
-            return Part(saved, range(outputs), None, self.transposed, scheme, lora)
-        if isinstance(stored, Quantized):
-            return Part(stored, range(outputs), None, False, stored.scheme, lora)
-        return Part(stored, range(outputs), None, self.transposed, self.scheme, lora)
-
-    def _table(
-        self, stored: Stored, modules: Sequence[str], shape: tuple[int, int], tied: Sequence[str], embedding: bool
-    ) -> Part:
-        stored = self._saved([f"{module}.weight" for module in modules], shape, tied) or stored
-        if self.adapter and stored.shape != shape:
-            raise LoadError(
-                f"The adapter {self.adapter.place} has a vocabulary of {shape[0]} tokens, but {modules[0]} only in "
-                f"the base, for {stored.shape[0]}. Save it with save_embedding_layers=True."
-            )
-        lora = self._lora(modules, shape[0], shape[1], embedding)
-        scheme = stored.scheme if isinstance(stored, Quantized) else for_vocabulary(self.scheme)
-        # An embedding's LoRA is always merged, and quantizing the sum would drown it.
-        return Part(stored, self.share(shape[0]), scheme=None if lora and embedding else scheme, lora=lora)
+    def plans(self) -> list[KernelPlan | Part]:
+        """In the order in which they were asked for. Equal plans, such as a tied head and embedding, come once."""
+        plans: list[KernelPlan | Part] = []
+        for handle in self.handles:
+            plans += [handle.part] if isinstance(handle, PlannedTensor) else handle.plans
+        return list(dict.fromkeys(plans))
 
 
-def scaled(heads: range, size: int) -> range:
-    """The rows of these heads."""
-    return range(heads.start * size, heads.stop * size)
+def _combine(by_adapter: list[MatrixPlan | NormPlan]) -> tuple[KernelPlan, ...]:
+    """Holds as much as it can only once. Matrices that differ by no more than a LoRA and a bias share their base."""
+    different = [plan for plan in by_adapter if plan != by_adapter[0]]
+    if not different:
+        return (by_adapter[0],)
+    matrices = tuple(plan for plan in by_adapter if isinstance(plan, MatrixPlan))
+    bases = {tuple(replace(part, lora=None) for part in plan.parts) for plan in matrices}
+    adapts_an_embedding = any(part.lora and part.lora.embedding for plan in matrices for part in plan.parts)
+    if len(bases) == 1 and not adapts_an_embedding:
+        return (SharedMatrixPlan(matrices),)
+    return tuple(by_adapter)

@@ -1,7 +1,10 @@
-"""Turns a step's chunks into the tensors that a model reads."""
+"""Turns a step's chunks into the tensors that a model reads.
+
+This is plain Python: after a step has emptied the processor's caches, each kind of NumPy call costs more.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
@@ -10,49 +13,84 @@ from torch import Tensor
 
 from trireme.kernels.interface import Batch, Kernels
 from trireme.kernels.transfer import upload
+from trireme.kvcache.layout import CacheLayout
+from trireme.kvcache.specs import CacheSpec, CrossKV, PagedKV
 from trireme.scheduler.chunk import Chunk
 
 
 @dataclass(frozen=True)
-class View:
-    """Chunks as one part of a model sees them."""
-
-    chunks: Sequence[Chunk]
-    paged: bool = True  # If not, tokens have no slots of their own.
-
-
-@dataclass(frozen=True)
 class Inputs:
-    """A view's tokens, laid end to end. The first three are [tokens] int64."""
+    """A step's tokens, laid end to end."""
 
-    ids: Tensor
-    positions: Tensor
-    prompt_lengths: Tensor
-    batch: Batch
+    ids: Tensor  # [tokens] int64
+    positions: Tensor  # [tokens] int64
+    prompt_lengths: Tensor  # [tokens] int64: that of each token's sequence.
+    adapters: Tensor | None  # [tokens] int32. None is adapter 0 for all.
+    batches: list[Batch]  # One for each cache group.
+    counts: list[int]  # The tokens of each chunk.
+    # For an encoder-decoder, the prompts that are new in this step. Their one batch is of cross-attention's blocks.
+    encoder: "Inputs | None" = None
+
+
+def prepare_inputs(chunks: Sequence[Chunk], layout: CacheLayout, kernels: Kernels) -> Inputs:
+    cross = next((index for index, spec in enumerate(layout.groups) if isinstance(spec, CrossKV)), None)
+    if cross is None:
+        return _lay_out(chunks, layout.groups, kernels)
+    inputs = _lay_out([_decoder_part(chunk) for chunk in chunks], layout.groups, kernels)
+    prompts = [
+        replace(chunk, tokens=chunk.tokens[: chunk.prompt_length], block_tables=[chunk.block_tables[cross]])
+        for chunk in chunks
+        if chunk.start == 0
+    ]
+    if not prompts:
+        return inputs
+    # The encoder writes cross-attention's blocks as any attention writes its own, with a slot for each token.
+    written_as = layout.pools[layout.pool_of_group[cross]].spec
+    return replace(inputs, encoder=_lay_out(prompts, [written_as], kernels))
 
 
 def adapters_of_rows(adapters: list[int], counts: list[int], device: torch.device) -> Tensor | None:
+    """Takes each chunk's adapter and its number of rows."""
     return upload(np.repeat(adapters, counts), device, np.int32) if any(adapters) else None
 
 
-def lay_out(view: View, kernels: Kernels) -> Inputs:
-    """In plain Python: after a step has emptied the processor's caches, each kind of NumPy call costs more."""
-    chunks, device, size = view.chunks, kernels.device, kernels.block_size
-    counts, width = [len(chunk.tokens) for chunk in chunks], max(len(chunk.blocks) for chunk in chunks)
-    spans = [range(chunk.start, chunk.start + count) for chunk, count in zip(chunks, counts, strict=True)]
-    paged = zip(chunks, spans, strict=True) if view.paged else ()
-    batch = Batch(
-        slots=upload([chunk.blocks[p // size] * size + p % size for chunk, span in paged for p in span], device),
-        query_starts=upload([0, *accumulate(counts)], device, np.int32),
-        lengths=upload([span.stop for span in spans], device, np.int32),
-        block_tables=upload([chunk.blocks + [0] * (width - len(chunk.blocks)) for chunk in chunks], device, np.int32),
-        max_query=max(counts),
-        max_length=max(span.stop for span in spans),
-        adapters=adapters_of_rows([chunk.adapter for chunk in chunks], counts, device),
-    )
+def _decoder_part(chunk: Chunk) -> Chunk:
+    """An encoder-decoder's chunk without the prompt, and with positions counted from the decoder's first token."""
+    if chunk.start == 0:
+        return replace(chunk, tokens=chunk.tokens[chunk.prompt_length :])
+    return replace(chunk, start=chunk.start - chunk.prompt_length)
+
+
+def _lay_out(chunks: Sequence[Chunk], groups: Sequence[CacheSpec], kernels: Kernels) -> Inputs:
+    device = kernels.device
+    size = kernels.block_size
+    counts = [len(chunk.tokens) for chunk in chunks]
+    spans = [range(chunk.start, chunk.start + len(chunk.tokens)) for chunk in chunks]
+    query_starts = upload([0, *accumulate(counts)], device, np.int32)
+
+    def batch(index: int, spec: CacheSpec) -> Batch:
+        tables = [chunk.block_tables[index] for chunk in chunks]
+        width = max(map(len, tables))
+        paged = zip(tables, spans, strict=True) if isinstance(spec, PagedKV) else ()
+        slots = [table[position // size] * size + position % size for table, span in paged for position in span]
+        if isinstance(spec, CrossKV):
+            lengths = [chunk.prompt_length for chunk in chunks]
+        else:
+            lengths = [span.stop for span in spans]
+        return Batch(
+            slots=upload(slots, device),
+            query_starts=query_starts,
+            lengths=upload(lengths, device, np.int32),
+            block_tables=upload([table + [0] * (width - len(table)) for table in tables], device, np.int32),
+            max_query=max(counts),
+            max_length=max(lengths),
+        )
+
     return Inputs(
         ids=upload([token for chunk in chunks for token in chunk.tokens], device),
         positions=upload([position for span in spans for position in span], device),
         prompt_lengths=upload([chunk.prompt_length for chunk in chunks for _ in chunk.tokens], device),
-        batch=batch,
+        adapters=adapters_of_rows([chunk.adapter for chunk in chunks], counts, device),
+        batches=[batch(index, spec) for index, spec in enumerate(groups)],
+        counts=counts,
     )

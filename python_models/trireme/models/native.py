@@ -1,101 +1,109 @@
-"""The one decoder-only transformer, as one rank computes it."""
+"""Runs a Transformer's modules on one rank: loads them, gives them their caches, and records their blocks."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
-from trireme.kernels.interface import Attention, Batch, Heads, Operations, Prepared
-from trireme.layers.biases import alibi
+from trireme.checkpoint.bundle import Inventory
+from trireme.distributed.group import Group
+from trireme.kernels.interface import Batch, Kernels
+from trireme.layers.biases import PositionBiases
+from trireme.layers.block import Block
+from trireme.layers.cross_attention import CrossAttention
+from trireme.layers.interfaces import CacheBinding
 from trireme.layers.rotary import Rotary
-from trireme.models.decoder_spec import DecoderSpec, DecoderWeights, Layer
+from trireme.loader.load import load_weights
+from trireme.models.cache import allocate_caches
 from trireme.models.inputs import Inputs
-from trireme.models.model import Forward, Shard, take
+from trireme.models.transformer import Encoder, Transformer, TransformerSpec
 
 
-@dataclass(frozen=True)
-class Decoder(Shard):
-    spec: DecoderSpec
-    weights: DecoderWeights
+class NativeModel:
+    def __init__(self, spec: TransformerSpec, modules: Transformer, kernels: Kernels, group: Group) -> None:
+        self.spec = spec
+        self.kernels = kernels
+        self.group = group
+        self.cache_layout = spec.cache_layout
+        self._modules = modules
 
-    def block_bytes(self) -> int:
-        return self.kernels.block_bytes([self._heads()] * len(self.spec.layers))
+    def allocate_cache(self, blocks: Sequence[int], max_length: int) -> None:
+        caches = allocate_caches(self.spec.cache_specs, blocks, self.kernels, self.group)
+        biases = PositionBiases(max_length)
+        for block, cache in zip(self._modules.blocks, caches, strict=True):
+            block.mixer.bind(CacheBinding(self.kernels, cache, biases))
+        self._decode = _RecordedBlocks(self, self._modules.blocks, max_length)
+        if encoder := self._modules.encoder:
+            self._encode = self._record_encoder(encoder, caches, biases)
 
-    def with_cache(self, blocks: int, max_length: int) -> Forward:
-        caches = self.kernels.allocate_cache([self._heads()] * len(self.spec.layers), blocks)
-        attentions = [*map(self.kernels.prepare_attention, self._attentions(max_length), caches)]
-        run = self.kernels.record(partial(self._stack, attentions), self.spec.hidden_size)
-        rotaries = [Rotary(rope, self.kernels.device, max_length) for rope in self.spec.ropes]
-
-        def compute(inputs: Sequence[Inputs], rows: Tensor | None) -> Tensor:
-            tokens, batch = inputs[0], inputs[0].batch
-            batches = [replace(batch, rotation=rotary(tokens.positions, tokens.prompt_lengths)) for rotary in rotaries]
-            return take(run(self.on(batch.adapters)._embed(tokens), batches or [batch]), rows)
-
-        return Forward(compute)
+    def forward(self, inputs: Inputs, rows: Tensor | None) -> Tensor:
+        if (encoder := self._modules.encoder) and (prompts := inputs.encoder):
+            with self.kernels.using_adapters(prompts.adapters):
+                self._encode(encoder.embedding(prompts.ids, prompts.positions), prompts.batches)
+        hidden = self._modules.embedding(inputs.ids, inputs.positions)
+        hidden = self._decode(hidden, inputs)
+        return hidden if rows is None else hidden[rows]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        weights, cap = self.weights, self.spec.logit_softcap
-        if weights.final_norm:
-            hidden = self.kernels.norm(hidden, weights.final_norm)
-        if weights.projections:
-            hidden = self.kernels.linear(hidden, weights.projections[1])
-        logits = self.project(hidden, weights.head, self.spec.vocab_size)
+        logits = self.group.join_columns(self._modules.head(hidden), self.spec.vocab_size).float()
+        cap = self.spec.head.softcap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
-    def _heads(self) -> Heads:
-        query, kv = self.spec.own_heads(self.group.rank, self.group.size)
-        return Heads(len(query), len(kv), self.spec.head_dim)
+    def _record_encoder(
+        self, encoder: Encoder, caches: list[Tensor], biases: PositionBiases
+    ) -> Callable[[Tensor, Sequence[Batch]], Tensor]:
+        """The recording runs the encoder on new prompts, and caches its output for every cross-attention layer."""
+        mixers = [block.mixer for block in self._modules.blocks]
+        cross_layers = [mixer for mixer in mixers if isinstance(mixer, CrossAttention)]
+        # The encoder keeps nothing. Its attention borrows a cross-attention cache, which is filled only afterwards.
+        scratch = caches[mixers.index(cross_layers[0])]
+        for block in encoder.blocks:
+            block.mixer.bind(CacheBinding(self.kernels, scratch, biases))
 
-    def _attentions(self, max_length: int) -> list[Attention]:
-        spec = self.spec
-        shared = Attention(self._heads(), 1.0, softcap=spec.attention_softcap, norm_eps=spec.norm_eps)
-        if spec.alibi:
-            heads = list(spec.own_heads(self.group.rank, self.group.size)[0])
-            bias, slopes = alibi(spec.alibi, spec.heads, spec.head_dim, max_length)
-            shared = replace(shared, bias=bias[heads], slopes=None if slopes is None else slopes[heads])
-        attentions = []
-        for settings, layer in zip(spec.layers, self.weights.layers, strict=True):
-            norms = layer.qk_norms and tuple(weight + spec.norm_offset for weight in layer.qk_norms)
-            attentions.append(replace(shared, scale=settings.scale, window=settings.window, norms=norms))
-        return attentions
+        def encode(hidden: Tensor, batches: Sequence[Batch]) -> Tensor:
+            [batch] = batches
+            for block in encoder.blocks:
+                hidden = block.forward(hidden, batch)
+            encoded = encoder.final_norm(hidden)
+            for layer in cross_layers:
+                layer.cache_encoder_output(encoded, batch)
+            return encoded
 
-    def _embed(self, tokens: Inputs) -> Tensor:
-        spec, weights, k = self.spec, self.weights, self.kernels
-        x = self.embed(tokens.ids, weights.embedding, spec.vocab_size)
-        if spec.embedding_scale != 1:
-            x *= spec.embedding_scale
-        if weights.projections:
-            x = k.linear(x, weights.projections[0])
-        if weights.positions:
-            x += self.look_up(tokens.positions + spec.position_offset, weights.positions)
-        return k.norm(x, weights.embedding_norm) if weights.embedding_norm else x
+        return self.kernels.record(encode, self.spec.hidden_size, batches=1)
 
-    def _stack(self, attentions: list[Prepared], k: Operations, x: Tensor, batches: Sequence[Batch]) -> Tensor:
-        for layer, settings, attention in zip(self.weights.layers, self.spec.layers, attentions, strict=True):
-            x = self._layer(k, x, layer, attention, batches[settings.rope])
-        return x
 
-    def _layer(self, k: Operations, x: Tensor, layer: Layer, attention: Prepared, batch: Batch) -> Tensor:
-        def attend(x: Tensor) -> tuple[Tensor, Prepared]:
-            return k.attention(k.linear(x, layer.qkv), attention, batch), layer.attention_output
+class _RecordedBlocks:
+    """Runs the blocks in order. Each gets the batch of its cache group, with the angles of its rope."""
 
-        def mlp(x: Tensor) -> tuple[Tensor, Prepared]:
-            return k.linear(x, layer.mlp_input), layer.mlp_output
+    def __init__(self, model: NativeModel, blocks: list[Block], max_length: int) -> None:
+        groups = model.cache_layout.groups
+        wanted = [(groups.index(block.spec.mixer.cache_spec), block.spec.mixer.rope) for block in blocks]
+        kinds = list(dict.fromkeys(wanted))
+        ropes = list(dict.fromkeys(rope for _, rope in kinds if rope))
+        self._rotaries = [Rotary(rope, model.kernels.device, max_length) for rope in ropes]
+        # For each batch that the stack takes: the index of its cache group, and that of its rope.
+        self._kinds = [(group, ropes.index(rope) if rope else None) for group, rope in kinds]
+        batch_of_block = [kinds.index(kind) for kind in wanted]
 
-        style = self.spec.residual
-        if style == "parallel":
-            normed = k.norm(x, layer.attention_norm)
-            return self.add(k, x, attend(normed), mlp(k.norm(x, layer.mlp_norm) if layer.mlp_norm else normed))
-        for branch, norm, output_norm in zip(
-            (attend, mlp), (layer.attention_norm, layer.mlp_norm), layer.output_norms, strict=True
-        ):
-            if style == "post":
-                x = k.norm(self.add(k, x, branch(x)), norm)
-            elif output_norm:
-                x = k.norm(self.add(k, None, branch(k.norm(x, norm))), output_norm, x)
-            else:
-                normed = k.norm(x, norm)
-                x = self.add(k, normed if style == "normed" else x, branch(normed))
-        return x
+        def stack(hidden: Tensor, batches: Sequence[Batch]) -> Tensor:
+            for block, index in zip(blocks, batch_of_block, strict=True):
+                hidden = block.forward(hidden, batches[index])
+            return hidden
+
+        self._stack = model.kernels.record(stack, model.spec.hidden_size, len(kinds))
+
+    def __call__(self, hidden: Tensor, inputs: Inputs) -> Tensor:
+        rotations = [rotary(inputs.positions, inputs.prompt_lengths) for rotary in self._rotaries]
+        batches = [
+            inputs.batches[group] if rope is None else replace(inputs.batches[group], rotation=rotations[rope])
+            for group, rope in self._kinds
+        ]
+        return self._stack(hidden, batches)
+
+
+def load_model(
+    spec: TransformerSpec, inventory: Inventory, kernels: Kernels, group: Group, progress: Callable[[float], None]
+) -> NativeModel:
+    modules = Transformer(spec, inventory, group.rank, group.size)
+    load_weights(modules.planner, inventory.weights, kernels, group, progress)
+    return NativeModel(spec, modules, kernels, group)

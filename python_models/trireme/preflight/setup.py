@@ -12,15 +12,17 @@ from trireme.config.errors import LoadError
 from trireme.config.options import ModelOptions
 from trireme.config.request import Limits
 from trireme.models.families import read_spec
-from trireme.models.spec import Spec
+from trireme.models.spec import ModelSpec
 from trireme.text.chat import read_template
 from trireme.text.tokenizer import Tokenizer, converted
 
 
 @dataclass(frozen=True)
 class Setup:
+    """A checkpoint that has been found, with its spec and the limits that follow from the flags."""
+
     options: ModelOptions  # With absolute paths, and the token limits filled in.
-    spec: Spec
+    spec: ModelSpec
     limits: Limits
     bundle: Bundle
     tokenizer_files: list[Path]
@@ -37,11 +39,11 @@ class Setup:
         return self.bundle.inventory(self.options.quantize)
 
     def gpus(self) -> int:
-        """How many may be used."""
+        """How many GPUs may be used."""
         return host.visible_gpus() if self.options.may_use_gpus else 0
 
     def shards(self) -> int:
-        """Left open in a model repository, which may be served on another machine than it was built on."""
+        """How many shards to run here. A model repository leaves it open, as it may be built on another machine."""
         options = self.options
         if options.num_shard or options.sharded == "false":
             return options.num_shard or 1
@@ -94,18 +96,28 @@ def prepare(options: ModelOptions, *, refresh: bool = False, with_weights: bool 
 
 
 def _anchored(place: str, revision: str | None = None) -> str:
-    """So that it means the same from any working directory."""
-    return (str(Path(place).expanduser().absolute()) if is_local(place) else place) + (
-        f"@{revision}" if revision else ""
-    )
+    """A folder or Hub id, spelt so that it means the same from any working directory."""
+    if is_local(place):
+        place = str(Path(place).expanduser().absolute())
+    return f"{place}@{revision}" if revision else place
 
 
-def _limits(options: ModelOptions, spec: Spec) -> Limits:
-    cache = None if spec.state.recurrent else options.max_batch_total_tokens
-    total = options.max_total_tokens or min(spec.context, cache or spec.context)
+def token_budget(options: ModelOptions, on_gpu: bool) -> int:
+    """The most tokens that one step computes."""
+    return options.max_batch_prefill_tokens or (4096 if on_gpu else 256)
+
+
+def _limits(options: ModelOptions, spec: ModelSpec) -> Limits:
+    cache = options.max_batch_total_tokens
+
+    def cache_holds(length: int) -> bool:
+        """Sliding windows and recurrent layers need less cache than a sequence is long."""
+        return not cache or spec.cache_layout.least_capacity(length) <= cache
+
+    total = options.max_total_tokens or (cache if cache and not cache_holds(spec.context) else spec.context)
     if total > spec.context and spec.firm_context:
         raise LoadError(f"--max-total-tokens is {total}, but {spec.firm_context}. Use at most {spec.context}.")
-    if cache and cache < total:
+    if not cache_holds(total):
         raise LoadError(
             f"--max-batch-total-tokens {cache} cannot hold one request of --max-total-tokens {total}. "
             "Raise the first or lower the second."
@@ -121,6 +133,5 @@ def _limits(options: ModelOptions, spec: Spec) -> Limits:
             f"A prompt of --max-input-tokens {longest} leaves no room for an answer within "
             f"--max-total-tokens {total}. {fix}"
         )
-    return Limits(
-        longest, total, spec.vocab_size, spec.state.decoder_start is not None, tuple(options.named_adapters())
-    )
+    has_encoder = spec.sequence_rules.decoder_start is not None
+    return Limits(longest, total, spec.vocab_size, has_encoder, tuple(options.named_adapters()))

@@ -1,40 +1,118 @@
-"""How much memory is left for the cache."""
+"""Sizes the cache, once the weights are loaded, to the memory that they leave."""
+
+import logging
+from bisect import bisect_right
+from dataclasses import dataclass, replace
 
 import torch
 
 from trireme import host
+from trireme.config.errors import LoadError
+from trireme.config.options import ModelOptions
 from trireme.config.request import Limits, Request, SamplingParams
-from trireme.engine.runner import Runner
+from trireme.engine.runner import ModelRunner
+from trireme.kvcache.layout import Demand
+from trireme.kvcache.specs import RecurrentState, blocks_for
+from trireme.models.cache import cache_bytes
 from trireme.models.model import Model
+from trireme.preflight.memory import HOST_SHARE, gigabytes
+from trireme.preflight.setup import token_budget
+from trireme.sampling.context import SamplingContext
+from trireme.sampling.device_sampler import DeviceSampler
 from trireme.sampling.sampler import Sampler
 from trireme.scheduler.chunk import Chunk
-from trireme.scheduler.sequence import Sequence
+
+log = logging.getLogger(__name__)
 
 _SPARE_GPU_BYTES = 768 << 20  # For the graphs themselves, kernels that load later, and the allocator's waste.
 _COSTLIEST = SamplingParams(temperature=1, top_p=0.9, typical_p=0.9, return_log_probs=True)
 
 
+@dataclass(frozen=True)
+class CacheSize:
+    blocks: list[int]  # In each of the layout's pools.
+    limits: Limits  # Lower than those asked for, if the cache cannot hold one request of full length.
+
+
+def size_cache(model: Model, options: ModelOptions, limits: Limits, local_ranks: int) -> CacheSize:
+    """All ranks call this together, and get the same result."""
+    layout = model.cache_layout
+    block_size = model.kernels.block_size
+    budget = token_budget(options, on_gpu=model.kernels.device.type != "cpu")
+    demand = Demand(limits.max_total_tokens, options.max_concurrent_requests, budget)
+    asked = options.max_batch_total_tokens if layout.holds_tokens else None
+
+    if model.kernels.device.type == "cuda":
+        sampler = DeviceSampler(set(), [], model.kernels.device)
+        room = gpu_room(model, sampler, limits, budget, demand.sequences, options.cuda_memory_fraction)
+    else:
+        room = host_room(model, (1 if asked else HOST_SHARE) / local_ranks)
+    fitting = model.group.least(_largest_capacity(model, demand, room), model.kernels.device)
+    blocks = layout.blocks(asked or fitting, demand, block_size)
+    if not fitting or blocks != layout.blocks(min(asked or fitting, fitting), demand, block_size):
+        fix = "Lower --max-batch-total-tokens" if asked else "Use --quantize, a smaller --dtype or more shards"
+        if model.kernels.device.type == "cuda":
+            fix += ", lower --max-batch-prefill-tokens, or raise --cuda-memory-fraction"
+        raise LoadError(f"Beside the weights there is memory for a KV cache of {fitting} tokens. {fix}.")
+
+    longest = layout.longest_sequence(blocks, block_size)
+    if longest is not None and longest < limits.max_total_tokens:
+        log.warning("Memory is short: a request may have %d tokens, not %d.", longest, limits.max_total_tokens)
+        limits = replace(limits, max_input_tokens=min(limits.max_input_tokens, longest - 1), max_total_tokens=longest)
+    elif limits.max_total_tokens > (context := model.spec.context):
+        log.warning("--max-total-tokens is past the model's context of %d; answers may degrade there.", context)
+    size = gigabytes(cache_bytes(layout, blocks, model.kernels, model.group))
+    log.info("Cache: %s, %s a shard when full", _describe(model, blocks), size)
+    return CacheSize(blocks, limits)
+
+
+def _largest_capacity(model: Model, demand: Demand, room: int) -> int:
+    """The most tokens, in whole blocks, for which this rank's cache fits into so many bytes."""
+    layout = model.cache_layout
+    block_size = model.kernels.block_size
+
+    def size(capacity: int) -> int:
+        return cache_bytes(layout, layout.blocks(capacity, demand, block_size), model.kernels, model.group)
+
+    fillable = demand.sequences * (blocks_for(demand.length, block_size) + 1) * block_size
+    capacities = range(block_size, fillable + 1, block_size)
+    return bisect_right(capacities, room, key=size) * block_size
+
+
+def _describe(model: Model, blocks: list[int]) -> str:
+    parts = []
+    for pool, count in zip(model.cache_layout.pools, blocks, strict=True):
+        if isinstance(pool.spec, RecurrentState):
+            parts.append(f"{count} sequences")
+        else:
+            window = f" in layers with a window of {pool.spec.window}" if pool.spec.window else ""
+            parts.append(f"{count * model.kernels.block_size} tokens{window}")
+    return " and ".join(dict.fromkeys(parts))
+
+
 def host_room(model: Model, share: float) -> int:
-    model.group.least(0, model.kernels.device)  # Memory is measured once every rank has its weights.
+    """This share of the host's available memory, in bytes."""
+    model.group.least(0, model.kernels.device)  # Waits until every rank has its weights.
     return int(host.available_memory() * share)
 
 
 def gpu_room(model: Model, sampler: Sampler, limits: Limits, budget: int, most_running: int, share: float) -> int:
-    """Runs the largest step that the limits allow, and sees what it takes."""
-    device, chunks = model.kernels.device, largest_step(model, limits, budget, most_running)
-    sequences = [Sequence("", Request([0], _COSTLIEST, []), model.spec.state) for _ in chunks]
-    runner = Runner(model, 1, limits.max_total_tokens)
+    """Bytes that are left for the cache. It runs the largest step that the limits allow, and sees what that takes."""
+    device = model.kernels.device
+    chunks = largest_step(model, limits, budget, most_running)
+    contexts = [SamplingContext(Request([0], _COSTLIEST, []), [0], 0) for _ in chunks]
+    runner = ModelRunner(model, [1] * len(model.cache_layout.pools), limits.max_total_tokens)
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
-    result = runner.run(chunks)
-    forward = torch.cuda.max_memory_allocated(device) - before
-    sampler.draw(result, sequences).read()
-    whole = torch.cuda.max_memory_allocated(device) - before
-    del result
+    output = runner.run(chunks)
+    forward_bytes = torch.cuda.max_memory_allocated(device) - before
+    sampler.sample(output, contexts).read()
+    step_bytes = torch.cuda.max_memory_allocated(device) - before
+    del output
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    # Graphs keep their activations apart from those of eager steps.
-    return int(free - total * (1 - share) - whole - forward - _SPARE_GPU_BYTES)
+    # CUDA graphs keep their activations apart from those of eager steps, so the forward pass counts twice.
+    return int(free - total * (1 - share) - step_bytes - forward_bytes - _SPARE_GPU_BYTES)
 
 
 def largest_step(model: Model, limits: Limits, budget: int, most_running: int) -> list[Chunk]:
@@ -42,16 +120,15 @@ def largest_step(model: Model, limits: Limits, budget: int, most_running: int) -
 
     All use block 0, as only the sizes matter.
     """
-    state, longest, count = model.spec.state, limits.max_total_tokens, min(most_running, budget)
-    blocks = [0] * state.most_blocks(longest, model.kernels.block_size)
-    # An encoder takes its prompt whole, even past the budget.
-    chunks, left = [], budget + limits.max_input_tokens * limits.encoder
-    for later in reversed(range(count)):
-        tokens = min(longest, left - later)
+    longest = limits.max_total_tokens
+    tables = [[0] * blocks_for(longest, model.kernels.block_size)] * len(model.cache_layout.groups)
+    left = budget + (limits.max_input_tokens if limits.encoder else 0)  # An encoder's input can overdraw the budget.
+    chunks = []
+    for later_sequences in reversed(range(min(most_running, budget))):
+        tokens = min(longest, left - later_sequences)
         left -= tokens
         if limits.encoder and tokens > 1:
-            chunks.append(Chunk([0] * tokens, 0, tokens - 1, blocks, samples=1))
+            chunks.append(Chunk([0] * tokens, 0, tokens - 1, tables, samples=1))
         else:
-            targets = [0] * (tokens - 1)
-            chunks.append(Chunk([0] * tokens, longest - tokens, 1, blocks, samples=1, targets=targets))
+            chunks.append(Chunk([0] * tokens, longest - tokens, 1, tables, samples=1, targets=[0] * (tokens - 1)))
     return chunks

@@ -29,20 +29,22 @@ _TOLERANCES = {"float32": 5e-3, "float16": 0.5, "bfloat16": 1.5}
 class Comparison:
     prompt: str
     tokens: int
-    agreeing: int  # Ours that are transformers' choice too, given the same tokens before them.
-    error: float
+    agreeing: int  # How many are transformers' choice too, given the same tokens before them.
+    error: float  # The largest difference in log-probability.
     passed: bool
 
 
 def compare(
     engine: "type[LLM]", options: ModelOptions, prompts: Sequence[str], max_tokens: int
 ) -> tuple[str, list[Comparison]]:
-    """Returns the dtype too. The two run one after the other, so the model need only fit once.
+    """Returns the dtype, and a comparison for each prompt. The two models run in turn, so only one need fit.
 
     transformers does not quantize while loading. With --quantize, the differences are its cost, and all pass.
     """
     setup = fetch(options, refresh=True)
-    dtype, tokenizer, limits = str(check(setup).dtype), setup.tokenizer(), setup.limits
+    dtype = str(check(setup).dtype)
+    tokenizer = setup.tokenizer()
+    limits = setup.limits
     inventory = setup.inventory()
     tolerance = math.inf if inventory and inventory.scheme else _TOLERANCES[dtype]
     if inventory and inventory.weights.formats():  # Their libraries round the dequantized weights to 16 bits.
@@ -54,13 +56,14 @@ def compare(
     ids = [tokenizer.encode(prompt, add_special_tokens=True)[-longest:] for prompt in prompts]
     with engine(**vars(setup.options)) as llm:
         outputs = llm.generate(ids, max_tokens=max_tokens)
-    model, results = load_oracle(setup, dtype), []
+    model = load_oracle(setup, dtype)
+    results = []
     for prompt, prompt_ids, output in zip(prompts, ids, outputs, strict=True):
-        logprobs = _score(model, prompt_ids, output.token_ids, setup.spec.state.decoder_start)
+        logprobs = _score(model, prompt_ids, output.token_ids, setup.spec.sequence_rules.decoder_start)
         theirs = logprobs[range(len(logprobs)), output.token_ids]
         logprobs[:, tokenizer.undecodable_ids(limits.vocab_size)] = float("-inf")
         error = float((theirs - theirs.new_tensor(output.logprobs)).abs().max())
-        shortfall = logprobs.amax(1) - theirs
+        shortfall = logprobs.amax(1) - theirs  # How much likelier transformers finds its own choice.
         passed = max(error, float(shortfall.max())) <= tolerance
         results.append(Comparison(prompt, len(theirs), int((shortfall == 0).sum()), error, passed))
     return dtype, results

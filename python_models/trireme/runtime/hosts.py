@@ -136,7 +136,7 @@ def _interface(family: int, address: str) -> str:
 
 
 class Broadcast:
-    """Rank 0 sends, and all others receive."""
+    """Carries a step's chunks from rank 0 to all other ranks, as integers."""
 
     def __init__(self) -> None:
         self._group = dist.new_group(backend="gloo", timeout=_FOR_EVER)
@@ -144,19 +144,20 @@ class Broadcast:
     def send(self, chunks: list[Chunk]) -> None:
         numbers = []
         for chunk in chunks:
-            numbers += [chunk.start, chunk.prompt_length, chunk.samples, chunk.adapter]
-            for values in (chunk.tokens, chunk.blocks, chunk.targets):
+            numbers += [chunk.start, chunk.prompt_length, chunk.samples, chunk.adapter, len(chunk.block_tables)]
+            for values in (chunk.tokens, chunk.targets, *chunk.block_tables):
                 numbers += [len(values), *values]
         self._share(torch.tensor([len(chunks), len(numbers)]))
         self._share(torch.tensor(numbers))
 
     def receive(self) -> list[Chunk]:
         count, size = self._share(torch.empty(2, dtype=torch.int64)).tolist()
-        numbers, chunks = iter(self._share(torch.empty(size, dtype=torch.int64)).tolist()), []
+        numbers = iter(self._share(torch.empty(size, dtype=torch.int64)).tolist())
+        chunks = []
         for _ in range(count):
-            start, prompt_length, samples, adapter = islice(numbers, 4)
-            tokens, blocks, targets = (list(islice(numbers, next(numbers))) for _ in range(3))
-            chunks.append(Chunk(tokens, start, prompt_length, blocks, samples, targets, adapter))
+            start, prompt_length, samples, adapter, groups = islice(numbers, 5)
+            tokens, targets, *block_tables = (list(islice(numbers, next(numbers))) for _ in range(2 + groups))
+            chunks.append(Chunk(tokens, start, prompt_length, block_tables, samples, targets, adapter))
         return chunks
 
     def _share(self, numbers: torch.Tensor) -> torch.Tensor:

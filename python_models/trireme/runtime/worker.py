@@ -22,13 +22,15 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from trireme.engine.core import Engine
-    from trireme.engine.runner import Result
+    from trireme.sampling.sampler import ModelOutput
 
 # How gloo, NCCL and the rendezvous tell of a peer that is gone.
 _BROKEN_LINK = re.compile(r"(closed|reset) by peer|Broken pipe|remote process exited|Connection was likely closed")
 
 
 class Worker:
+    """One rank. Rank 0 runs the engine and sends each step's chunks to the others, which only run the model."""
+
     def __init__(self, rank: int, channel: int) -> None:
         self._rank = rank
         self._launch = Channel[Launch](os.dup(channel)).receive()
@@ -40,7 +42,7 @@ class Worker:
         for background in (self._listen, self._beat):
             threading.Thread(target=background, daemon=True).start()
         log = logging.getLogger("trireme")
-        log.addHandler(logging.NullHandler() if self._rank % self._launch.local_ranks else _Forward(self._client))
+        log.addHandler(logging.NullHandler() if self._rank % self._launch.local_ranks else _LogForwarder(self._client))
         log.setLevel(logging.INFO)
         try:
             self._work()
@@ -53,6 +55,7 @@ class Worker:
             os._exit(1)  # An orderly exit could wait for ever on a peer that is gone.
 
     def _failure(self, error: BaseException) -> Failed:
+        """Tells a user's mistake, another rank's death and a fault of our own apart."""
         shard = f"Shard {self._rank}"
         cause = str(error) if isinstance(error, LoadError) else None
         with suppress(ImportError, OSError):  # It may be torch itself that failed to load.
@@ -78,14 +81,14 @@ class Worker:
         rank = start_rank(launch, self._rank, store)
         peers = [hosts.Broadcast()] if store else [Channel[list[Chunk]](descriptor) for descriptor in launch.peers]
 
-        def run_everywhere(chunks: list[Chunk], drawn: "Tensor | None") -> "Result":
+        def run_everywhere(chunks: list[Chunk], sampled: "Tensor | None") -> "ModelOutput":
             for peer in peers:
                 peer.send(chunks)
-            return rank.runner.run(chunks, drawn)
+            return rank.runner.run(chunks, sampled)
 
         engine = make_engine(launch, rank, run_everywhere) if self._rank == 0 else None
         if engine:
-            engine.guides.prepare()
+            engine.grammars.warm_up()
         gc.freeze()  # Or a full collection would walk all of torch in the middle of a step.
         self._client.send(Ready(rank.limits))
         outbox = Outbox(self._client.send)
@@ -93,9 +96,9 @@ class Worker:
             if engine is None:
                 rank.runner.run(peers[0].receive())
             else:
-                self._lead(engine, outbox)
+                self._step(engine, outbox)
 
-    def _lead(self, engine: "Engine", outbox: Outbox) -> None:
+    def _step(self, engine: "Engine", outbox: Outbox) -> None:
         self._inbox.deliver(engine, outbox)
         self._step_began = time.monotonic()
         updates = engine.step(outbox.announce)
@@ -111,6 +114,7 @@ class Worker:
             os._exit(0)
 
     def _beat(self) -> None:
+        """Sends heartbeats, by which the supervisor tells a frozen process or a hung step."""
         with suppress(Disconnected):
             while True:
                 began = self._step_began
@@ -118,7 +122,7 @@ class Worker:
                 time.sleep(min(self._launch.options.shard_timeout / 5, 1))
 
 
-class _Forward(logging.Handler):
+class _LogForwarder(logging.Handler):
     def __init__(self, client: Channel[Command]) -> None:
         super().__init__()
         self._client = client

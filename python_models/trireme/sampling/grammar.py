@@ -1,9 +1,9 @@
-"""Holds an answer to a grammar, through llguidance."""
+"""Structured output: holds an answer to a grammar, through llguidance. No torch here."""
 
 from collections.abc import Set
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,15 +11,19 @@ from numpy.typing import NDArray
 from trireme.config.errors import RequestError
 from trireme.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:  # The engine also runs without llguidance, until a request has a grammar.
+    from llguidance import LLMatcher, LLTokenizer
 
-class Guide:
-    """One answer's place in its grammar."""
 
-    def __init__(self, matcher: Any, vocab_size: int) -> None:
-        self._matcher, self._vocab_size = matcher, vocab_size
+class Grammar:
+    """A compiled grammar, and one answer's place in it."""
+
+    def __init__(self, matcher: "LLMatcher", vocab_size: int) -> None:
+        self._matcher = matcher
+        self._vocab_size = vocab_size
 
     def forbidden(self) -> NDArray[np.bool_]:
-        """For each id, whether it cannot come next."""
+        """For each token id, whether it cannot come next."""
         allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         return np.unpackbits(~allowed, count=self._vocab_size, bitorder="little").view(np.bool_)
 
@@ -28,38 +32,42 @@ class Guide:
 
     @property
     def complete(self) -> bool:
-        return bool(self._matcher.is_stopped())
+        """Whether nothing can follow."""
+        return self._matcher.is_stopped()
 
     @property
     def error(self) -> str:
+        """Empty unless the grammar is invalid, or has hit one of llguidance's limits."""
         cause = " ".join(self._matcher.get_error().split())[:500]
         return cause and f"guided_decoding_guide cannot be followed: {cause}. Correct it, or make it simpler."
 
 
-class Guides:
+class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Set[int]) -> None:
-        self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_ids = eos_ids
 
-    def prepare(self) -> None:
-        """Indexing the vocabulary holds the interpreter's lock for half a second, so it is done before any stream."""
+    def warm_up(self) -> None:
+        """Indexes the vocabulary. That holds the interpreter's lock for half a second, which would stall streams."""
         with suppress(ImportError, RequestError):
             _ = self._vocabulary
 
-    def compile(self, grammar: str, generated: list[int]) -> Guide:
-        """For any thread: llguidance lets go of the interpreter's lock."""
+    def compile(self, source: str, generated: list[int]) -> Grammar:
+        """Any thread may call this, as llguidance lets go of the interpreter's lock."""
         import llguidance
 
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        guide = Guide(llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits), self._vocab_size)
+        grammar = Grammar(llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=limits), self._vocab_size)
         for token in generated:
-            guide.advance(token)
-        guide.forbidden()  # The first mask is the dearest, and finds grammars that allow nothing.
-        if guide.error:
-            raise RequestError(guide.error)
-        return guide
+            grammar.advance(token)
+        grammar.forbidden()  # The first mask is the slowest, and it finds grammars that allow nothing.
+        if grammar.error:
+            raise RequestError(grammar.error)
+        return grammar
 
     @cached_property
-    def _vocabulary(self) -> Any:
+    def _vocabulary(self) -> "LLTokenizer":
         import llguidance
 
         size = max(self._vocab_size, self._tokenizer.size)

@@ -1,21 +1,24 @@
-"""Guesses a sequence's next tokens from what followed the last time that its ending occurred."""
+"""Proposes draft tokens for speculative decoding by n-gram look-up, also called prompt look-up."""
 
-_KEY = 3  # Tokens that must match.
+_NGRAM = 3  # Tokens that must match.
 
 
-class Lookup:
+class NgramProposer:
+    """For one sequence. It proposes what followed the last time that the sequence's final n-gram occurred."""
+
     def __init__(self) -> None:
-        self._follower: dict[tuple[int, ...], int] = {}  # Where the text went on after these tokens.
-        self._indexed = _KEY
+        self._continuation: dict[tuple[int, ...], int] = {}  # For each n-gram, the position after it.
+        self._indexed = _NGRAM
 
-    def guess(self, tokens: list[int], most: int) -> list[int]:
-        """`tokens` may only have grown since the last call. A longer match earns a longer guess, as wrong ones cost."""
-        for place in range(self._indexed, len(tokens)):
-            self._follower[tuple(tokens[place - _KEY : place])] = place
+    def propose(self, tokens: list[int], most: int) -> list[int]:
+        """`tokens` may only have grown since the last call. A longer match earns more drafts, as wrong ones cost."""
+        for position in range(self._indexed, len(tokens)):
+            self._continuation[tuple(tokens[position - _NGRAM : position])] = position
         self._indexed = max(self._indexed, len(tokens))
-        if most < 1 or (start := self._follower.get(tuple(tokens[-_KEY:]))) is None:
+        start = self._continuation.get(tuple(tokens[-_NGRAM:]))
+        if start is None or most < 1:
             return []
-        matched = _KEY
-        while matched < min(start, most + _KEY) and tokens[start - 1 - matched] == tokens[-1 - matched]:
+        matched = _NGRAM
+        while matched < min(start, most + _NGRAM) and tokens[start - 1 - matched] == tokens[-1 - matched]:
             matched += 1
-        return tokens[start : start + min(most, matched - _KEY + 1)]
+        return tokens[start : start + min(most, matched - _NGRAM + 1)]

@@ -1,18 +1,18 @@
-"""What the scheduler asks a model to compute. No torch here."""
+"""What the scheduler asks a model to compute."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass
 class Chunk:
-    """Some of one sequence's tokens. A list of these tells every rank what to compute in a step."""
+    """Consecutive tokens of one sequence. A list of these tells every rank what to compute in a step."""
 
-    tokens: list[int]  # The last may be -1 - n, for the nth id that the step before drew, and the host has yet to see.
-    start: int
+    # The last token may not have reached the host yet. It is then -1 - n, for the nth that the last step sampled.
+    tokens: list[int]
+    start: int  # The position of the first.
     prompt_length: int
-    blocks: list[int]
+    block_tables: list[list[int]]  # One for each cache group.
     samples: int = 0  # How many of the last tokens' logits are needed.
-    # Prompt tokens to score: those that follow the first so many of `tokens`.
-    targets: list[int] = field(default_factory=list)
+    targets: list[int] = field(default_factory=list)  # Prompt tokens to score: targets[i] follows tokens[i].
     adapter: int = 0
-    alternatives: int = 0  # For each target.
+    top_logprobs: int = 0  # Alternatives to report for each target.

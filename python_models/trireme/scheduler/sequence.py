@@ -2,35 +2,56 @@
 
 import time
 from collections.abc import Iterable
-from copy import copy
-from typing import Self
+from dataclasses import dataclass
 
 from trireme.config.request import Request
-from trireme.kvcache.block_pool import Prefix
-from trireme.models.spec import State
-from trireme.sampling.grammar import Guide
-from trireme.sampling.ngram import Lookup
+from trireme.sampling.context import SamplingContext
+from trireme.sampling.grammar import Grammar
+from trireme.sampling.ngram import NgramProposer
 from trireme.text.answer import Token
+
+
+@dataclass(frozen=True)
+class SequenceRules:
+    """How a model takes its tokens. By default it takes them in any chunks, and never needs them again."""
+
+    # For an encoder-decoder: the prompt goes through the encoder in one piece, and this token starts the answer.
+    decoder_start: int | None = None
+    recompute_after: int = 0  # The whole sequence is computed again when it grows past this length.
+    keys_depend_on_length: bool = False  # As with dynamic rope, so that equal prefixes can have different keys.
+
+    @property
+    def shareable(self) -> bool:
+        """Whether sequences with the same first tokens get the same keys and values for them."""
+        return not self.keys_depend_on_length and not self.recompute_after
+
+    @property
+    def reversible(self) -> bool:
+        """Whether draft tokens can be computed and then taken back."""
+        return not self.recompute_after
 
 
 class Sequence:
     def __init__(
-        self, id: str, request: Request, state: State, generated: Iterable[int] = (), adapter: int = 0
+        self, id: str, request: Request, rules: SequenceRules, generated: Iterable[int] = (), adapter: int = 0
     ) -> None:
         self.id = id
         self.request = request
-        self.adapter = adapter
-        self._state = state
-        self.tokens = request.prompt + ([] if state.decoder_start is None else [state.decoder_start])
+        self.adapter = adapter  # Its number among the loaded ones.
+        self._rules = rules
+
+        self.tokens = request.prompt + ([] if rules.decoder_start is None else [rules.decoder_start])
         self._given = len(self.tokens)
         self.tokens += generated
-        self.computed = 0  # How many of them are in the cache.
-        self.blocks: list[int] = []
-        self.prefixes: list[Prefix] = []  # For its first blocks.
-        self.published = 0  # How many of those it has marked as computed.
-        self.lookup = Lookup()
-        self.guesses: list[int] = []  # Tokens that this step computes too, in case they come next.
-        self.guide: Guide | None = None
+        self.computed = 0  # How many of the tokens are in the cache.
+        self.encoder_length = 0 if rules.decoder_start is None else len(request.prompt)
+        # A prompt that is to be scored must be computed whole.
+        shares = rules.shareable and not request.params.return_prompt_log_probs
+        self.prefix_salt = request.params.adapter_id if shares else None
+
+        self.proposer = NgramProposer()
+        self.draft_tokens: list[int] = []  # This step computes these too, in case they come next.
+        self.grammar: Grammar | None = None
         self.prompt_logprobs: list[Token] = []
         self.arrived = time.monotonic()
         self.first_scheduled: float | None = None
@@ -44,35 +65,24 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
-    def shares(self) -> bool:
-        """A prompt that is to be scored must be computed whole."""
-        return self._state.shareable and not self.request.params.return_prompt_log_probs
-
-    @property
-    def history(self) -> list[int]:
-        """The tokens that the answer continues, and its own."""
-        return self.tokens if self._state.decoder_start is None else self.tokens[self._given - 1 :]
-
-    @property
     def prompt_length(self) -> int:
-        """How many tokens the model takes as given at once."""
-        return len(self.tokens) if self._state.recompute_after else len(self.request.prompt)
+        """How many tokens transformers would have met in its first forward pass. Some ropes depend on it."""
+        return len(self.tokens) if self._rules.recompute_after else len(self.request.prompt)
 
     @property
     def smallest_chunk(self) -> int:
-        return self._given if self._state.decoder_start is not None and not self.computed else 1
+        """An encoder's input cannot be split."""
+        return self._given if self.encoder_length and not self.computed else 1
 
-    def blocks_needed(self, block_size: int, ahead: int = 0) -> int:
-        return self._state.blocks(len(self.request.prompt), len(self.tokens) + ahead, block_size)
-
-    def futures(self) -> list[Self]:
-        """Itself, and what it will be after each of its guesses if they are right."""
-        futures = [self, *(copy(self) for _ in self.guesses)]
-        for count, future in enumerate(futures[1:], 1):
-            future.tokens = self.tokens + self.guesses[:count]
-        return futures
+    def sampling_contexts(self) -> list[SamplingContext]:
+        """One for the next token, and one for the token after each draft token, as if that were accepted."""
+        history = self.tokens[self.encoder_length :] if self.encoder_length else self.tokens
+        contexts = [SamplingContext(self.request, history, self.generated, self.grammar)]
+        for count in range(1, len(self.draft_tokens) + 1):
+            contexts.append(SamplingContext(self.request, history + self.draft_tokens[:count], self.generated + count))
+        return contexts
 
     def append(self, token: int) -> None:
-        if len(self.tokens) == self._state.recompute_after:
+        if len(self.tokens) == self._rules.recompute_after:
             self.computed = 0
         self.tokens.append(token)

@@ -19,7 +19,7 @@ def sabotage(rank):
     from trireme.engine import runner
     from trireme.runtime import startup
 
-    load, run = startup.load_model, runner.Runner.run
+    load, run = startup.load_model, runner.ModelRunner.run
 
     def faulty_load(*arguments):
         if armed(f"raise-{rank}"):
@@ -29,21 +29,21 @@ def sabotage(rank):
             time.sleep(600)
         return load(*arguments)
 
-    def faulty_run(self, chunks, drawn=None):
+    def faulty_run(self, chunks, sampled=None):
         for chunk in chunks:
             if chunk.tokens[:3] == POISON:
-                poisoned.add(chunk.blocks[0])
-            if chunk.blocks[0] in poisoned and chunk.start + len(chunk.tokens) > 5:  # At its fourth token.
+                poisoned.add(chunk.block_tables[0][0])
+            if chunk.block_tables[0][0] in poisoned and chunk.start + len(chunk.tokens) > 5:  # At its fourth token.
                 os.abort()
             if chunk.tokens == STALL and armed("stall"):
                 Path(os.environ["FAULTS"], "stall").unlink()
                 time.sleep(600)
         if armed("slow"):
             time.sleep(0.02)
-        return run(self, chunks, drawn)
+        return run(self, chunks, sampled)
 
     poisoned = set()
-    startup.load_model, runner.Runner.run = faulty_load, faulty_run
+    startup.load_model, runner.ModelRunner.run = faulty_load, faulty_run
 
 
 if "trireme.runtime.worker" in sys.orig_argv:

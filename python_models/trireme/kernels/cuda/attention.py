@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trireme.kernels.interface import Batch
-from trireme.kernels.reference.kernels import PagedAttention
+from trireme.kernels.reference.attention import PagedAttention
 
 _BUSY_PROGRAMS = 512  # About what keeps a large GPU's memory busy. With fewer, a decode step splits its keys.
 _MOST_SPLITS = 64
@@ -124,13 +124,18 @@ def _merge(
 
 def attend(q: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
     """Takes and returns [tokens, heads, head_dim]."""
-    a, heads, sequences = attention.settings, attention.settings.heads, len(batch.lengths)
-    group, width, decoding = heads.query // heads.kv, max(triton.next_power_of_2(heads.dim), 16), batch.max_query == 1
+    settings = attention.settings
+    heads = settings.heads
+    sequences = len(batch.lengths)
+    group = heads.query // heads.kv  # Query heads that share a KV head.
+    width = max(triton.next_power_of_2(heads.dim), 16)
+    decoding = batch.max_query == 1
     # Sized to fit the 99 KB of on-chip memory that the smallest Ampere cards have.
     row_bytes = width * q.element_size()
     rows = 16 if decoding else min(max(32768 // row_bytes, 16), 64)
     tiles = sequences * triton.cdiv(group, rows) if decoding else len(q) * group // rows + sequences
-    splits, window = 1, a.window * a.causal
+    window = settings.window * settings.causal
+    splits = 1
     if decoding:
         longest = min(batch.max_length, window or batch.max_length)
         splits = max(min(_BUSY_PROGRAMS // (tiles * heads.kv), triton.cdiv(longest, _KEYS_PER_SPLIT), _MOST_SPLITS), 1)
@@ -139,14 +144,14 @@ def attend(q: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
     if splits > 1:
         parts = q.new_empty((*q.shape[:2], splits, heads.dim), dtype=torch.float32)
         totals = parts.new_empty(parts.shape[:3])
-    bias = a.bias if a.slopes is None else None
+    bias = settings.bias if settings.slopes is None else None
     _attend[tiles, heads.kv, splits](
         q, attention.keys, attention.values, parts, totals, batch.block_tables, batch.query_starts, batch.lengths,
-        bias, a.slopes, sequences, batch.block_tables.stride(0), splits, q.stride(0),
-        0 if bias is None else bias.stride(0), a.bias_origin, window, float(a.scale), float(a.softcap),
-        HEADS=heads.query, KV_HEADS=heads.kv, DIM=heads.dim, PAGE=attention.keys.shape[1], CAUSAL=a.causal,
-        WINDOWED=window > 0, CAPPED=a.softcap > 0, RELATIVE=a.bias_origin >= 0, DECODING=decoding,
-        ROWS=rows, KEYS=min(max(16384 // row_bytes, 16), 64), WIDTH=width, num_stages=2,
+        bias, settings.slopes, sequences, batch.block_tables.stride(0), splits, q.stride(0),
+        0 if bias is None else bias.stride(0), settings.bias_origin, window, float(settings.scale),
+        float(settings.softcap), HEADS=heads.query, KV_HEADS=heads.kv, DIM=heads.dim, PAGE=attention.keys.shape[1],
+        CAUSAL=settings.causal, WINDOWED=window > 0, CAPPED=settings.softcap > 0, RELATIVE=settings.bias_origin >= 0,
+        DECODING=decoding, ROWS=rows, KEYS=min(max(16384 // row_bytes, 16), 64), WIDTH=width, num_stages=2,
     )  # fmt: skip
     if splits > 1:
         _merge[len(q) * heads.query,](parts, totals, output, splits, DIM=heads.dim, SPLITS=_MOST_SPLITS, WIDTH=width)

@@ -4,13 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trireme.kernels.interface import Attention, Batch
-from trireme.kernels.reference.kernels import PagedAttention
+from trireme.kernels.interface import Batch
+from trireme.kernels.operations import AttentionSettings
+from trireme.kernels.reference.attention import PagedAttention
 
-PAGE = 256  # It takes none smaller.
+PAGE = 256  # Tokens in a block: flash-attn takes no smaller page.
 
 
 def obstacle(dtype: torch.dtype) -> str | None:
+    """Why flash-attn cannot be used at all, or None."""
     if dtype == torch.float32:
         return "flash-attn does not compute in float32"
     try:
@@ -20,7 +22,8 @@ def obstacle(dtype: torch.dtype) -> str | None:
     return None
 
 
-def layer_obstacle(attention: Attention) -> str | None:
+def layer_obstacle(attention: AttentionSettings) -> str | None:
+    """Why flash-attn cannot serve this layer, or None."""
     if attention.heads.dim > 256 or attention.heads.dim % 8:
         return f"flash-attn needs a head size that is a multiple of 8 and at most 256, not {attention.heads.dim}"
     if attention.bias is not None and attention.slopes is None:
@@ -32,7 +35,8 @@ def attend(q: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
     """Takes and returns [tokens, heads, head_dim]."""
     import flash_attn
 
-    settings, keys, values = attention.settings, attention.keys, attention.values
+    settings = attention.settings
+    keys, values = attention.keys, attention.values
     options = {
         "block_table": batch.block_tables,
         "softmax_scale": settings.scale,

@@ -1,106 +1,111 @@
-"""The kernels for NVIDIA GPUs: cuBLAS for dense products, and ours in the Triton language for the rest."""
+"""The back end for NVIDIA GPUs: cuBLAS for dense products, and our kernels in the Triton language for the rest.
+
+Each kernel here extends its reference, and an operation that has none here runs as the reference does.
+"""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from trireme.config.errors import LoadError
+from trireme.kernels import operations as ops
 from trireme.kernels.cuda import attention, flash, mamba, matmul, rows
-from trireme.kernels.interface import Attention, Batch, Ranks, Recorded, Stack
+from trireme.kernels.cuda.pending import PendingSum, computed
+from trireme.kernels.interface import Batch, Stack
 from trireme.kernels.packed import Packed
-from trireme.kernels.reference.kernels import Norm, PagedAttention, ReferenceKernels
+from trireme.kernels.reference import attention as reference_attention
+from trireme.kernels.reference import linear as reference_linear
+from trireme.kernels.reference import rows as reference_rows
+from trireme.kernels.reference.kernels import ReferenceKernels
 
 log = logging.getLogger(__name__)
 
 _FLASH_DECODE_CONTEXT = 8192
 
 
-class CudaKernels(ReferenceKernels):
-    queued = True
-    convolve, scan = staticmethod(mamba.convolve), staticmethod(mamba.scan)
-
-    def __init__(self, device: torch.device, dtype: torch.dtype, choice: str = "auto") -> None:
-        """`choice` is the --attention flag."""
-        super().__init__(device, dtype)
-        self.description = "CUDA" if device.type == "cuda" else "CUDA, in the Triton language's interpreter"
-        self._choice, self._told = choice, set[str]()
-        self._not_flash = flash.obstacle(dtype) if choice in ("auto", "flash-attn") else f"--attention is {choice}"
-        if not self._not_flash:
-            self.block_size = flash.PAGE
-
-    def prepare_attention(self, attention: Attention, cache: Tensor) -> PagedAttention:
-        obstacle = self._not_flash or flash.layer_obstacle(attention)
-        if obstacle and self._choice == "flash-attn":
-            raise LoadError(f"Cannot use --attention flash-attn: {obstacle}. Drop the flag, or use --attention triton.")
-        own = "plain torch" if self._choice == "reference" else "Trireme's Triton-language kernel"
-        text = f"{own}, as {obstacle}" if obstacle else "flash-attn, as it is installed and applies"
-        if attention.heads.query and text not in self._told:
-            self._told.add(text)
-            log.info("Attention: %s", text)
-        return super().prepare_attention(attention, cache)
-
-    def record(self, stack: Stack, width: int) -> Recorded:
-        return lambda x, batches: _settled(stack(_Deferring(self.on(batches[0].adapters)), x, batches))
+class Linear(reference_linear.Linear):
+    def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> Tensor:
+        y = super().__call__(computed(x))
+        return y if residual is None else PendingSum.of(y, residual)
 
     def _multiply(self, x: Tensor, weight: Tensor | Packed) -> Tensor:
         return matmul.multiply(x, weight) if isinstance(weight, Packed) else super()._multiply(x, weight)
 
-    def _activate(self, y: Tensor, activation: str, gated: bool) -> Tensor:
-        return y if activation == "none" and not gated else rows.activate(y, activation, gated)
+    def _activate(self, y: Tensor) -> Tensor:
+        if self._activation == "none" and not self._gated:
+            return y
+        return rows.activate(y, self._activation, self._gated)
 
-    def _norm(self, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
-        return rows.add_and_norm(x, None, norm, residual)[1]
 
-    def _rotate_and_cache(self, qkv: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
-        return rows.rotate_and_cache(qkv, attention, batch)
+class AllReduce(reference_rows.AllReduce):
+    def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> Tensor:
+        y = super().__call__(computed(x))
+        return y if residual is None else PendingSum.of(y, residual)
 
-    def _attend(self, q: Tensor, paged: PagedAttention, batch: Batch) -> Tensor:
+
+class Norm(reference_rows.Norm):
+    def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> Tensor:
+        residual = None if residual is None else computed(residual)
+        if not isinstance(x, PendingSum):
+            return rows.add_and_norm(x, None, self, residual)[1]
+        x.value, y = rows.add_and_norm(x.value, x.addend, self, residual)
+        x.addend = None
+        return y
+
+
+class PagedAttention(reference_attention.PagedAttention):
+    def __init__(self, operation: ops.PagedAttention, kernels: "CudaKernels") -> None:
+        self._choice = kernels.attention_choice
+        self._can_use_flash = kernels.choose_flash(operation.settings)
+        super().__init__(operation, kernels)
+
+    def _rotate_and_cache(self, qkv: Tensor, batch: Batch) -> Tensor:
+        return rows.rotate_and_cache(qkv, self, batch)
+
+    def _attend(self, queries: Tensor, batch: Batch) -> Tensor:
         if self._choice == "reference":
-            return super()._attend(q, paged, batch)
+            return super()._attend(queries, batch)
         # flash-attn splits a decode step's keys by the block table's width, which a graph pads to the whole context.
         padded = self._choice == "auto" and batch.max_query == 1 and batch.max_length > _FLASH_DECODE_CONTEXT
-        own = padded or self._not_flash or flash.layer_obstacle(paged.settings)
-        return attention.attend(q, paged, batch) if own else flash.attend(q, paged, batch)
+        attend = flash.attend if self._can_use_flash and not padded else attention.attend
+        return attend(queries, self, batch)
 
 
-@dataclass
-class _Sum:
-    """An addition to the residual stream that the next norm will make on its way."""
+class CudaKernels(ReferenceKernels):
+    queued = True
+    implementations = ReferenceKernels.implementations | {
+        ops.AdaptedLinear: Linear,
+        ops.AllReduce: AllReduce,
+        ops.CausalConv: mamba.CausalConv,
+        ops.Linear: Linear,
+        ops.Norm: Norm,
+        ops.PagedAttention: PagedAttention,
+        ops.SelectiveScan: mamba.SelectiveScan,
+    }
 
-    value: Tensor
-    owed: Tensor | None
+    def __init__(self, device: torch.device, dtype: torch.dtype, attention_choice: str = "auto") -> None:
+        """`attention_choice` is the --attention flag."""
+        super().__init__(device, dtype)
+        self.description = "CUDA" if device.type == "cuda" else "CUDA, in the Triton language's interpreter"
+        self.attention_choice = attention_choice
+        self._logged: set[str] = set()
+        wants_flash = attention_choice in ("auto", "flash-attn")
+        self._flash_obstacle = flash.obstacle(dtype) if wants_flash else f"--attention is {attention_choice}"
+        if not self._flash_obstacle:
+            self.block_size = flash.PAGE
 
+    def choose_flash(self, settings: ops.AttentionSettings) -> bool:
+        """Whether flash-attn can serve this layer. Logs each different verdict once."""
+        obstacle = self._flash_obstacle or flash.layer_obstacle(settings)
+        if obstacle and self.attention_choice == "flash-attn":
+            raise LoadError(f"Cannot use --attention flash-attn: {obstacle}. Drop the flag, or use --attention triton.")
+        other = "plain torch" if self.attention_choice == "reference" else "Trireme's Triton-language kernel"
+        verdict = f"{other}, as {obstacle}" if obstacle else "flash-attn, as it is installed and applies"
+        if settings.heads.query and verdict not in self._logged:
+            self._logged.add(verdict)
+            log.info("Attention: %s", verdict)
+        return not obstacle
 
-def _settled(x: Any) -> Any:
-    if not isinstance(x, _Sum):
-        return x
-    if x.owed is not None:
-        x.value, x.owed = x.value + x.owed, None
-    return x.value
-
-
-class _Deferring:
-    """The operations inside a stack, where nothing else looks at an activation."""
-
-    def __init__(self, kernels: CudaKernels) -> None:
-        self._k = kernels
-        self.attention, self.convolve, self.scan = kernels.attention, kernels.convolve, kernels.scan
-
-    def linear(self, x: Any, matrix: Any, residual: Any = None) -> Any:
-        y = self._k.linear(_settled(x), matrix)
-        return y if residual is None else _Sum(y, _settled(residual))
-
-    def sum(self, x: Any, ranks: Ranks, residual: Any = None) -> Any:
-        y = ranks.sum(_settled(x))
-        return y if residual is None else _Sum(y, _settled(residual))
-
-    def norm(self, x: Any, norm: Norm | list[Norm], residual: Any = None) -> Tensor:
-        if not isinstance(x, _Sum) or isinstance(norm, Sequence):
-            return self._k.norm(_settled(x), norm, _settled(residual))
-        after = _settled(residual)
-        (x.value, y), x.owed = rows.add_and_norm(x.value, x.owed, norm, after), None
-        return y
+    def record(self, stack: Stack, width: int, batches: int) -> Stack:
+        return lambda hidden, batches: computed(stack(hidden, batches))

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trireme.kernels.interface import Batch
-from trireme.kernels.reference.kernels import StatefulMixer
+from trireme.kernels.reference import mamba as reference
 
 _CHANNELS = 64
 _TOKENS = 16
@@ -59,29 +59,31 @@ def _convolve(
     )
 
 
-def convolve(x: Tensor, mixer: StatefulMixer, batch: Batch) -> Tensor:
-    y, (channels, taps) = torch.empty_like(x), mixer.weights.filter.shape
-    _convolve[len(batch.lengths), triton.cdiv(channels, _CHANNELS)](
-        x, y, mixer.inputs, mixer.weights.filter, mixer.weights.bias, batch.block_tables, batch.query_starts,
-        batch.lengths, batch.block_tables.stride(0), mixer.inputs.stride(0), channels,
-        TAPS=taps, TOKENS=max(_TOKENS, triton.next_power_of_2(taps)), CHANNELS=_CHANNELS,
-    )  # fmt: skip
-    return y
+class CausalConv(reference.CausalConv):
+    def __call__(self, x: Tensor, batch: Batch, /) -> Tensor:
+        y = torch.empty_like(x)
+        channels, taps = self.filter.shape
+        _convolve[len(batch.lengths), triton.cdiv(channels, _CHANNELS)](
+            x, y, self.states, self.filter, self.bias, batch.block_tables, batch.query_starts,
+            batch.lengths, batch.block_tables.stride(0), self.states.stride(0), channels,
+            TAPS=taps, TOKENS=max(_TOKENS, triton.next_power_of_2(taps)), CHANNELS=_CHANNELS,
+        )  # fmt: skip
+        return y
 
 
 @triton.jit(do_not_specialize=["table_width"])
 def _scan(
     x: tl.tensor, step: tl.tensor, selection: tl.tensor, gate: tl.tensor, y: tl.tensor, states: tl.tensor,
     a: tl.tensor, d: tl.tensor, tables: tl.tensor, query_starts: tl.tensor, lengths: tl.tensor,
-    table_width: tl.tensor, channels: tl.tensor, width: tl.tensor, STATES: tl.constexpr, PADDED: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    table_width: tl.tensor, state_stride: tl.tensor, channels: tl.tensor, width: tl.tensor, STATES: tl.constexpr,
+    PADDED: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     start, count, block, continues = _sequence(tables, table_width, query_starts, lengths)
     channel, n = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS), tl.arange(0, PADDED)
     held, cell = channel < channels, channel[:, None] * STATES + n[None, :]
     both = held[:, None] & (n < STATES)[None, :]
     decay, skip = tl.load(a + cell, mask=both, other=0.0), tl.load(d + channel, mask=held, other=0.0)
-    state = tl.load(states + block * channels * STATES + cell, mask=both & continues, other=0.0)
+    state = tl.load(states + block * state_stride + cell, mask=both & continues, other=0.0)
     for token in range(0, count):
         at, ends = (start + token) * channels + channel, selection + (start + token + 1) * width
         value = tl.load(x + at, mask=held, other=0.0).to(tl.float32)
@@ -93,14 +95,16 @@ def _scan(
         state = state * tl.exp(dt[:, None] * decay) + (dt * value)[:, None] * b[None, :]
         result = tl.sum(state * c[None, :], 1) + value * skip
         tl.store(y + at, result * tl.load(gate + at, mask=held, other=0.0).to(tl.float32), mask=held)
-    tl.store(states + block * channels * STATES + cell, state, mask=both)
+    tl.store(states + block * state_stride + cell, state, mask=both)
 
 
-def scan(x: Tensor, step: Tensor, selection: Tensor, gate: Tensor, mixer: StatefulMixer, batch: Batch) -> Tensor:
-    y, (channels, states) = torch.empty_like(x), mixer.weights.a.shape
-    _scan[len(batch.lengths), triton.cdiv(channels, _CHANNELS)](
-        x, step, selection, gate, y, mixer.states, mixer.weights.a, mixer.weights.d, batch.block_tables,
-        batch.query_starts, batch.lengths, batch.block_tables.stride(0), channels, selection.shape[1],
-        STATES=states, PADDED=triton.next_power_of_2(states), CHANNELS=_CHANNELS,
-    )  # fmt: skip
-    return y
+class SelectiveScan(reference.SelectiveScan):
+    def __call__(self, x: Tensor, step: Tensor, selection: Tensor, gate: Tensor, batch: Batch, /) -> Tensor:
+        y = torch.empty_like(x)
+        channels, state_size = self.a.shape
+        _scan[len(batch.lengths), triton.cdiv(channels, _CHANNELS)](
+            x, step, selection, gate, y, self.states, self.a, self.d, batch.block_tables, batch.query_starts,
+            batch.lengths, batch.block_tables.stride(0), self.states.stride(0), channels, selection.shape[1],
+            STATES=state_size, PADDED=triton.next_power_of_2(state_size), CHANNELS=_CHANNELS,
+        )  # fmt: skip
+        return y

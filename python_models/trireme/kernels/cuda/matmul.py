@@ -52,7 +52,10 @@ def multiply(x: Tensor, weight: Packed) -> Tensor:
         x = (x * weight.factors).to(x.dtype)
     if weight.columns is not None:
         x = F.pad(x, (0, 1)).index_select(1, weight.columns)
-    rows, outputs, runs = len(x), len(weight), len(weight.run_groups)
+    rows = len(x)
+    outputs = len(weight)
+    runs = len(weight.run_groups)
+    # A program's tile: rows, outputs, and runs of inputs.
     height, width, depth = (16, 32, 256 // RUN) if rows <= 32 else (64, 64, 64 // RUN)
     grid = triton.cdiv(rows, height), triton.cdiv(outputs, width)
     splits = max(min(_BUSY_PROGRAMS // (grid[0] * grid[1]), runs // (4 * depth), _MOST_SPLITS), 1)

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from trireme.kernels.interface import Batch
-from trireme.kernels.reference.kernels import Norm, PagedAttention
+from trireme.kernels.reference.attention import PagedAttention
+from trireme.kernels.reference.rows import Norm
 
 _COLUMNS = 1024
 _HEADS = 8
@@ -36,7 +37,8 @@ def _norm(
 def add_and_norm(x: Tensor, before: Tensor | None, norm: Norm, after: Tensor | None) -> tuple[Tensor, Tensor]:
     """x + before, and norm(x + before) + after."""
     sums = x if before is None else torch.empty_like(x, dtype=torch.promote_types(x.dtype, before.dtype))
-    y, width = torch.empty_like(sums), triton.next_power_of_2(x.shape[1])
+    y = torch.empty_like(sums)
+    width = triton.next_power_of_2(x.shape[1])
     _norm[len(x),](
         x, before, sums, norm.weight, norm.bias, after, y, x.shape[1], float(norm.eps),
         CENTERED=norm.centered, WIDTH=width, num_warps=min(max(width // 512, 1), 16),
@@ -109,12 +111,13 @@ def _rotate_and_cache(
 
 def rotate_and_cache(qkv: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
     """Returns the queries, as [tokens, heads, head_dim]."""
-    a, heads, turn = attention.settings, attention.settings.heads, batch.rotation
-    q = qkv.new_empty(len(qkv), heads.query, heads.dim)
-    cos, sin = (turn.cos, turn.sin) if turn else (None, None)
+    settings = attention.settings
+    heads = settings.heads
+    queries = qkv.new_empty(len(qkv), heads.query, heads.dim)
+    cos, sin = (batch.rotation.cos, batch.rotation.sin) if batch.rotation else (None, None)
     _rotate_and_cache[len(qkv), triton.cdiv(heads.query + 2 * heads.kv, _HEADS)](
-        qkv, q if heads.query else qkv, attention.keys, attention.values, batch.slots, cos, sin,
-        *(a.norms or (None, None)), float(a.norm_eps), HEADS=heads.query, KV_HEADS=heads.kv, DIM=heads.dim,
-        PAIRS=turn.cos.shape[1] if turn else 0, TILE=_HEADS, WIDTH=triton.next_power_of_2(heads.dim),
+        qkv, queries if heads.query else qkv, attention.keys, attention.values, batch.slots, cos, sin,
+        *(settings.norms or (None, None)), float(settings.norm_eps), HEADS=heads.query, KV_HEADS=heads.kv,
+        DIM=heads.dim, PAIRS=0 if cos is None else cos.shape[1], TILE=_HEADS, WIDTH=triton.next_power_of_2(heads.dim),
     )  # fmt: skip
-    return q
+    return queries

@@ -1,4 +1,4 @@
-"""Reads a config with transformers, and refuses what the fallback cannot serve. Run by helper.py."""
+"""Reads a config with transformers, and refuses what the fallback cannot serve. It runs in a child process."""
 
 from pathlib import Path
 from typing import Any
@@ -7,13 +7,14 @@ from trireme.checkpoint.ask_transformers import answer
 from trireme.checkpoint.config import read_json
 from trireme.checkpoint.files import clean_view
 from trireme.config.errors import LoadError
+from trireme.models.fallback.spec import USE_ANOTHER
 
 _DEFAULT_CONTEXT = 2048
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
-USE_ANOTHER = "Use a model of a supported architecture."
 
 
-def describe(folder: Path, family: str, trust_remote_code: str) -> dict[str, Any]:
+def describe(folder: Path, family: str, trust_remote_code: str) -> dict[str, object]:
+    """The contents of the file that `spec.read_description` reads."""
     from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
     has_code = "auto_map" in read_json(folder / "config.json")
@@ -32,7 +33,7 @@ def describe(folder: Path, family: str, trust_remote_code: str) -> dict[str, Any
         raise LoadError(
             f"it has layers of type {', '.join(sorted(others))}, and only attention is cached. {USE_ANOTHER}"
         )
-    return {"vocab_size": text.vocab_size, "context": _context(text), "cached_values": _cached_values(text)}
+    return {"vocab_size": text.vocab_size, "context": _context(text), "layers": _cached_layers(text)}
 
 
 def _context(config: Any) -> int:
@@ -45,13 +46,16 @@ def _context(config: Any) -> int:
     return context
 
 
-def _cached_values(config: Any) -> int:
+def _cached_layers(config: Any) -> list[list[int]]:
+    """Each layer's KV heads, head size and sliding window, as far as the usual keys tell."""
     try:
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        return int(2 * config.num_hidden_layers * heads * dim)
+        heads = int(getattr(config, "num_key_value_heads", None) or config.num_attention_heads)
+        dim = int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+        window = int(getattr(config, "sliding_window", None) or 0)
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        return [[heads, dim, window if kind == "sliding_attention" else 0] for kind in kinds]
     except Exception:  # Some configs have no such sizes, or one for each layer.
-        return 0
+        return []
 
 
 if __name__ == "__main__":

@@ -12,27 +12,47 @@ from trireme.checkpoint.headers import Stored
 from trireme.checkpoint.names import bare
 from trireme.checkpoint.reader import Reader
 from trireme.checkpoint.weights import Weights
-from trireme.kernels.interface import Kernels, Prepared
+from trireme.kernels import operations as ops
+from trireme.kernels.interface import Kernels
+from trireme.loader.finder import PartFinder, Vocabulary
 from trireme.loader.matrices import MatrixMaker
 from trireme.loader.plan import MatrixPlan, Part
-from trireme.loader.planner import Outputs, Planner
 
-_IN_MEMORY = Path("the base")
+_IN_MEMORY = Path("the base")  # Stands for the file of a parameter that transformers has loaded.
 
 
-class OnKernels(nn.Module):
-    """In place of a Linear or an Embedding."""
-
-    def __init__(self, kernels: Kernels, matrix: Prepared) -> None:
+class _OnKernels(nn.Module):
+    def __init__(self, kernels: Kernels) -> None:
         super().__init__()
-        self._kernels, self._matrix = kernels, matrix
-        self.weight = torch.empty(0, dtype=kernels.dtype, device=kernels.device)  # Models ask it for these two.
+        self._activations = kernels.activations
+        # Models ask a module's weight for its dtype and its device.
+        self.weight = torch.empty(0, dtype=kernels.dtype, device=kernels.device)
+
+
+class KernelLinear(_OnKernels):
+    def __init__(self, kernels: Kernels, matrix: ops.RowKernel) -> None:
+        super().__init__(kernels)
+        self._product = matrix
 
     def forward(self, x: Tensor) -> Tensor:
-        if not x.is_floating_point():
-            return self._kernels.embed(x.flatten(), self._matrix).view(*x.shape, -1).to(self.weight.dtype)
-        rows = x.flatten(0, -2).to(self._kernels.activations).contiguous()
-        return self._kernels.linear(rows, self._matrix).view(*x.shape[:-1], -1).to(x.dtype)
+        rows = x.flatten(0, -2).to(self._activations).contiguous()
+        return self._product(rows).view(*x.shape[:-1], -1).to(x.dtype)
+
+
+class KernelEmbedding(_OnKernels):
+    def __init__(self, kernels: Kernels, matrix: ops.RowKernel) -> None:
+        super().__init__(kernels)
+        self._look_up = kernels.prepare(ops.Embedding([matrix]))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self._look_up(ids.flatten()).view(*ids.shape, -1).to(self.weight.dtype)
+
+
+# By exact class: a subclass has a forward of its own, such as an embedding's scale.
+_REPLACEMENTS: dict[type[nn.Module], type[KernelLinear | KernelEmbedding]] = {
+    nn.Linear: KernelLinear,
+    nn.Embedding: KernelEmbedding,
+}
 
 
 @torch.no_grad()
@@ -40,48 +60,62 @@ def refit(model: Any, inventory: Inventory, kernels: Kernels) -> None:
     """The model's parameters stand in for a checkpoint, as transformers may have renamed or joined the stored ones."""
     tensors = {name: parameter.detach().cpu() for name, parameter in model.named_parameters()}
     stand_ins = [Stored(_IN_MEMORY, name, tuple(tensor.shape), "F32") for name, tensor in tensors.items()]
-    planner = Planner(Weights(str(_IN_MEMORY), stand_ins), adapter=inventory.adapters[0], scheme=inventory.scheme)
-    reader, made = Reader(), dict[MatrixPlan, Prepared]()
+    find = PartFinder(Weights(str(_IN_MEMORY), stand_ins), inventory.adapters[0], inventory.scheme)
+    reader = Reader()
 
     def view(stored: Stored) -> Tensor:
         return tensors[stored.name] if stored.file == _IN_MEMORY else reader.view(stored)
 
-    def own(tensor: Tensor) -> nn.Parameter:
+    def parameter(tensor: Tensor) -> nn.Parameter:
         return nn.Parameter(tensor.to(kernels.device, kernels.dtype, copy=True), requires_grad=False)
 
-    plans, planned = _plans(model, planner), set()
+    plans = _plans(model, find)
+    matrices: dict[MatrixPlan, ops.RowKernel] = {}  # So that a tied head and embedding are made once.
     for name, plan in plans.items():
-        module, maker, [part] = model.get_submodule(name), MatrixMaker(view, kernels), plan.parts
-        planned |= {f"{name}.weight", f"{name}.bias"}
-        # A subclass has a forward of its own, such as an embedding's scale.
-        if part.scheme and type(module) in (nn.Linear, nn.Embedding):
-            made[plan] = made[plan] if plan in made else maker.make([plan])
-            model.set_submodule(name, OnKernels(kernels, made[plan]))
+        module = model.get_submodule(name)
+        maker = MatrixMaker(view, kernels)
+        [part] = plan.parts
+        if part.scheme and type(module) in _REPLACEMENTS:
+            if plan not in matrices:
+                matrices[plan] = maker.make([plan])
+            model.set_submodule(name, _REPLACEMENTS[type(module)](kernels, matrices[plan]))
             continue
         if part.lora or part.stored.file != _IN_MEMORY:
-            module.weight = own(maker.read([replace(part, scheme=None)]))
+            module.weight = parameter(maker.read([replace(part, scheme=None)]))
         if (bias := maker.bias(plan)) is not None:
-            module.bias = own(bias)
+            module.bias = parameter(bias)
+
+    # The adapter may have saved its own copy of any other parameter, such as a norm's.
+    planned = {f"{name}.{kind}" for name in plans for kind in ("weight", "bias")}
     for name in tensors.keys() - planned:
-        if (saved := planner.tensor(bare(name), *tensors[name].shape or (1,)).stored).file != _IN_MEMORY:
-            model.get_parameter(name).copy_(reader.view(saved))
-    if planner.adapter:
-        planner.adapter.account_for_unused()
+        stored = find.tensor(bare(name), *tensors[name].shape or (1,)).stored
+        if stored.file != _IN_MEMORY:
+            model.get_parameter(name).copy_(reader.view(stored))
+    if find.adapter:
+        find.adapter.account_for_unused()
 
 
-def _plans(model: Any, planner: Planner) -> dict[str, MatrixPlan]:
+def _plans(model: Any, find: PartFinder) -> dict[str, MatrixPlan]:
+    """For the embedding and each linear layer, by the module's name."""
     names = {module: name for name, module in model.named_modules()}
-    table, head, plans = model.get_input_embeddings(), model.get_output_embeddings(), {}
-    (size, width), tied, name = table.weight.shape, head.weight is table.weight, bare(names[head])
-    plans[names[table]], plan = planner.vocabulary([bare(names[table])], [name], size, width, tied)
-    bias: tuple[Part, ...] = ()
+    table = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    size, width = table.weight.shape
+    vocabulary = Vocabulary((bare(names[table]),), (bare(names[head]),), size, width, head.weight is table.weight)
+    plans = {names[table]: MatrixPlan((find.embedding(vocabulary),))}
+
+    head_weight = find.head(vocabulary)
+    head_bias: tuple[Part, ...] = ()
     if head.bias is not None:
-        rows, stored = plan.parts[0].rows, planner.weights.find(f"{name}.bias", (size,))
-        saved = planner.adapter.saved([f"{name}.bias"], (len(rows),)) if planner.adapter else None
-        bias = (Part(saved or stored, rows),)
-    plans[names[head]] = replace(plan, bias=bias)
+        name = f"{bare(names[head])}.bias"
+        stored = find.weights.find(name, (size,))
+        saved = find.adapter.saved([name], (len(head_weight.rows),)) if find.adapter else None
+        head_bias = (Part(saved or stored, head_weight.rows),)
+    plans[names[head]] = MatrixPlan((head_weight,), head_bias)
+
     for module, name in names.items():
         if isinstance(module, nn.Linear) and name not in plans:
-            outputs = Outputs(bare(name), module.out_features, range(module.out_features))
-            plans[name] = planner.outputs([outputs], module.in_features, module.bias is not None)
+            weight = find.projection(bare(name), module.out_features, module.in_features)
+            bias = () if module.bias is None else (find.tensor(f"{bare(name)}.bias", module.out_features),)
+            plans[name] = MatrixPlan((weight,), bias)
     return plans

@@ -1,43 +1,54 @@
-"""What can be said of any other decoder from its config. transformers runs it, so transformers is asked."""
+"""What can be said of a decoder that is not native, from its config. transformers runs it, so it is asked."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from trireme.checkpoint.ask_transformers import cached_answer
-from trireme.checkpoint.config import Config, read_json
-from trireme.loader.planner import Planner
-from trireme.models.spec import Spec
+from trireme.checkpoint.config import Config
+from trireme.kvcache.specs import CacheSpec, PagedKV
+from trireme.models.spec import ModelSpec
+
+USE_ANOTHER = "Use a model of a supported architecture."
 
 
 @dataclass(frozen=True, kw_only=True)
-class FallbackSpec(Spec):
-    cached_values: int  # For each token; an estimate, as only running the model tells.
+class FallbackSpec(ModelSpec):
+    """transformers finds the weights, and what it misses or leaves unused is refused while loading."""
 
-    def plan(self, planner: Planner) -> None:
-        """transformers finds the weights, and what it misses or leaves is refused while loading."""
+    estimated_cache: tuple[PagedKV, ...]  # Only running the model tells the true one. It may be empty.
 
-    def cache_bytes(self, rank: int, ranks: int, itemsize: int) -> int:
-        return self.cached_values * itemsize
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        return list(self.estimated_cache)
+
+    @property
+    def max_shards(self) -> int:
+        return 1
+
+    @property
+    def shard_limit(self) -> str:
+        return "shard, as transformers runs it"
 
 
-def fallback(config: Config, trust_remote_code: bool) -> FallbackSpec:
-    family, folder = config.get("model_type", str), config.path.parent
-    inputs = [config.path, *(sorted(folder.glob("*.py")) if trust_remote_code else ())]
+def ask_transformers(config: Config, trust_remote_code: bool) -> FallbackSpec:
+    family = config.get("model_type", str)
+    folder = config.path.parent
     path = cached_answer(
         "trireme.models.fallback.describe",
-        inputs,
+        [config.path, *(sorted(folder.glob("*.py")) if trust_remote_code else ())],
         [family, str(trust_remote_code)],
         doing=f"Asking transformers about {family}",
         failure=f"Cannot serve the {family} model in {folder}: {{}}",
     )
-    return fallback_spec(family, read_json(path))
+    return read_description(family, Config.read(path))
 
 
-def fallback_spec(family: str, description: dict[str, Any]) -> FallbackSpec:
+def read_description(family: str, description: Config) -> FallbackSpec:
+    """Reads the file that describe.py wrote."""
+    context = description.size("context")
     return FallbackSpec(
         family=family,
-        max_shards=1,
-        shard_limit="shard, as transformers runs it",
-        firm_context=f"transformers' {family} is served for up to {description['context']} tokens",
-        **description,
+        vocab_size=description.size("vocab_size"),
+        context=context,
+        firm_context=f"transformers' {family} is served for up to {context} tokens",
+        estimated_cache=tuple(PagedKV(*layer) for layer in description.get("layers", list[list[int]])),
     )

@@ -1,45 +1,31 @@
-"""Each family maps its config.json to a Spec. Defaults are those of transformers' config classes."""
+"""A family is a function from a config.json to a TransformerSpec. Every module in this folder is found by itself."""
 
-from collections.abc import Callable
+import pkgutil
 from dataclasses import replace
+from importlib import import_module
 
 from trireme.checkpoint.bundle import Bundle
 from trireme.checkpoint.config import Config
 from trireme.checkpoint.files import require
-from trireme.models.families import fallback, gpt_like, llama_like, mamba, t5
-from trireme.models.spec import Spec
+from trireme.models.fallback import spec as fallback
+from trireme.models.families.mamba import original_mamba
+from trireme.models.families.registry import FAMILIES, with_defaults
+from trireme.models.spec import ModelSpec
 
-FAMILIES: dict[str, Callable[[Config], Spec]] = {
-    "bloom": gpt_like.bloom,
-    "falcon": gpt_like.falcon,
-    "RefinedWeb": gpt_like.falcon,
-    "RefinedWebModel": gpt_like.falcon,
-    "gpt2": gpt_like.gpt2,
-    "gpt_bigcode": gpt_like.gpt_bigcode,
-    "gpt_neox": gpt_like.gpt_neox,
-    "opt": gpt_like.opt,
-    "llama": llama_like.llama,
-    "mistral": llama_like.mistral,
-    "qwen2": llama_like.qwen2,
-    "qwen3": llama_like.qwen3,
-    "phi3": llama_like.phi3,
-    "gemma": llama_like.gemma,
-    "gemma2": llama_like.gemma2,
-    "gemma3": llama_like.gemma3,
-    "gemma3_text": llama_like.gemma3_text,
-    "t5": t5.t5,
-    "mamba": mamba.mamba,
-}
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    import_module(_module.name)
 
 
-def read_spec(bundle: Bundle, trust_remote_code: bool = False) -> Spec:
+def read_spec(bundle: Bundle, trust_remote_code: bool = False) -> ModelSpec:
+    """The spec of a checkpoint: its family's if that is native, and else the fallback's."""
     spec = _base_spec(Config.read(require(bundle.base.folder / "config.json")), trust_remote_code)
     size = bundle.vocab_size(spec.vocab_size)
     return spec if size == spec.vocab_size else replace(spec, vocab_size=size, stored_vocab_size=spec.vocab_size)
 
 
-def _base_spec(config: Config, trust_remote_code: bool) -> Spec:
+def _base_spec(config: Config, trust_remote_code: bool) -> ModelSpec:
     if "ssm_cfg" in config.values and "model_type" not in config.values:
-        return mamba.original_mamba(config)
-    family = config.get("model_type", str)
-    return FAMILIES[family](config) if family in FAMILIES else fallback.fallback(config, trust_remote_code)
+        return original_mamba(config)
+    if family := FAMILIES.get(config.get("model_type", str)):
+        return family.read(with_defaults(config, family.model_type))
+    return fallback.ask_transformers(config, trust_remote_code)

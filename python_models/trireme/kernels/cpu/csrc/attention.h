@@ -101,7 +101,7 @@ INLINE void merge(Partial into, Partial next) {
 }
 
 struct Attending {
-  const Attention& c;
+  const PagedAttention& c;
   const Batch& b;
   const float* qkv;
   float* y;
@@ -140,7 +140,9 @@ struct Attending {
 
   template <int R, class T>
   NOINLINE void attend_span_as(const Queries& q, const float* packed, int32_t span, float* partials) const {
-    const int32_t start = span * SPAN, count = least(SPAN, to(q, R - 1) - start);
+    // Blocks before a sliding window may be another sequence's by now, and even a weight of 0 would let a NaN through.
+    const int32_t start = most(span * SPAN, from(q, 0) / BLOCK * BLOCK);
+    const int32_t count = least((span + 1) * SPAN, to(q, R - 1)) - start;
     const int32_t* table = b.block_tables + q.sequence * b.table_width + start / BLOCK;
     alignas(64) float scores[R * SPAN];
     const T *keys[SPAN / BLOCK], *values[SPAN / BLOCK];
@@ -239,9 +241,10 @@ struct Attending {
   }
 };
 
-void attention(const Attention& c, const Batch& b, float* qkv, float* y) {
-  if (c.caches) rotate_and_cache(c, b, qkv);
-  if (c.heads) Attending{c, b, qkv, y}.run();
+void PagedAttention::run(const Call& call) const {
+  float* qkv = call.inputs[0];
+  if (writes_cache) rotate_and_cache(*this, *call.batch, qkv);
+  if (heads) Attending{*this, *call.batch, qkv, call.output}.run();
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // Tiles of a matrix product whose weights are floating-point numbers.
 #pragma once
+#include "matrix.h"
 #include "simd.h"
 
 namespace trireme {

@@ -24,12 +24,22 @@ void quantized_row(const Linear& m, int64_t id, float* y) {
       y[column] = weights[k * PANEL];
 }
 
-void embed(const Linear& m, const int64_t* ids, float* y, int64_t rows) {
-  parallel_for(rows, [&](int64_t r) {
-    if (m.quantization.bits) return quantized_row(m, ids[r], y + r * m.inputs);
-    with_dtype(m.dtype, [&](auto w) { dense_row<decltype(w)>(m, ids[r], y + r * m.inputs); });
-  });
-}
+// Takes token ids, as int64, in place of an activation.
+struct Embedding {
+  const Kernel* const* tables;  // Linear: one for each adapter, or one for all.
+  int64_t table_count;
+  OPERANDS(tables, table_count)
+
+  void run(const Call& call) const {
+    const int64_t* ids = reinterpret_cast<const int64_t*>(call.inputs[0]);
+    parallel_for(call.rows, [&](int64_t row) {
+      const Linear& table = operands_of<Linear>(tables[table_count > 1 && call.adapters ? call.adapters[row] : 0]);
+      float* y = call.output + row * call.output_width;
+      if (table.quantization.bits) return quantized_row(table, ids[row], y);
+      with_dtype(table.dtype, [&](auto w) { dense_row<decltype(w)>(table, ids[row], y); });
+    });
+  }
+};
 
 }  // namespace
 }  // namespace trireme

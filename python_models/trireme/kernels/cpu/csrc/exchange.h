@@ -1,10 +1,6 @@
 // Collectives between ranks on one machine, through memory that they all map.
 #pragma once
-#include <algorithm>
-#include <atomic>
-#include <chrono>
-#include <cstring>
-#include <thread>
+#include <cstdint>
 
 namespace trireme {
 
@@ -17,48 +13,16 @@ class Exchange {
   Exchange(uintptr_t memory, int rank, int size) : memory_(reinterpret_cast<char*>(memory)), rank_(rank), size_(size) {}
 
   // Writes every rank's bytes to `all`, end to end.
-  void gather(const char* own, char* all, int64_t bytes) const {
-    for (int64_t done = 0; done < bytes; done += SLOT) {
-      const int64_t count = std::min(SLOT, bytes - done);
-      const uint64_t round = share(own + done, count);
-      for (int rank = 0; rank < size_; ++rank) std::memcpy(all + rank * bytes + done, slot(rank, round), count);
-    }
-  }
+  void gather(const char* own, char* all, int64_t bytes) const;
 
   // y = the ranks' x, added in rank order, + residual. So all get the same bits, wherever a row lies.
-  void sum(const float* x, const float* residual, float* y, int64_t floats) const {
-    for (int64_t done = 0; done < floats; done += SLOT / 4) {
-      const int64_t count = std::min(SLOT / 4, floats - done);
-      const uint64_t round = share(x + done, count * 4);
-      std::memcpy(y + done, slot(0, round), count * 4);
-      for (int rank = 1; rank < size_; ++rank) add(y + done, reinterpret_cast<const float*>(slot(rank, round)), count);
-      if (residual) add(y + done, residual + done, count);
-    }
-  }
+  void sum(const float* x, const float* residual, float* y, int64_t floats) const;
 
  private:
-  static void add(float* __restrict to, const float* __restrict from, int64_t count) {
-    for (int64_t i = 0; i < count; ++i) to[i] += from[i];
-  }
+  char* slot(int rank, uint64_t round) const;
 
-  std::atomic<uint64_t>& counter(int rank) const {
-    return *reinterpret_cast<std::atomic<uint64_t>*>(memory_ + rank * RANK_BYTES);
-  }
-  char* slot(int rank, uint64_t round) const { return memory_ + rank * RANK_BYTES + 128 + round % 2 * SLOT; }
-
-  // Returns once every rank has its data in place. If one has died, the supervisor ends the rest.
-  uint64_t share(const void* data, int64_t bytes) const {
-    const uint64_t round = counter(rank_).load(std::memory_order_relaxed) + 1;
-    std::memcpy(slot(rank_, round), data, bytes);
-    counter(rank_).store(round, std::memory_order_release);
-    for (int rank = 0; rank < size_; ++rank) {
-      for (uint64_t turn = 0; counter(rank).load(std::memory_order_acquire) < round; ++turn) {
-        if (turn > 20000) std::this_thread::sleep_for(std::chrono::microseconds(200));  // It is still loading.
-        if (turn > 1000) std::this_thread::yield();  // It may be waiting for this very core.
-      }
-    }
-    return round;
-  }
+  // Returns the round, once every rank has its data in place. If one has died, the supervisor ends the rest.
+  uint64_t share(const void* data, int64_t bytes) const;
 
   char* memory_;
   int rank_, size_;

@@ -1,6 +1,12 @@
-// What the Python module and the instruction-set variants agree on.
-// Activations are float32 and row-major; weights and the cache have the model's dtype.
+// What every C++ kernel has in common, and all that the Python module knows of them.
+//
+// A kernel is a struct in a header of its own. Its fields are the operands that stay the same from step
+// to step, such as weights. Its `run` method takes the rest in a Call. The Python side fills the fields
+// by name, from the list in the struct's OPERANDS line. variant.cpp lists the structs.
+//
+// Activations are float32 and row-major. Weights and the KV cache have the model's dtype.
 #pragma once
+#include <cstddef>
 #include <cstdint>
 
 namespace trireme {
@@ -8,79 +14,11 @@ namespace trireme {
 enum class Dtype { float32, bfloat16, float16 };
 enum class Activation { none, silu, gelu, gelu_tanh, relu };
 
-constexpr int CHUNK = 16;  // A packed matrix's inputs and a cached value are padded to a multiple of this.
-constexpr int BLOCK = 32;  // Tokens in a cache block.
-constexpr int RUN = 32;    // Inputs of a quantized matrix that are sure to share a scale.
+constexpr int CHUNK = 16;       // A packed matrix's inputs and a cached value are padded to a multiple of this.
+constexpr int BLOCK = 32;       // Tokens in a cache block.
+constexpr int MOST_INPUTS = 8;  // Activations that one call may take.
 
-// The layout of packed.py, in panels. Four neighbouring bytes of an output's codes share 32 bits.
-struct Quantization {
-  int64_t bits;  // 0 if the matrix is not quantized.
-  int64_t runs, groups;
-  const void *scales, *zeros;  // [panels][groups][panel width], in the matrix's dtype. Null zeros are mid-range.
-  const int32_t* run_groups;   // [runs]
-  const int32_t* columns;      // [runs * RUN], or null if the inputs are in order.
-  const float* book;           // 16 values, or null.
-  const float* factors;        // For each input, or null.
-  bool integer;                // Whether to round the inputs to 8 bits, for the integer dot products.
-};
-
-// A matrix packed in panels, each two vectors of outputs wide and `inputs` deep. In bfloat16 the
-// weights of two neighbouring inputs share 32 bits. If gated, a panel's first vector is the gate.
-struct Linear {
-  const void* weight;
-  const float* bias;  // In panel order, or null.
-  Dtype dtype;
-  int64_t inputs, outputs;
-  Activation activation;
-  bool gated;
-  Quantization quantization;
-  int64_t stride = outputs;  // Between rows of the result.
-};
-
-// y = activation(gain * sums + extra + bias) + residual, for sums that were not finished in their product.
-struct Finish {
-  const float *gain, *bias;  // Either may be null.
-  int64_t outputs;           // If gated, there are twice as many sums, and the first half is the gate.
-  Activation activation;
-  bool gated;
-};
-
-struct Norm {
-  const float* weight;
-  const float* bias;  // Or null.
-  int64_t size;
-  float eps;
-  bool centered;  // LayerNorm if so, else RMSNorm.
-};
-
-// One layer's attention and its cache. A block holds, for each KV head, keys as [head_dim][BLOCK]
-// and then values as [BLOCK][padded head_dim].
-struct Attention {
-  void* data;
-  int64_t block_stride;  // In elements.
-  Dtype dtype;
-  int64_t heads, kv_heads, head_dim;  // With no heads, keys and values are only cached.
-  bool caches;                        // If not, the input holds only queries.
-  bool causal;
-  float scale, softcap;  // 0 is no cap.
-  int64_t window;        // 0 is none.
-  // [heads][bias_width], or null. A key's column is its position, plus bias_origin less the
-  // query's position if bias_origin is not negative.
-  const float* bias;
-  int64_t bias_width, bias_origin;
-  const float *query_norm, *key_norm;  // RMSNorm weights for each head, or null.
-  float norm_eps;
-};
-
-// One Mamba layer. A sequence's first block holds [taps - 1 + states][channels] floats: the
-// convolution's last inputs, then the recurrent state.
-struct Mixer {
-  float* data;
-  int64_t block_stride;
-  int64_t channels, taps, states;  // Rows are padded from `channels` to a multiple of CHUNK.
-  const float* weights;            // [taps + 2 + states] rows: the filter, its bias, D and A.
-};
-
+// Batch in interface.py, as addresses.
 struct Batch {
   const int64_t* slots;         // [tokens]
   const int32_t* query_starts;  // [sequences + 1]
@@ -91,18 +29,43 @@ struct Batch {
   int64_t pairs;           // Of each head's dimensions that are rotated; may be 0.
 };
 
+// The arguments of one call of a kernel.
+struct Call {
+  float* inputs[MOST_INPUTS];  // In the order of the Python call. An absent one is null.
+  int64_t input_widths[MOST_INPUTS];
+  float* output;
+  int64_t output_width;  // Floats from one row of the output to the next.
+  int64_t rows;
+  const int32_t* adapters;  // [rows], or null if every row has adapter 0.
+  const Batch* batch;       // Null for a kernel that takes none.
+};
+
+// A kernel's struct with its operands filled in, and the function that runs it.
+struct Kernel {
+  void* operands;
+  void (*run)(const void* operands, const Call&);
+};
+
+// The operands that Python gave, by name. Addresses, truth values and enums are integers.
+struct OperandSource {
+  virtual int64_t integer(const char* name, size_t length) = 0;
+  virtual double number(const char* name, size_t length) = 0;
+};
+
+// How to make a Kernel of one struct.
+struct Operation {
+  const char* name;
+  size_t size;
+  void (*fill)(void* operands, OperandSource&);
+  void (*run)(const void* operands, const Call&);
+};
+
+// All the kernels, as compiled for one instruction set.
 struct Variant {
   const char* name;
-  int lanes;
-  void (*linear)(const Linear&, const float* x, const float* residual, float* y, int64_t rows);
-  void (*finish)(const Finish&, const float* sums, const float* extra, const float* residual, float* y, int64_t rows);
-  void (*embed)(const Linear&, const int64_t* ids, float* y, int64_t rows);
-  void (*norm)(const Norm&, const float* x, const float* residual, float* y, int64_t rows);
-  void (*attention)(const Attention&, const Batch&, float* qkv, float* y);
-  void (*convolve)(const Mixer&, const Batch&, const float* x, float* y);
-  // Each row of `selection` is `width` floats and ends with B and C.
-  void (*scan)(const Mixer&, const Batch&, const float* x, const float* step, const float* selection, int64_t width,
-               const float* gate, float* y);
+  int lanes;  // Floats in a vector.
+  const Operation* operations;
+  size_t operation_count;
 };
 
 extern const Variant portable, avx2, avx512, avx512_bf16;

@@ -13,12 +13,12 @@ constexpr int64_t ROW_BLOCK_BYTES = 384 << 10;  // Of packed rows, kept in L2 wh
 constexpr int64_t PREFETCH_BYTES = 1024;
 
 NOINLINE void finish_tile(const Linear& m, int64_t panel, const Vec* sums, int64_t rows,
-                          const float* residual, float* y) {
+                          const float* residual, float* y, int64_t stride) {
   Vec bias[2] = {};
   if (m.bias)
     for (int v = 0; v < 2; ++v) bias[v] = load(m.bias + panel * PANEL + v * LANES);
   const auto put = [&](int64_t row, int64_t column, Vec value) {
-    const int64_t at = row * m.stride + column, left = m.outputs - column;
+    const int64_t at = row * stride + column, left = m.outputs - column;
     store(y + at, residual ? value + load(residual + at, left) : value, left);
   };
   for (int64_t r = 0; r < rows; ++r) {
@@ -39,6 +39,7 @@ struct Product {
   const Linear& m;
   const float* residual;
   float* y;
+  int64_t stride;  // Between rows of y and of the residual.
   int64_t rows;
   const F f{m};
   const int64_t tiles = ceil_div(rows, F::TILE), panels = ceil_div(m.outputs, m.gated ? LANES : PANEL);
@@ -60,7 +61,7 @@ struct Product {
       const Prefetch ahead{weights(first) + PREFETCH_BYTES, LINE, f.panel_bytes / f.steps};
       Vec sums[2 * R * STREAMS];
       with_count<STREAMS>(count, [&](auto p) { f.template multiply<R, p.value>(packed, first, apart, ahead, sums); });
-      for (int64_t p = 0; p < count; ++p) finish_tile(m, first + p * apart, sums + 2 * R * p, R, residual, y);
+      for (int64_t p = 0; p < count; ++p) finish_tile(m, first + p * apart, sums + 2 * R * p, R, residual, y, stride);
     });
   }
 
@@ -74,10 +75,10 @@ struct Product {
       Prefetch ahead{weights(panel + 1), gap, ceil_div(gap, f.steps * count)};
       const auto multiply = f.hold(panel);
       for (int64_t tile = begin; tile < begin + count; ++tile, ahead.from += ahead.step * f.steps) {
-        const int64_t row = first_row(tile), height = first_row(tile + 1) - row, at = row * m.stride;
+        const int64_t row = first_row(tile), height = first_row(tile + 1) - row, at = row * stride;
         Vec sums[2 * F::TILE];
         with_count<F::TILE>(height, [&](auto r) { multiply(r, packed + row * f.row_bytes, ahead, sums); });
-        finish_tile(m, panel, sums, height, residual ? residual + at : nullptr, y + at);
+        finish_tile(m, panel, sums, height, residual ? residual + at : nullptr, y + at, stride);
       }
     });
   }
@@ -92,33 +93,20 @@ struct Product {
   }
 };
 
-void linear(const Linear& m, const float* x, const float* residual, float* y, int64_t rows) {
+void linear(const Linear& m, const float* x, const float* residual, float* y, int64_t stride, int64_t rows) {
   if (rows == 0) return;
   const Quantization& q = m.quantization;
-  if (!q.bits) return with_dtype(m.dtype, [&](auto w) { Product<Dense<decltype(w)>>{m, residual, y, rows}.run(x); });
+  if (!q.bits)
+    return with_dtype(m.dtype, [&](auto w) { Product<Dense<decltype(w)>>{m, residual, y, stride, rows}.run(x); });
 #if defined(__AVX2__)
-  if (q.integer && q.bits == 4) return Product<Integer<4>>{m, residual, y, rows}.run(x);
-  if (q.integer) return Product<Integer<8>>{m, residual, y, rows}.run(x);
+  if (q.integer && q.bits == 4) return Product<Integer<4>>{m, residual, y, stride, rows}.run(x);
+  if (q.integer) return Product<Integer<8>>{m, residual, y, stride, rows}.run(x);
 #endif
-  Product<Widened>{m, residual, y, rows}.run(x);
+  Product<Widened>{m, residual, y, stride, rows}.run(x);
 }
 
-void finish(const Finish& f, const float* sums, const float* extra, const float* residual, float* y, int64_t rows) {
-  parallel_for(rows, [&](int64_t row) {
-    const int64_t start = row * f.outputs * (1 + f.gated);
-    const auto whole = [&](int64_t column, int64_t left) {
-      Vec value = load(sums + start + column, left);
-      if (f.gain) value *= load(f.gain + column, left);
-      if (extra) value += load(extra + start + column, left);
-      return f.bias ? value + load(f.bias + column, left) : value;
-    };
-    for (int64_t column = 0; column < f.outputs; column += LANES) {
-      const int64_t at = row * f.outputs + column, left = f.outputs - column;
-      Vec value = activate(f.activation, whole(column, left));
-      if (f.gated) value *= whole(f.outputs + column, left);
-      store(y + at, residual ? value + load(residual + at, left) : value, left);
-    }
-  });
+void Linear::run(const Call& call) const {
+  linear(*this, call.inputs[0], call.inputs[1], call.output, call.output_width, call.rows);
 }
 
 }  // namespace

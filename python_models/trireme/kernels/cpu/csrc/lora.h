@@ -1,64 +1,105 @@
-// Matrices that differ by each row's adapter.
+// Kernels that compute each row with that row's adapter.
 #pragma once
-#include <optional>
-#include <vector>
-
-#include "pool.h"
-#include "variant.h"
+#include "linear.h"
 
 namespace trireme {
+namespace {
 
-// What one adapter makes of a matrix's sums: see Change in interface.py.
-struct Change {
-  std::optional<Linear> down, up;
-  Finish finish;
-};
-
-// The pieces' sums lie side by side. All rows share them, whatever their adapters.
-struct Composite {
-  std::vector<Linear> pieces;
-  std::vector<Change> changes;
-};
-
-struct Rows {
-  int64_t count;
-  const int32_t* adapters;  // Or null, if all are 0.
-
-  // Calls f(adapter, first, count) for each stretch of rows with one adapter.
-  template <class F>
-  void each_stretch(const F& f) const {
-    for (int64_t first = 0, end = 0; first < count; first = end) {
-      while (end < count && (!adapters || adapters[end] == adapters[first])) ++end;
-      f(adapters ? adapters[first] : 0, first, end - first);
-    }
+// Calls f(adapter, part) for each stretch of neighbouring rows that have the same adapter.
+template <class F>
+void for_each_stretch(const Call& call, const F& f) {
+  const int32_t* adapters = call.adapters;
+  for (int64_t first = 0, end = 0; first < call.rows; first = end) {
+    while (end < call.rows && (!adapters || adapters[end] == adapters[first])) ++end;
+    Call part = call;
+    for (int i = 0; i < MOST_INPUTS; ++i)
+      if (part.inputs[i]) part.inputs[i] += first * call.input_widths[i];
+    part.output += first * call.output_width;
+    part.rows = end - first;
+    part.adapters = nullptr;
+    f(adapters ? adapters[first] : 0, part);
   }
-};
-
-inline float* floats(Scratch kind, int64_t count) { return static_cast<float*>(scratch(kind, count * sizeof(float))); }
-
-inline void composite_linear(const Variant& v, const Composite& m, const float* x, const float* residual, float* y,
-                             Rows rows) {
-  int64_t width = 0, offset = 0;
-  for (const Linear& piece : m.pieces) width += piece.outputs;
-  float* sums = floats(Scratch::sums, rows.count * width);
-  for (Linear piece : m.pieces) {
-    piece.stride = width;
-    v.linear(piece, x, nullptr, sums + offset, rows.count);
-    offset += piece.outputs;
-  }
-  rows.each_stretch([&](int32_t adapter, int64_t first, int64_t count) {
-    const Change& change = m.changes[m.changes.size() > 1 ? adapter : 0];
-    const float* inputs = x + first * m.pieces[0].inputs;
-    float* extra = nullptr;
-    if (change.down) {
-      float* narrow = floats(Scratch::low_rank, count * change.down->outputs);
-      extra = floats(Scratch::extra, count * width);
-      v.linear(*change.down, inputs, nullptr, narrow, count);
-      v.linear(*change.up, narrow, nullptr, extra, count);
-    }
-    const int64_t at = first * change.finish.outputs;
-    v.finish(change.finish, sums + first * width, extra, residual ? residual + at : nullptr, y + at, count);
-  });
 }
 
+// Takes whatever its kernels take.
+struct ByAdapter {
+  const Kernel* const* kernels;  // One for each adapter.
+  OPERANDS(kernels)
+
+  void run(const Call& call) const {
+    for_each_stretch(call, [&](int32_t adapter, const Call& part) {
+      kernels[adapter]->run(kernels[adapter]->operands, part);
+    });
+  }
+};
+
+float* scratch_floats(Scratch kind, int64_t count) { return static_cast<float*>(scratch(kind, count * sizeof(float))); }
+
+// One adapter's end of an AdaptedLinear: activation(gain * sums + up(down(x)) + bias) + residual.
+// Takes x, a residual and the sums.
+struct LoraDelta {
+  const Kernel *down, *up;   // Both Linear, or both null.
+  const float *gain, *bias;  // Either may be null.
+  Activation activation;
+  bool gated;  // If so there are twice as many sums as outputs, and the first half is the gate.
+  OPERANDS(down, up, gain, bias, activation, gated)
+
+  void run(const Call& call) const {
+    const float *residual = call.inputs[1], *sums = call.inputs[2];
+    const float* low_rank = down ? low_rank_product(call.inputs[0], call.rows) : nullptr;
+    const int64_t outputs = call.output_width;
+    parallel_for(call.rows, [&](int64_t row) {
+      const int64_t start = row * call.input_widths[2];
+      const auto adapted = [&](int64_t column, int64_t left) {
+        Vec value = load(sums + start + column, left);
+        if (gain) value *= load(gain + column, left);
+        if (low_rank) value += load(low_rank + start + column, left);
+        return bias ? value + load(bias + column, left) : value;
+      };
+      for (int64_t column = 0; column < outputs; column += LANES) {
+        const int64_t at = row * outputs + column, left = outputs - column;
+        Vec value = activate(activation, adapted(column, left));
+        if (gated) value *= adapted(outputs + column, left);
+        store(call.output + at, residual ? value + load(residual + at, left) : value, left);
+      }
+    });
+  }
+
+  const float* low_rank_product(const float* x, int64_t rows) const {
+    const Linear &a = operands_of<Linear>(down), &b = operands_of<Linear>(up);
+    float* narrow = scratch_floats(Scratch::low_rank, rows * a.outputs);
+    float* wide = scratch_floats(Scratch::extra, rows * b.outputs);
+    linear(a, x, nullptr, narrow, a.outputs, rows);
+    linear(b, narrow, nullptr, wide, b.outputs, rows);
+    return wide;
+  }
+};
+
+// All rows share the base's product, whatever their adapters. Takes x and a residual.
+struct AdaptedLinear {
+  const Kernel* const* pieces;  // Linear. Their sums lie side by side.
+  int64_t piece_count;
+  const Kernel* const* deltas;  // LoraDelta: one for each adapter, or one for all.
+  int64_t delta_count;
+  OPERANDS(pieces, piece_count, deltas, delta_count)
+
+  void run(const Call& call) const {
+    int64_t width = 0;
+    for (int64_t i = 0; i < piece_count; ++i) width += operands_of<Linear>(pieces[i]).outputs;
+    float* sums = scratch_floats(Scratch::sums, call.rows * width);
+    for (int64_t i = 0, offset = 0; i < piece_count; ++i) {
+      const Linear& piece = operands_of<Linear>(pieces[i]);
+      linear(piece, call.inputs[0], nullptr, sums + offset, width, call.rows);
+      offset += piece.outputs;
+    }
+    Call with_sums = call;
+    with_sums.inputs[2] = sums;
+    with_sums.input_widths[2] = width;
+    for_each_stretch(with_sums, [&](int32_t adapter, const Call& part) {
+      operands_of<LoraDelta>(deltas[delta_count > 1 ? adapter : 0]).run(part);
+    });
+  }
+};
+
+}  // namespace
 }  // namespace trireme

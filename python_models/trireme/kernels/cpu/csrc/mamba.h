@@ -15,58 +15,83 @@ INLINE Vec softplus(Vec x) {
   return maximum(x, Vec{}) + 2.f * s * sum;
 }
 
-// Calls f(state, channel, token) for every vector of channels and every token, in the tokens' order.
-// `state` is the first of `rows` rows, which start from zero with a new sequence.
-template <class F>
-INLINE void for_each_token(const Mixer& m, const Batch& b, int64_t first_row, int64_t rows, const F& f) {
-  constexpr int64_t CHANNELS_PER_TASK = 128;
-  const int64_t parts = ceil_div(m.channels, CHANNELS_PER_TASK), width = round_up(m.channels, CHUNK);
-  parallel_for(b.sequences * parts, [&](int64_t task) {
-    const int64_t sequence = task / parts, begin = task % parts * CHANNELS_PER_TASK;
-    const int64_t end = least(width, begin + CHANNELS_PER_TASK);
-    const int32_t first = b.query_starts[sequence], last = b.query_starts[sequence + 1];
-    float* state = m.data + b.block_tables[sequence * b.table_width] * m.block_stride + first_row * width;
-    if (b.lengths[sequence] == last - first)
-      for (int64_t row = 0; row < rows; ++row) std::memset(state + row * width + begin, 0, (end - begin) * 4);
-    for (int64_t token = first; token < last; ++token)
-      for (int64_t channel = begin; channel < end; channel += LANES) f(state + channel, channel, token);
-  });
-}
+// A recurrent state for each block: [rows][channels] floats.
+struct States {
+  float* states;
+  int64_t block_stride;  // In floats.
+  int64_t channels;
+  OPERANDS(states, block_stride, channels)
 
-void convolve(const Mixer& m, const Batch& b, const float* x, float* y) {
-  const int64_t width = round_up(m.channels, CHUNK);
-  for_each_token(m, b, 0, m.taps - 1, [&](float* past, int64_t channel, int64_t token) {
-    const int64_t at = token * m.channels + channel, left = m.channels - channel;
-    const float* filter = m.weights + channel;
-    Vec input = load(x + at, left);
-    Vec sum = fma(input, load(filter + (m.taps - 1) * width), load(filter + m.taps * width));
-    for (int64_t tap = m.taps - 2; tap >= 0; --tap) {
-      const Vec older = load(past + tap * width);
-      store(past + tap * width, input);
-      sum = fma(older, load(filter + tap * width), sum);
-      input = older;
-    }
-    store(y + at, activate(Activation::silu, sum), left);
-  });
-}
+  // Calls f(state, channel, token) for every vector of channels and every token, in the tokens' order.
+  // `state` points into the first of the sequence's `rows` rows, which start from zero if it is new.
+  template <class F>
+  INLINE void for_each_token(const Batch& b, int64_t rows, const F& f) const {
+    constexpr int64_t CHANNELS_PER_TASK = 128;
+    const int64_t parts = ceil_div(channels, CHANNELS_PER_TASK);
+    parallel_for(b.sequences * parts, [&](int64_t task) {
+      const int64_t sequence = task / parts, begin = task % parts * CHANNELS_PER_TASK;
+      const int64_t end = least(channels, begin + CHANNELS_PER_TASK);
+      const int32_t first = b.query_starts[sequence], last = b.query_starts[sequence + 1];
+      float* state = states + b.block_tables[sequence * b.table_width] * block_stride;
+      if (b.lengths[sequence] == last - first)
+        for (int64_t row = 0; row < rows; ++row) std::memset(state + row * channels + begin, 0, (end - begin) * 4);
+      for (int64_t token = first; token < last; ++token)
+        for (int64_t channel = begin; channel < end; channel += LANES) f(state + channel, channel, token);
+    });
+  }
+};
 
-void scan(const Mixer& m, const Batch& b, const float* x, const float* step, const float* selection,
-          int64_t selection_width, const float* gate, float* y) {
-  const int64_t width = round_up(m.channels, CHUNK);
-  for_each_token(m, b, m.taps - 1, m.states, [&](float* state, int64_t channel, int64_t token) {
-    const int64_t at = token * m.channels + channel, left = m.channels - channel;
-    const float *D = m.weights + (m.taps + 1) * width + channel, *A = D + width;
-    const float *C = selection + (token + 1) * selection_width - m.states, *B = C - m.states;
-    const Vec input = load(x + at, left), dt = softplus(load(step + at, left));
-    Vec sum = input * load(D);
-    for (int64_t n = 0; n < m.states; ++n) {
-      const Vec next = fma(exp(dt * load(A + n * width)), load(state + n * width), dt * input * B[n]);
-      store(state + n * width, next);
-      sum = fma(next, splat(C[n]), sum);
-    }
-    store(y + at, sum * load(gate + at, left), left);
-  });
-}
+// Takes x and a batch. The state is the last taps - 1 inputs.
+struct CausalConv {
+  const float* filter;  // [taps][channels]
+  const float* bias;    // [channels]
+  int64_t taps;
+  States states;
+  OPERANDS(filter, bias, taps, states)
+
+  void run(const Call& call) const {
+    const int64_t channels = states.channels;
+    states.for_each_token(*call.batch, taps - 1, [&](float* past, int64_t channel, int64_t token) {
+      const int64_t at = token * channels + channel, left = channels - channel;
+      Vec input = load(call.inputs[0] + at, left);
+      Vec sum = fma(input, load(filter + (taps - 1) * channels + channel, left), load(bias + channel, left));
+      for (int64_t tap = taps - 2; tap >= 0; --tap) {
+        const Vec older = load(past + tap * channels, left);
+        store(past + tap * channels, input, left);
+        sum = fma(older, load(filter + tap * channels + channel, left), sum);
+        input = older;
+      }
+      store(call.output + at, activate(Activation::silu, sum), left);
+    });
+  }
+};
+
+// Takes x, the step, the selection, the gate and a batch. Each row of the selection ends with B and C.
+struct SelectiveScan {
+  const float* a;  // [state_size][channels]
+  const float* d;  // [channels]
+  int64_t state_size;
+  States states;
+  OPERANDS(a, d, state_size, states)
+
+  void run(const Call& call) const {
+    const float *x = call.inputs[0], *step = call.inputs[1], *selection = call.inputs[2], *gate = call.inputs[3];
+    const int64_t channels = states.channels;
+    states.for_each_token(*call.batch, state_size, [&](float* state, int64_t channel, int64_t token) {
+      const int64_t at = token * channels + channel, left = channels - channel;
+      const float *C = selection + (token + 1) * call.input_widths[2] - state_size, *B = C - state_size;
+      const Vec input = load(x + at, left), dt = softplus(load(step + at, left));
+      Vec sum = input * load(d + channel, left);
+      for (int64_t n = 0; n < state_size; ++n) {
+        const Vec decay = exp(dt * load(a + n * channels + channel, left));
+        const Vec next = fma(decay, load(state + n * channels, left), dt * input * B[n]);
+        store(state + n * channels, next, left);
+        sum = fma(next, splat(C[n]), sum);
+      }
+      store(call.output + at, sum * load(gate + at, left), left);
+    });
+  }
+};
 
 }  // namespace
 }  // namespace trireme

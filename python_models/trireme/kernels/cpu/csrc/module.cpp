@@ -1,9 +1,15 @@
-// The Python module. Tensors arrive as bare addresses, which keeps it free of libtorch and its
-// calls cheap; cpu.py and program.py, the only callers, answer for their shapes and lifetimes.
+// The Python module. It knows no operation by name: see kernel.h.
+//
+// Tensors arrive as bare addresses, which keeps it free of libtorch and its calls cheap.
+// The Python side answers for their shapes and lifetimes.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <set>
+
+#include "exchange.h"
 #include "pool.h"
 #include "program.h"
 
@@ -44,6 +50,40 @@ bool has_integer_dots([[maybe_unused]] const Variant& variant) {
 #endif
 }
 
+struct DictSource final : OperandSource {
+  const nb::dict& values;
+  std::set<std::string> taken;
+
+  explicit DictSource(const nb::dict& values) : values(values) {}
+
+  nb::object take(const std::string& name) {
+    if (!values.contains(name.c_str())) throw nb::type_error(("missing operand " + name).c_str());
+    taken.insert(name);
+    return values[name.c_str()];
+  }
+  int64_t integer(const char* name, size_t length) override { return nb::cast<int64_t>(take({name, length})); }
+  double number(const char* name, size_t length) override { return nb::cast<double>(take({name, length})); }
+};
+
+// A Kernel with the memory of its struct.
+struct OwnedKernel {
+  std::vector<std::max_align_t> memory;
+  Kernel kernel;
+
+  OwnedKernel(const Variant& variant, const std::string& name, const nb::dict& operands) {
+    const Operation *operation = variant.operations, *end = operation + variant.operation_count;
+    while (operation < end && operation->name != name) ++operation;
+    if (operation == end) throw nb::value_error((name + " is not listed in variant.cpp").c_str());
+    memory.resize(operation->size / sizeof(std::max_align_t) + 1);
+    kernel = {memory.data(), operation->run};
+    DictSource source(operands);
+    operation->fill(kernel.operands, source);
+    for (auto [key, value] : operands)
+      if (const auto given = nb::cast<std::string>(key); !source.taken.count(given))
+        throw nb::type_error((given + " is not among the OPERANDS of " + name).c_str());
+  }
+};
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -65,37 +105,6 @@ NB_MODULE(_native, m) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu);
 
-  nb::class_<Quantization>(m, "Quantization").def(
-      "__init__", [](Quantization* self, int64_t bits, int64_t runs, int64_t groups, Address scales, Address zeros,
-                     Address run_groups, Address columns, Address book, Address factors, bool integer) {
-        new (self) Quantization{bits, runs, groups, at(scales), at(zeros), at<int32_t>(run_groups),
-                                at<int32_t>(columns), at(book), at(factors), integer};
-      });
-  nb::class_<Linear>(m, "Linear").def_ro("inputs", &Linear::inputs).def(
-      "__init__", [](Linear* self, Address weight, Address bias, Dtype dtype, int64_t inputs, int64_t outputs,
-                     Activation activation, bool gated, const Quantization& quantization) {
-        new (self) Linear{at(weight), at(bias), dtype, inputs, outputs, activation, gated, quantization};
-      });
-  nb::class_<Change>(m, "Change").def(
-      "__init__", [](Change* self, std::optional<Linear> down, std::optional<Linear> up, Address gain, Address bias,
-                     int64_t outputs, Activation activation, bool gated) {
-        new (self) Change{down, up, {at(gain), at(bias), outputs, activation, gated}};
-      }, nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
-  nb::class_<Composite>(m, "Composite").def(nb::init<std::vector<Linear>, std::vector<Change>>());
-  nb::class_<Norm>(m, "Norm").def(
-      "__init__", [](Norm* self, Address weight, Address bias, int64_t size, float eps, bool centered) {
-        new (self) Norm{at(weight), at(bias), size, eps, centered};
-      });
-  nb::class_<Attention>(m, "Attention").def(
-      "__init__", [](Attention* self, Address data, int64_t block_stride, Dtype dtype, int64_t heads, int64_t kv_heads,
-                     int64_t head_dim, bool caches, bool causal, float scale, float softcap, int64_t window, Address bias,
-                     int64_t bias_width, int64_t bias_origin, Address query_norm, Address key_norm, float norm_eps) {
-        new (self) Attention{at(data), block_stride, dtype, heads, kv_heads, head_dim, caches, causal, scale, softcap,
-                             window, at(bias), bias_width, bias_origin, at(query_norm), at(key_norm), norm_eps};
-      });
-  nb::class_<Mixer>(m, "Mixer").def(
-      "__init__", [](Mixer* self, Address data, int64_t block_stride, int64_t channels, int64_t taps, int64_t states,
-                     Address weights) { new (self) Mixer{at(data), block_stride, channels, taps, states, at(weights)}; });
   nb::class_<Batch>(m, "Batch").def(
       "__init__", [](Batch* self, Address slots, Address query_starts, Address lengths, Address block_tables,
                      int64_t sequences, int64_t table_width, Address cos, Address sin, int64_t pairs) {
@@ -106,29 +115,28 @@ NB_MODULE(_native, m) {
   nb::class_<Exchange>(m, "Exchange")
       .def(nb::init<Address, int, int>())
       .def_ro_static("RANK_BYTES", &Exchange::RANK_BYTES)
+      .def_prop_ro("address", [](const Exchange& exchange) { return Address(&exchange); })
       .def(
-          "gather", [](const Exchange& e, Address own, Address all, int64_t bytes) { e.gather(at<char>(own), at<char>(all), bytes); },
+          "gather",
+          [](const Exchange& exchange, Address own, Address all, int64_t bytes) {
+            exchange.gather(at<char>(own), at<char>(all), bytes);
+          },
           nb::call_guard<nb::gil_scoped_release>());
-  nb::class_<Variant>(m, "Variant")
-      .def_ro("name", &Variant::name)
-      .def_ro("lanes", &Variant::lanes)
-      .def("embed", [](const Variant& v, const Linear& table, Address ids, Address y, int64_t rows) {
-        v.embed(table, at<int64_t>(ids), at(y), rows);
-      });
-  using Index = Program::Index;
+  nb::class_<Variant>(m, "Variant").def_ro("name", &Variant::name).def_ro("lanes", &Variant::lanes);
+  nb::class_<OwnedKernel>(m, "Kernel")
+      .def(nb::init<const Variant&, const std::string&, const nb::dict&>())
+      .def_prop_ro("address", [](const OwnedKernel& owned) { return Address(&owned.kernel); });
   nb::class_<Program>(m, "Program")
-      .def(nb::init<const Variant&>())
-      .def("linear", nb::overload_cast<const Linear&, Index, Index, Index>(&Program::linear))
-      .def("linear", nb::overload_cast<const Composite&, Index, Index, Index>(&Program::linear))
-      .def("norm", &Program::norm)
-      .def("by_adapter", &Program::by_adapter)
-      .def("sum", &Program::sum)
-      .def("attention", &Program::attention)
-      .def("convolve", &Program::convolve)
-      .def("scan", &Program::scan)
+      .def(nb::init<>())
+      .def("add",
+           [](Program& program, const OwnedKernel& owned, std::vector<Program::Buffer> inputs, Program::Buffer output,
+              int batch) {
+             if (inputs.size() > MOST_INPUTS) throw nb::value_error("too many inputs: raise MOST_INPUTS in kernel.h");
+             program.add(owned.kernel, std::move(inputs), output, batch);
+           })
       .def(
           "run",
-          [](const Program& program, std::vector<Address> addresses, std::vector<Batch> batches, int64_t rows,
-             Address adapters) { program.run({std::move(addresses), std::move(batches), {rows, at<int32_t>(adapters)}}); },
+          [](const Program& program, const std::vector<Address>& addresses, const std::vector<Batch>& batches,
+             int64_t rows, Address adapters) { program.run(addresses, batches, rows, at<int32_t>(adapters)); },
           nb::call_guard<nb::gil_scoped_release>());
 }

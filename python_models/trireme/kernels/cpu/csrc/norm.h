@@ -6,6 +6,18 @@
 namespace trireme {
 namespace {
 
+// Takes x and a residual, which is added after the norm.
+struct Norm {
+  const float* weight;
+  const float* bias;  // Or null.
+  int64_t size;
+  float eps;
+  bool centered;  // LayerNorm if so, else RMSNorm.
+  OPERANDS(weight, bias, size, eps, centered)
+
+  void run(const Call& call) const;
+};
+
 void norm_row(const Norm& n, const float* x, const float* residual, float* y) {
   float mean = 0;
   if (n.centered) {
@@ -28,11 +40,12 @@ void norm_row(const Norm& n, const float* x, const float* residual, float* y) {
   }
 }
 
-void norm(const Norm& n, const float* x, const float* residual, float* y, int64_t rows) {
+void Norm::run(const Call& call) const {
   constexpr int64_t ROWS_PER_TASK = 8;
-  parallel_for(ceil_div(rows, ROWS_PER_TASK), [&](int64_t task) {
-    for (int64_t r = task * ROWS_PER_TASK; r < least(rows, (task + 1) * ROWS_PER_TASK); ++r)
-      norm_row(n, x + r * n.size, residual ? residual + r * n.size : nullptr, y + r * n.size);
+  const float *x = call.inputs[0], *residual = call.inputs[1];
+  parallel_for(ceil_div(call.rows, ROWS_PER_TASK), [&](int64_t task) {
+    for (int64_t r = task * ROWS_PER_TASK; r < least(call.rows, (task + 1) * ROWS_PER_TASK); ++r)
+      norm_row(*this, x + r * size, residual ? residual + r * size : nullptr, call.output + r * size);
   });
 }
 

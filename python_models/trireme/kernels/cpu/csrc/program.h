@@ -1,74 +1,48 @@
 // A list of kernel calls that runs on any number of rows without returning to Python.
 #pragma once
-#include <functional>
 #include <vector>
 
-#include "adapted.h"
-#include "exchange.h"
+#include "kernel.h"
 
 namespace trireme {
 
 class Program {
  public:
-  // Activations and batches are named by their index in a Step. An absent one's address is null.
-  using Index = size_t;
+  // An activation: its index among the addresses that `run` is given, and its floats in each row.
+  using Buffer = std::pair<size_t, int64_t>;
 
-  struct Step {
-    std::vector<uintptr_t> addresses;
-    std::vector<Batch> batches;
-    Rows rows;
-
-    float* operator[](Index i) const { return reinterpret_cast<float*>(addresses[i]); }
-  };
-
-  explicit Program(const Variant& variant) : v_(variant) {}
-
-  void linear(const Linear& m, Index x, Index residual, Index y) {
-    calls_.push_back([=](const Step& s) { v_.linear(m, s[x], s[residual], s[y], s.rows.count); });
+  // `batch` is an index among the batches that `run` is given, or -1 for none.
+  void add(const Kernel& kernel, std::vector<Buffer> inputs, Buffer output, int batch) {
+    entries_.push_back({kernel, std::move(inputs), output, batch});
   }
 
-  void linear(const Composite& m, Index x, Index residual, Index y) {
-    calls_.push_back([=](const Step& s) { composite_linear(v_, m, s[x], s[residual], s[y], s.rows); });
-  }
-
-  // Each of the programs takes x, residual and y as its activations 0, 1 and 2.
-  void by_adapter(const std::vector<Program>& programs, int64_t inputs, int64_t outputs, Index x, Index residual,
-                  Index y) {
-    calls_.push_back([=](const Step& s) {
-      s.rows.each_stretch([&](int32_t adapter, int64_t first, int64_t count) {
-        const auto row = [&](Index i, int64_t width) { return s[i] ? s.addresses[i] + first * width * 4 : 0; };
-        programs[adapter].run({{row(x, inputs), row(residual, outputs), row(y, outputs)}, {}, {count, nullptr}});
-      });
-    });
-  }
-
-  void norm(const Norm& n, Index x, Index residual, Index y) {
-    calls_.push_back([=](const Step& s) { v_.norm(n, s[x], s[residual], s[y], s.rows.count); });
-  }
-
-  void sum(const Exchange& e, int64_t width, Index x, Index residual, Index y) {
-    calls_.push_back([=](const Step& s) { e.sum(s[x], s[residual], s[y], s.rows.count * width); });
-  }
-
-  void attention(const Attention& a, Index batch, Index qkv, Index y) {
-    calls_.push_back([=](const Step& s) { v_.attention(a, s.batches[batch], s[qkv], s[y]); });
-  }
-
-  void convolve(const Mixer& m, Index batch, Index x, Index y) {
-    calls_.push_back([=](const Step& s) { v_.convolve(m, s.batches[batch], s[x], s[y]); });
-  }
-
-  void scan(const Mixer& m, Index batch, int64_t width, Index x, Index step, Index selection, Index gate, Index y) {
-    calls_.push_back([=](const Step& s) { v_.scan(m, s.batches[batch], s[x], s[step], s[selection], width, s[gate], s[y]); });
-  }
-
-  void run(const Step& step) const {
-    for (const auto& call : calls_) call(step);
+  // An absent activation's address is 0.
+  void run(const std::vector<uintptr_t>& addresses, const std::vector<Batch>& batches, int64_t rows,
+           const int32_t* adapters) const {
+    for (const Entry& entry : entries_) {
+      Call call{};
+      for (size_t i = 0; i < entry.inputs.size(); ++i) {
+        call.inputs[i] = reinterpret_cast<float*>(addresses[entry.inputs[i].first]);
+        call.input_widths[i] = entry.inputs[i].second;
+      }
+      call.output = reinterpret_cast<float*>(addresses[entry.output.first]);
+      call.output_width = entry.output.second;
+      call.rows = rows;
+      call.adapters = adapters;
+      call.batch = entry.batch < 0 ? nullptr : &batches[entry.batch];
+      entry.kernel.run(entry.kernel.operands, call);
+    }
   }
 
  private:
-  const Variant& v_;
-  std::vector<std::function<void(const Step&)>> calls_;
+  struct Entry {
+    Kernel kernel;
+    std::vector<Buffer> inputs;
+    Buffer output;
+    int batch;
+  };
+
+  std::vector<Entry> entries_;
 };
 
 }  // namespace trireme

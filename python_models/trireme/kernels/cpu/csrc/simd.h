@@ -9,7 +9,7 @@
 #include <immintrin.h>
 #endif
 
-#include "variant.h"
+#include "operands.h"
 
 #define INLINE inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))

@@ -1,13 +1,31 @@
 // All the kernels for one instruction set, which the build names in VARIANT.
+#include "all_reduce.h"
 #include "attention.h"
 #include "embed.h"
 #include "linear.h"
+#include "lora.h"
 #include "mamba.h"
 #include "norm.h"
 
 #define QUOTE(name) #name
 #define NAME(name) QUOTE(name)
+#define KERNEL(name) operation<name>(#name)
 
 namespace trireme {
-const Variant VARIANT{NAME(VARIANT), LANES, linear, finish, embed, norm, attention, convolve, scan};
-}
+
+constexpr Operation OPERATIONS[] = {
+    KERNEL(AdaptedLinear),
+    KERNEL(AllReduce),
+    KERNEL(ByAdapter),
+    KERNEL(CausalConv),
+    KERNEL(Embedding),
+    KERNEL(Linear),
+    KERNEL(LoraDelta),
+    KERNEL(Norm),
+    KERNEL(PagedAttention),
+    KERNEL(SelectiveScan),
+};
+
+const Variant VARIANT{NAME(VARIANT), LANES, OPERATIONS, sizeof OPERATIONS / sizeof(Operation)};
+
+}  // namespace trireme

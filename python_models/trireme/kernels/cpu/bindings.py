@@ -1,0 +1,163 @@
+"""Turns each operation into the operands of its C++ struct in csrc/."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from trireme.kernels import _native
+from trireme.kernels import operations as ops
+from trireme.kernels.cpu.native import CpuKernel, float32_copy, native_dtype
+from trireme.kernels.interface import Implementations
+
+if TYPE_CHECKING:
+    from trireme.kernels.cpu.kernels import CpuKernels
+
+
+def linear(operation: ops.Linear, cpu: CpuKernels) -> CpuKernel:
+    panels = cpu.packer.pack(operation.weight, operation.bias, operation.gated)
+    return cpu.native(
+        "Linear",
+        operation.output_width,
+        weight=panels.weight,
+        bias=panels.bias,
+        dtype=native_dtype(panels.dtype),
+        inputs=panels.inputs,
+        outputs=operation.output_width,
+        activation=_native.Activation[operation.activation],
+        gated=operation.gated,
+        **vars(panels.quantization),
+    )
+
+
+def adapted_linear(operation: ops.AdaptedLinear, cpu: CpuKernels) -> CpuKernel:
+    def factor(weight: Tensor | None) -> CpuKernel | None:
+        return None if weight is None else linear(ops.Linear(weight), cpu)
+
+    pieces = [linear(ops.Linear(piece), cpu) for piece in operation.pieces]
+    deltas = [
+        cpu.native(
+            "LoraDelta",
+            operation.output_width,
+            down=factor(delta.down),
+            up=factor(delta.up),
+            gain=float32_copy(delta.gain),
+            bias=float32_copy(delta.bias),
+            activation=_native.Activation[operation.activation],
+            gated=operation.gated,
+        )
+        for delta in operation.deltas
+    ]
+    return cpu.native(
+        "AdaptedLinear",
+        operation.output_width,
+        pieces=pieces,
+        piece_count=len(pieces),
+        deltas=deltas,
+        delta_count=len(deltas),
+    )
+
+
+def embedding(operation: ops.Embedding, cpu: CpuKernels) -> CpuKernel:
+    tables = _own(operation.tables)
+    width = tables[0].operands["inputs"]
+    assert isinstance(width, int)
+    return cpu.native("Embedding", width, tables=tables, table_count=len(tables))
+
+
+def by_adapter(operation: ops.ByAdapter, cpu: CpuKernels) -> CpuKernel:
+    kernels = _own(operation.kernels)
+    return cpu.native("ByAdapter", kernels[0].output_width, kernels=kernels)
+
+
+def norm(operation: ops.Norm, cpu: CpuKernels) -> CpuKernel:
+    return cpu.native(
+        "Norm",
+        operation.output_width,
+        weight=float32_copy(operation.weight),
+        bias=float32_copy(operation.bias),
+        size=len(operation.weight),
+        eps=operation.eps,
+        centered=operation.centered,
+    )
+
+
+def all_reduce(operation: ops.AllReduce, cpu: CpuKernels) -> CpuKernel:
+    if operation.ranks.exchange_address is None:  # Only torch reaches ranks on other hosts.
+        return cpu.in_torch(operation)
+    return cpu.native("AllReduce", operation.output_width, exchange=operation.ranks.exchange_address)
+
+
+def paged_attention(operation: ops.PagedAttention, cpu: CpuKernels) -> CpuKernel:
+    settings = operation.settings
+    query_norm, key_norm = settings.norms or (None, None)
+    return cpu.native(
+        "PagedAttention",
+        operation.output_width,
+        cache=operation.cache,
+        block_stride=operation.cache.stride(0),
+        dtype=native_dtype(cpu.dtype),
+        heads=settings.heads.query,
+        kv_heads=settings.heads.kv,
+        head_dim=settings.heads.dim,
+        writes_cache=settings.writes_cache,
+        causal=settings.causal,
+        scale=settings.scale,
+        softcap=settings.softcap,
+        window=settings.window,
+        bias=None if settings.bias is None else settings.bias.contiguous(),  # No copy, as layers share it.
+        bias_width=0 if settings.bias is None else settings.bias.shape[1],
+        bias_origin=settings.bias_origin,
+        query_norm=float32_copy(query_norm),
+        key_norm=float32_copy(key_norm),
+        norm_eps=settings.norm_eps,
+    )
+
+
+def causal_conv(operation: ops.CausalConv, cpu: CpuKernels) -> CpuKernel:
+    channels, taps = operation.filter.shape
+    return cpu.native(
+        "CausalConv",
+        operation.output_width,
+        filter=float32_copy(operation.filter.T),
+        bias=float32_copy(operation.bias),
+        taps=taps,
+        states=operation.states,
+        block_stride=operation.states.stride(0),
+        channels=channels,
+    )
+
+
+def selective_scan(operation: ops.SelectiveScan, cpu: CpuKernels) -> CpuKernel:
+    channels, state_size = operation.a.shape
+    return cpu.native(
+        "SelectiveScan",
+        operation.output_width,
+        a=float32_copy(operation.a.T),
+        d=float32_copy(operation.d),
+        state_size=state_size,
+        states=operation.states,
+        block_stride=operation.states.stride(0),
+        channels=channels,
+    )
+
+
+def _own(kernels: Sequence[ops.RowKernel]) -> list[CpuKernel]:
+    own = [kernel for kernel in kernels if isinstance(kernel, CpuKernel)]
+    assert len(own) == len(kernels), "a kernel is from another back end"
+    return own
+
+
+IMPLEMENTATIONS: Implementations = {
+    ops.AdaptedLinear: adapted_linear,
+    ops.AllReduce: all_reduce,
+    ops.ByAdapter: by_adapter,
+    ops.CausalConv: causal_conv,
+    ops.Embedding: embedding,
+    ops.Linear: linear,
+    ops.Norm: norm,
+    ops.PagedAttention: paged_attention,
+    ops.SelectiveScan: selective_scan,
+}

@@ -1,0 +1,184 @@
+"""Every kernel operation, declared once.
+
+An operation is a dataclass of the operands that stay the same from step to step: weights, settings and caches.
+`Kernels.prepare` turns it into a kernel, which is a function of the step's activations. The operation's type
+argument is that function's signature.
+
+Activations are contiguous [tokens, features] tensors. A kernel may overwrite those that its docstring says it may.
+This module does not import torch, so that layers can be planned without it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, Literal, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from trireme.kernels.interface import Batch, Ranks
+    from trireme.kernels.packed import Packed
+
+Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu"]
+Kernel_co = TypeVar("Kernel_co", covariant=True)
+
+
+class Operation(Generic[Kernel_co]):
+    @property
+    def output_width(self) -> int | None:
+        """Features in each row of the result. None means as many as the first input has."""
+        return None
+
+
+class RowKernel(Protocol):
+    """Computes each row by itself, and then adds the residual."""
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> Tensor: ...
+
+
+class SequenceKernel(Protocol):
+    """Mixes the rows of each sequence, with the help of that sequence's cache."""
+
+    def __call__(self, x: Tensor, batch: Batch, /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Linear(Operation[RowKernel]):
+    """activation(x @ weight.T + bias)"""
+
+    weight: Tensor | Packed  # [outputs, inputs]
+    bias: Tensor | None = None
+    activation: Activation = "none"
+    gated: bool = False  # The activated first half of the outputs multiplies the second half.
+    overflows_float16: bool = False  # The outputs may be too large for float16.
+
+    @property
+    def output_width(self) -> int:
+        return len(self.weight) // (2 if self.gated else 1)
+
+
+@dataclass(frozen=True)
+class LoraDelta:
+    """What one adapter makes of a matrix: gain * (x @ weight.T) + x @ down.T @ up.T + bias."""
+
+    bias: Tensor | None = None
+    down: Tensor | None = None  # [rank, inputs]
+    up: Tensor | None = None  # [outputs, rank]
+    gain: Tensor | None = None  # [outputs], for DoRA.
+
+
+@dataclass(frozen=True)
+class AdaptedLinear(Operation[RowKernel]):
+    """A Linear whose base weight all rows share, with each row's own LoRA delta applied before the activation."""
+
+    pieces: Sequence[Tensor | Packed]  # Stacked, they are the base weight. Each may be quantized in its own way.
+    deltas: Sequence[LoraDelta]  # One for each adapter, or one for all.
+    activation: Activation = "none"
+    gated: bool = False
+    overflows_float16: bool = False
+
+    @property
+    def output_width(self) -> int:
+        return sum(map(len, self.pieces)) // (2 if self.gated else 1)
+
+
+@dataclass(frozen=True)
+class Norm(Operation[RowKernel]):
+    """LayerNorm if centered, else RMSNorm."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    centered: bool
+
+
+@dataclass(frozen=True)
+class ByAdapter(Operation[RowKernel]):
+    """Runs each row through its adapter's kernel. For weights that adapters replace outright."""
+
+    kernels: Sequence[RowKernel]  # One for each adapter, all from the same back end and equally wide.
+
+
+@dataclass(frozen=True)
+class AllReduce(Operation[RowKernel]):
+    """Adds up all ranks' x. May overwrite x."""
+
+    ranks: Ranks
+
+
+class EmbeddingKernel(Protocol):
+    def __call__(self, ids: Tensor, /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Embedding(Operation[EmbeddingKernel]):
+    """Reads rows of a Linear's weight, so that a tied head and embedding are stored once."""
+
+    tables: Sequence[RowKernel]  # Prepared Linears: one for each adapter, or one for all.
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One rank's attention heads."""
+
+    query: int
+    kv: int
+    dim: int
+
+
+@dataclass(frozen=True)
+class AttentionSettings:
+    """What one layer's attention computes."""
+
+    heads: Heads  # With no query heads, keys and values are only cached.
+    scale: float
+    writes_cache: bool = True  # If not, it takes only queries, and reads keys and values that another wrote.
+    causal: bool = True
+    window: int = 0  # How many keys a query sees, its own included; 0 is all.
+    softcap: float = 0.0
+    # [heads, columns] float32, added to the scores. A key's column is its position. If `bias_origin` is not
+    # negative, the bias is relative: the column is the key's position - the query's position + bias_origin.
+    bias: Tensor | None = None
+    bias_origin: int = -1
+    slopes: Tensor | None = None  # [heads] float32, if the bias is exactly ALiBi's.
+    norms: tuple[Tensor, Tensor] | None = None  # RMSNorm weights for each query and key head, before rotation.
+    norm_eps: float = 0.0
+
+
+@dataclass(frozen=True)
+class PagedAttention(Operation[SequenceKernel]):
+    """Takes Q, K and V side by side, and may overwrite them. Rotates Q and K, caches K and V, and attends.
+
+    With a window, it reads no block that lies wholly before the window of a sequence's first new token.
+    """
+
+    settings: AttentionSettings
+    cache: Tensor  # From Kernels.allocate_kv_cache.
+
+    @property
+    def output_width(self) -> int:
+        return self.settings.heads.query * self.settings.heads.dim
+
+
+@dataclass(frozen=True)
+class CausalConv(Operation[SequenceKernel]):
+    """Mamba's depthwise causal convolution, then SiLU. A sequence's state is in the one block of its table."""
+
+    filter: Tensor  # [channels, taps] float32
+    bias: Tensor  # [channels] float32
+    states: Tensor  # [blocks, (taps - 1) * channels] float32
+
+
+class ScanKernel(Protocol):
+    def __call__(self, x: Tensor, step: Tensor, selection: Tensor, gate: Tensor, batch: Batch, /) -> Tensor:
+        """`step` is before its softplus. Each row of `selection` ends with B and C."""
+
+
+@dataclass(frozen=True)
+class SelectiveScan(Operation[ScanKernel]):
+    """Mamba's selective scan, times the gate. A sequence's state is in the one block of its table."""
+
+    a: Tensor  # [channels, state size] float32, negative
+    d: Tensor  # [channels] float32
+    states: Tensor  # [blocks, state size * channels] float32

@@ -1,0 +1,104 @@
+"""Groups a model's layers by cache spec, and works out how many blocks each kind of cache needs."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from trireme.kvcache.specs import CacheSpec, CrossKV, PagedKV, RecurrentState, blocks_for
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The most that the scheduler can ask of the cache."""
+
+    length: int  # Tokens in one sequence.
+    sequences: int  # Running at once.
+    chunk: int  # Tokens of one sequence that a step computes.
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Blocks of one shape. A block has room for each of the layers."""
+
+    spec: PagedKV | RecurrentState
+    layers: int
+    # Tables that a sequence fills from this pool. A prompt and its answer share one limit on their length, so
+    # cross-attention takes its blocks from the pool of the decoder's own attention.
+    tables: int = 1
+
+    def blocks(self, capacity: int, demand: Demand, block_size: int) -> int:
+        """For a cache of `capacity` tokens, but no more than the demand can fill."""
+        blocks = blocks_for(capacity, block_size)
+        if isinstance(self.spec, RecurrentState):
+            return min(blocks, demand.sequences)
+        spare = self.tables - 1  # Each table's last block may be partly empty.
+        fillable = demand.sequences * (blocks_for(demand.length, block_size) + spare)
+        if self.spec.window:
+            window = self.spec.window_blocks(block_size)
+            fillable = min(fillable, demand.sequences * window + blocks_for(demand.chunk, block_size))
+            if capacity >= self.spec.window:  # A window that starts inside a block touches one more.
+                blocks = max(blocks, window)
+        return min(blocks + spare, fillable)
+
+    def longest_sequence(self, blocks: int, block_size: int) -> int | None:
+        """That so many blocks can serve. None means any length."""
+        if isinstance(self.spec, RecurrentState):
+            return None
+        if self.spec.window and blocks >= self.spec.window_blocks(block_size):
+            return None
+        return (blocks - self.tables + 1) * block_size
+
+    def bytes_for_one(self, length: int, chunk: int, rank: int, ranks: int, itemsize: int) -> int:
+        """The most that one sequence holds on this rank, before rounding to whole blocks."""
+        if isinstance(self.spec, RecurrentState):
+            return self.layers * self.spec.rank_floats(rank, ranks) * 4
+        tokens = min(length, self.spec.window + chunk) if self.spec.window else length
+        return tokens * self.layers * 2 * self.spec.rank_heads(rank, ranks) * self.spec.size * itemsize
+
+
+class CacheLayout:
+    """Layers with equal specs are a group. A sequence has a block table for each group, in the order of `groups`."""
+
+    def __init__(self, layers: Iterable[CacheSpec]) -> None:
+        layer_counts = Counter(layers)
+        self.groups = list(layer_counts)
+        pool_specs = list(dict.fromkeys(map(_pool_spec, self.groups)))
+        self.pool_of_group = [pool_specs.index(_pool_spec(group)) for group in self.groups]
+        self.pools = []
+        for spec in pool_specs:
+            counts = [count for group, count in layer_counts.items() if _pool_spec(group) == spec]
+            self.pools.append(Pool(spec, max(counts), len(counts)))
+
+    @property
+    def shareable(self) -> bool:
+        return all(group.shareable for group in self.groups)
+
+    @property
+    def reversible(self) -> bool:
+        return all(group.reversible for group in self.groups)
+
+    @property
+    def holds_tokens(self) -> bool:
+        """False if every layer is recurrent, so that the cache's size is a number of sequences."""
+        return any(isinstance(pool.spec, PagedKV) for pool in self.pools)
+
+    def least_capacity(self, length: int) -> int:
+        """The fewest tokens that the cache must hold to serve a sequence of this length."""
+        windows = [pool.spec.window or length for pool in self.pools if isinstance(pool.spec, PagedKV)]
+        return min(max(windows, default=0), length)
+
+    def blocks(self, capacity: int, demand: Demand, block_size: int) -> list[int]:
+        """For each pool."""
+        return [pool.blocks(capacity, demand, block_size) for pool in self.pools]
+
+    def longest_sequence(self, blocks: Sequence[int], block_size: int) -> int | None:
+        """That pools of these sizes can serve. None means any length."""
+        lengths = [pool.longest_sequence(count, block_size) for pool, count in zip(self.pools, blocks, strict=True)]
+        return min((length for length in lengths if length is not None), default=None)
+
+    def bytes_for_one(self, length: int, chunk: int, rank: int, ranks: int, itemsize: int) -> int:
+        return sum(pool.bytes_for_one(length, chunk, rank, ranks, itemsize) for pool in self.pools)
+
+
+def _pool_spec(group: CacheSpec) -> PagedKV | RecurrentState:
+    return PagedKV(group.heads, group.size) if isinstance(group, CrossKV) else group

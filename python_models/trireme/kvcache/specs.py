@@ -1,0 +1,74 @@
+"""What a layer keeps for each sequence from one step to the next. Every mixer declares one of these.
+
+A spec describes the whole layer, before it is split among ranks. Layers with equal specs share a block table.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from trireme.distributed.partition import share, share_kv_heads
+
+
+def blocks_for(tokens: int, block_size: int) -> int:
+    return -(-tokens // block_size)
+
+
+@dataclass(frozen=True)
+class PagedKV:
+    """Keys and values for each token."""
+
+    heads: int  # KV heads
+    size: int  # Of a head.
+    window: int = 0  # A query sees so many keys, its own included, and older blocks are freed. 0 is all of them.
+
+    shareable: ClassVar[bool] = True  # A block depends on nothing but the tokens up to its end.
+    reversible: ClassVar[bool] = True  # Rejected draft tokens leave no trace.
+
+    def table_length(self, length: int, encoder_length: int, block_size: int) -> int:
+        """Blocks in the table of a sequence of `length` tokens, the first `encoder_length` of them an encoder's."""
+        return blocks_for(length - encoder_length, block_size)
+
+    def first_block(self, position: int, block_size: int) -> int:
+        """The first block that the token at this position, or any later one, reads."""
+        return max(position - self.window + 1, 0) // block_size if self.window else 0
+
+    def window_blocks(self, block_size: int) -> int:
+        """The most blocks that one token's window can touch."""
+        return blocks_for(self.window - 1, block_size) + 1
+
+    def rank_heads(self, rank: int, ranks: int) -> int:
+        return len(share_kv_heads(self.heads, rank, ranks))
+
+
+@dataclass(frozen=True)
+class CrossKV:
+    """Keys and values for each token of an encoder's input. They are written once, and read at every step."""
+
+    heads: int
+    size: int
+
+    shareable: ClassVar[bool] = False
+    reversible: ClassVar[bool] = True
+
+    def table_length(self, length: int, encoder_length: int, block_size: int) -> int:
+        return blocks_for(encoder_length, block_size)
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """A state of fixed size, in float32. It is one block, however long the sequence is."""
+
+    channels: int  # Ranks split the state by channel.
+    floats_per_channel: int
+
+    shareable: ClassVar[bool] = False
+    reversible: ClassVar[bool] = False
+
+    def table_length(self, length: int, encoder_length: int, block_size: int) -> int:
+        return 1
+
+    def rank_floats(self, rank: int, ranks: int) -> int:
+        return len(share(self.channels, rank, ranks)) * self.floats_per_channel
+
+
+CacheSpec = PagedKV | CrossKV | RecurrentState

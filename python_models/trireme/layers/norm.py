@@ -1,0 +1,34 @@
+"""RMSNorm and LayerNorm."""
+
+from dataclasses import dataclass
+
+from trireme.loader.finder import PartFinder
+from trireme.loader.plan import NormPlan
+from trireme.loader.planner import PlannedKernel, Planner
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    """An RMSNorm, unless it is centered."""
+
+    name: str  # The module's.
+    eps: float
+    centered: bool = False  # A LayerNorm: it subtracts the mean.
+    bias: bool = False
+    offset: float = 0.0  # Added to the stored weight. Gemma stores each weight less one.
+    learnt: bool = True  # If not, it has neither weight nor bias.
+
+    def build(self, planner: Planner, size: int) -> PlannedKernel:
+        """The result is called as norm(x), or as norm(x, residual) for norm(x) + residual."""
+
+        def plan(find: PartFinder) -> NormPlan:
+            weight = find.tensor(f"{self.name}.weight", size) if self.learnt else None
+            bias = find.tensor(f"{self.name}.bias", size) if self.learnt and self.bias else None
+            return NormPlan(size, weight, bias, self.eps, self.centered, self.offset)
+
+        return planner.kernel(plan)
+
+
+def layer_norm(name: str, eps: float) -> NormSpec:
+    """torch's LayerNorm, with its weight and bias."""
+    return NormSpec(name, eps, centered=True, bias=True)

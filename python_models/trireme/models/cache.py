@@ -1,0 +1,39 @@
+"""The tensors behind the cache's blocks, on one rank."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from trireme.distributed.group import Group
+from trireme.kernels.interface import Kernels
+from trireme.kernels.memory import lazy_zeros
+from trireme.kvcache.layout import CacheLayout, Pool
+from trireme.kvcache.specs import CacheSpec, RecurrentState
+
+
+def cache_bytes(layout: CacheLayout, blocks: Sequence[int], kernels: Kernels, group: Group) -> int:
+    """What pools of these sizes take when they are full."""
+    return sum(count * _block_bytes(pool, kernels, group) for pool, count in zip(layout.pools, blocks, strict=True))
+
+
+def allocate_caches(layers: Sequence[CacheSpec], blocks: Sequence[int], kernels: Kernels, group: Group) -> list[Tensor]:
+    """Each layer's cache, with so many blocks in each of the layout's pools."""
+    layout = CacheLayout(layers)
+    pools = [_allocate(pool, count, kernels, group) for pool, count in zip(layout.pools, blocks, strict=True)]
+    # Groups that share a pool use the same tensors, and are kept apart by their blocks.
+    unassigned = {spec: iter(pools[pool]) for spec, pool in zip(layout.groups, layout.pool_of_group, strict=True)}
+    return [next(unassigned[spec]) for spec in layers]
+
+
+def _block_bytes(pool: Pool, kernels: Kernels, group: Group) -> int:
+    if isinstance(pool.spec, RecurrentState):
+        return pool.layers * pool.spec.rank_floats(group.rank, group.size) * torch.float32.itemsize
+    return pool.layers * kernels.kv_block_bytes(pool.spec.rank_heads(group.rank, group.size), pool.spec.size)
+
+
+def _allocate(pool: Pool, blocks: int, kernels: Kernels, group: Group) -> list[Tensor]:
+    if isinstance(pool.spec, RecurrentState):
+        shape = (blocks, pool.layers, pool.spec.rank_floats(group.rank, group.size))
+        return list(lazy_zeros(shape, torch.float32, kernels.device).unbind(1))
+    return kernels.allocate_kv_cache(pool.spec.rank_heads(group.rank, group.size), pool.spec.size, pool.layers, blocks)

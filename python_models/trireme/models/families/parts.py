@@ -1,0 +1,104 @@
+"""Reads the parts of a model from the config keys that Llama and most later families use.
+
+Each function returns a frozen dataclass. A family changes what differs with `dataclasses.replace`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from trireme.checkpoint.config import Config
+from trireme.kernels.operations import Activation
+from trireme.layers.attention import AttentionSpec
+from trireme.layers.block import BlockSpec
+from trireme.layers.embedding import EmbeddingSpec, HeadSpec
+from trireme.layers.interfaces import FeedForwardSpec, MixerSpec
+from trireme.layers.mlp import MLPSpec
+from trireme.layers.norm import NormSpec
+from trireme.layers.rope_config import read_rope
+from trireme.models.transformer import TransformerSpec
+
+# transformers' names for the activations that the kernels have.
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+def layer_count(config: Config) -> int:
+    return config.size("num_hidden_layers")
+
+
+def rms_norm(config: Config) -> NormSpec:
+    """Without a name: `block` and `decoder` give it one."""
+    return NormSpec("", config.get("rms_norm_eps", float))
+
+
+def attention(config: Config, *, bias: bool = False, partial_rope: bool = False) -> AttentionSpec:
+    """Causal grouped-query attention with a rotary embedding. `bias` is for all four projections.
+
+    With `partial_rope`, the config's partial_rotary_factor says how much of each head is rotated.
+    """
+    heads = config.size("num_attention_heads")
+    kv_heads = config.size("num_key_value_heads", heads)
+    head_dim = config.size("head_dim", config.size("hidden_size") // heads)
+    check_kv_heads(config, heads, kv_heads)
+    config.refuse("use_bidirectional_attention")
+    rope = read_rope(config, head_dim, config.size("max_position_embeddings"), partial=partial_rope)
+    return AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=head_dim, rope=rope, qkv_bias=bias, output_bias=bias)
+
+
+def check_kv_heads(config: Config, heads: int, kv_heads: int) -> None:
+    if heads % kv_heads:
+        raise config.error(f"{heads} heads cannot share {kv_heads} KV heads evenly. Fix the counts.")
+
+
+def gated_mlp(config: Config, *, bias: bool = False, activation_key: str = "hidden_act") -> MLPSpec:
+    activation = config.choice(activation_key, ACTIVATIONS)
+    return MLPSpec(size=config.size("intermediate_size"), activation=activation, bias=bias)
+
+
+def block(mixer: MixerSpec, mlp: FeedForwardSpec, norm: NormSpec) -> BlockSpec:
+    """A pre-norm block with two such norms, under Llama's names."""
+    return BlockSpec(
+        mixer_norm=replace(norm, name="input_layernorm"),
+        mixer=mixer,
+        mlp_norm=replace(norm, name="post_attention_layernorm"),
+        mlp=mlp,
+    )
+
+
+def layer_windows(config: Config, window: int | None, sliding_by_default: Sequence[bool]) -> list[int]:
+    """Each layer's sliding window, or 0 for full attention. The config's layer_types, if it has them, say which."""
+    sliding = sliding_by_default
+    if (kinds := config.get("layer_types", list[str], None)) is not None:
+        if len(kinds) != len(sliding) or not set(kinds) <= {"sliding_attention", "full_attention"}:
+            problem = f"layer_types must say sliding_attention or full_attention for each of {len(sliding)} layers."
+            raise config.error(problem, "layer_types")
+        sliding = [kind == "sliding_attention" for kind in kinds]
+    return [(window or 0) if slides else 0 for slides in sliding]
+
+
+def numbered(blocks: Sequence[BlockSpec], prefix: str) -> tuple[BlockSpec, ...]:
+    """Gives each block its prefix. That has {} for the block's number."""
+    return tuple(replace(block, prefix=prefix.format(number)) for number, block in enumerate(blocks))
+
+
+def decoder(config: Config, blocks: Sequence[BlockSpec], norm: NormSpec) -> TransformerSpec:
+    """A whole model of these blocks, with such a norm as its final one, under Llama's names."""
+    rope_contexts = [block.mixer.rope.context for block in blocks if block.mixer.rope]
+    return TransformerSpec(
+        family=config.get("model_type", str),
+        vocab_size=config.size("vocab_size"),
+        hidden_size=config.size("hidden_size"),
+        context=max(rope_contexts, default=config.size("max_position_embeddings")),
+        embedding=EmbeddingSpec(),
+        blocks=numbered(blocks, "layers.{}."),
+        head=HeadSpec(tied=config.get("tie_word_embeddings", bool, False), norm=replace(norm, name="norm")),
+    )

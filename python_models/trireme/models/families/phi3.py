@@ -1,0 +1,27 @@
+"""Phi-3: Llama with fused projections, and often with longrope."""
+
+from dataclasses import replace
+
+from trireme.checkpoint.config import Config
+from trireme.models.families import parts
+from trireme.models.families.registry import family
+from trireme.models.transformer import TransformerSpec
+
+
+@family("phi3")
+def phi3(config: Config) -> TransformerSpec:
+    scaling = config.get(("rope_scaling", "rope_parameters"), dict, {})
+    if scaling.get("rope_type", scaling.get("type")) in ("su", "yarn"):  # Earlier names for longrope.
+        config = config.overridden(rope_scaling=scaling | {"rope_type": "longrope"})
+    norm = parts.rms_norm(config)
+    attention = replace(
+        parts.attention(config, partial_rope=True),
+        window=config.get("sliding_window", int, 0),
+        qkv_names=("self_attn.qkv_proj",),
+    )
+    mlp = replace(parts.gated_mlp(config), input_names=("mlp.gate_up_proj",))
+    spec = parts.decoder(config, [parts.block(attention, mlp, norm)] * parts.layer_count(config), norm)
+    if attention.rope and attention.rope.kind == "longrope":
+        # Where longrope switches its factors, transformers' Phi-3 drops its cache and starts over.
+        return replace(spec, recompute_after=attention.rope.trained_context)
+    return spec

@@ -1,0 +1,67 @@
+"""Logit processors that depend on a sequence's history: biases, penalties and bans. They change logits in place."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trireme.kernels.transfer import upload
+from trireme.sampling.context import SamplingContext
+
+_LARGEST = torch.finfo(torch.float32).max
+
+
+def add_logit_bias(logits: Tensor, contexts: Sequence[SamplingContext]) -> None:
+    for row, context in enumerate(contexts):
+        if bias := context.request.bias:
+            amounts = upload(list(bias.values()), logits.device, np.float32)
+            logits[row].index_add_(0, upload(list(bias), logits.device), amounts)
+
+
+def apply_repetition_penalty(logits: Tensor, contexts: Sequence[SamplingContext]) -> None:
+    """On the tokens of the prompt and of the answer, for all rows at once."""
+    places: list[int] = []  # In the flattened logits.
+    factors: list[float] = []
+    for row, context in enumerate(contexts):
+        if (penalty := context.request.params.repetition_penalty) != 1:
+            seen = set(context.history)
+            places += [row * logits.shape[1] + token for token in seen]
+            factors += [penalty] * len(seen)
+    if places:
+        flat = logits.view(-1)
+        index = upload(places, logits.device)
+        factor = upload(factors, logits.device, np.float32)
+        old = flat[index]
+        flat[index] = torch.where(old < 0, old * factor, old / factor).clamp(-_LARGEST, _LARGEST)
+
+
+def apply_presence_and_frequency_penalties(logits: Tensor, contexts: Sequence[SamplingContext]) -> None:
+    """On the tokens of the answer, for all rows at once."""
+    places: list[int] = []
+    costs: list[float] = []
+    for row, context in enumerate(contexts):
+        params = context.request.params
+        if (params.presence_penalty or params.frequency_penalty) and context.generated:
+            counts = Counter(context.history[-context.generated :])
+            places += [row * logits.shape[1] + token for token in counts]
+            costs += [count * params.frequency_penalty + params.presence_penalty for count in counts.values()]
+    if places:
+        flat = logits.view(-1)
+        index = upload(places, logits.device)
+        cost = upload(np.clip(costs, -_LARGEST, _LARGEST), logits.device, np.float32)
+        flat[index] = (flat[index] - cost).clamp(-_LARGEST, _LARGEST)
+
+
+def ban_tokens(logits: Tensor, banned: Sequence[Sequence[int]]) -> None:
+    """`banned` has each row's ids."""
+    if places := [row * logits.shape[1] + token for row, tokens in enumerate(banned) for token in tokens]:
+        logits.view(-1).index_fill_(0, upload(places, logits.device), -math.inf)
+
+
+def apply_grammars(logits: Tensor, contexts: Sequence[SamplingContext]) -> None:
+    for row, context in enumerate(contexts):
+        if context.grammar:
+            logits[row].masked_fill_(upload(context.grammar.forbidden(), logits.device, np.bool_), -math.inf)
