@@ -1,35 +1,117 @@
 """Maps stored tensors into memory, so that only the pages under a rank's slices are ever read."""
 
+import ctypes
+import json
 import math
+import mmap
+import os
+import weakref
 import zipfile
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from trireme.checkpoint.headers import Stored
 
-_MAPPED_ELEMENTS = 16 << 20
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_PICKLE_ELEMENTS = 16 << 20  # A pickle is unmapped after so many of its elements were handed out.
+
+# Python's own mmap keeps a file descriptor for each mapping, and a model may keep thousands of tensors mapped.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
 class Reader:
-    """Pages count against this process for as long as their file stays mapped, so mappings are short-lived."""
+    """Gives a checkpoint's tensors as views of their files.
+
+    A page that was read counts as this process's memory for as long as it stays mapped. So no file stays mapped
+    whole, or a shard would hold its weights twice by the end of loading.
+    """
 
     def __init__(self) -> None:
-        self._path: Path | None = None
-        self._tensors: dict[str, Tensor] = {}
-        self._allowance: float = 0
+        self._safetensors: dict[Path, _SafetensorsFile] = {}
+        self._pickle: _PickleFile | None = None
 
     def view(self, stored: Stored) -> Tensor:
         if stored.file.suffix == ".safetensors":
-            with safe_open(stored.file, framework="pt") as file:
-                tensor: Tensor = file.get_slice(stored.name)[:] if stored.shape else file.get_tensor(stored.name)
-            return tensor
-        if stored.file != self._path or self._allowance < 0:
-            mappable = zipfile.is_zipfile(stored.file)  # Files from before torch 1.6 are not, and are read whole.
-            self._tensors = {}
-            self._tensors = torch.load(stored.file, map_location="cpu", weights_only=True, mmap=mappable)
-            self._path, self._allowance = stored.file, _MAPPED_ELEMENTS if mappable else math.inf
-        self._allowance -= math.prod(stored.shape)
+            if stored.file not in self._safetensors:
+                self._safetensors[stored.file] = _SafetensorsFile(stored.file)
+            return self._safetensors[stored.file].view(stored)
+        if self._pickle is None or self._pickle.path != stored.file or self._pickle.spent:
+            self._pickle = None  # Frees the old one first.
+            self._pickle = _PickleFile(stored.file)
+        return self._pickle.view(stored)
+
+
+class _SafetensorsFile:
+    """Opened and parsed once. Each tensor gets a mapping of its own, which ends with the tensor's last view.
+
+    The safetensors library maps a file whole, and does not give a tensor's offset. It has already validated this
+    header, in `read_header`.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        header_size = int.from_bytes(os.pread(self._descriptor, 8, 0), "little")
+        header = json.loads(os.pread(self._descriptor, header_size, 8))
+        header.pop("__metadata__", None)
+        self._offsets: dict[str, int] = {
+            name: 8 + header_size + entry["data_offsets"][0] for name, entry in header.items()
+        }
+
+    def view(self, stored: Stored) -> Tensor:
+        dtype = _DTYPES[stored.dtype]
+        count = math.prod(stored.shape)
+        if count == 0:
+            return torch.empty(stored.shape, dtype=dtype)
+        offset = self._offsets[stored.name]
+        lead = offset % mmap.PAGESIZE  # A mapping begins at a page's start.
+        pages = self._map(offset - lead, lead + count * dtype.itemsize)
+        return torch.frombuffer(pages, dtype=dtype, count=count, offset=lead).view(stored.shape)
+
+    def _map(self, offset: int, size: int) -> ctypes.Array[ctypes.c_uint8]:
+        """Copy-on-write, as torch has no read-only tensors."""
+        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, self._descriptor, offset)
+        if address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        pages = (ctypes.c_uint8 * size).from_address(address)
+        weakref.finalize(pages, _libc.munmap, address, size).atexit = False
+        return pages
+
+
+class _PickleFile:
+    """A pytorch_model.bin. torch can only map it whole, so the reader replaces it once it is `spent`."""
+
+    def __init__(self, path: Path) -> None:
+        mappable = zipfile.is_zipfile(path)  # Files from before torch 1.6 are not, and are read whole.
+        self.path = path
+        self._tensors: dict[str, Tensor] = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+        self._elements_left = _PICKLE_ELEMENTS if mappable else math.inf
+
+    @property
+    def spent(self) -> bool:
+        return self._elements_left < 0
+
+    def view(self, stored: Stored) -> Tensor:
+        self._elements_left -= math.prod(stored.shape)
         return self._tensors[stored.name].detach()
