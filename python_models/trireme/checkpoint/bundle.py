@@ -8,8 +8,8 @@ from trireme.checkpoint import files
 from trireme.checkpoint.adapter import Adapter
 from trireme.checkpoint.adapter_config import AdapterConfig
 from trireme.checkpoint.config import eos_token_ids
-from trireme.checkpoint.quantized.formats import gather
-from trireme.checkpoint.quantized.settings import Scheme, for_vocabulary, read_settings, scheme_to_apply
+from trireme.checkpoint.quantized.formats import Quantization
+from trireme.checkpoint.quantized.settings import Scheme, for_vocabulary, scheme_to_apply
 from trireme.checkpoint.source import Source
 from trireme.checkpoint.weights import Weights
 from trireme.config.errors import LoadError
@@ -91,12 +91,12 @@ class Bundle:
 
     def inventory(self, quantize: str | None) -> Inventory | None:
         """None if the weights are on the Hub, and it does not give their headers."""
-        settings = read_settings(self.base.folder, quantize)
+        quantization = Quantization.read(self.base.folder, quantize)
         if (headers := self.base.headers()) is None:
             return None
-        weights = Weights(self.base.name, gather(headers, settings))
-        if settings.method and not weights.formats() and settings.method != quantize:
-            weights.notes.append(f"the config says {settings.method}, but the weights are not quantized")
+        weights = Weights(self.base.name, quantization.gather(headers))
+        if quantization.method and not weights.formats() and quantization.method != quantize:
+            weights.notes.append(f"the config says {quantization.method}, but the weights are not quantized")
         scheme = scheme_to_apply(quantize, weights.formats(), self.base.name, weights.example())
         own = Adapter(self.adapter) if self.adapter else None
         return Inventory(weights, [own, *map(Adapter, self.named.values())], scheme)

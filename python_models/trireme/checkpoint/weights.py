@@ -81,7 +81,8 @@ class Weights:
             )
         stored = self._tensors[found]
         if isinstance(stored, Quantized) and quantized:
-            stored = self._tensors[found] = stored if stored.scheme else stored.fitted(*quantized)
+            if not stored.scheme:
+                stored = self._tensors[found] = stored.planned(*quantized)
         elif stored.dtype not in FLOATS:
             raise LoadError(
                 f"{stored.name} in {stored.file} is {stored.dtype}, in no quantized format that can be read there. "
@@ -121,10 +122,12 @@ class Weights:
         return table, table
 
     def spare_biases(self) -> dict[str, Stored]:
-        """Those of GPTQ layers that nothing has asked for."""
-        names = (
-            name.removesuffix("weight") + "bias" for name, tensor in self._tensors.items() if tensor.dtype == "gptq"
-        )
+        """Biases that a packer such as GPTQ's added to its layers, and that the model has not asked for."""
+        names = [
+            name.removesuffix("weight") + "bias"
+            for name, tensor in self._tensors.items()
+            if isinstance(tensor, Quantized) and tensor.stored_format.adds_zero_biases
+        ]
         return {name: self._unused[name] for name in names if name in self._unused}
 
     def account_for_unused(self, harmless: dict[str, str]) -> None:

@@ -1,15 +1,14 @@
-"""Quantizes floating-point weights, with no calibration data.
+"""Quantizes floating-point weights while they load, with no calibration data.
 
-Groups lie at fixed places in the whole matrix, so the result does not depend on how ranks share it out.
+Groups lie at fixed places in the whole matrix, so the result does not depend on how it is sharded.
 """
-
-import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trireme.checkpoint.quantized.codes import Codes
+from trireme.checkpoint.quantized.codes import Codes, as_slice, ceil_div, span
+from trireme.checkpoint.quantized.packing import from_blocks
 from trireme.checkpoint.quantized.settings import FP4, INT8, NF4, Scheme
 
 # bitsandbytes' code books. The first is from the QLoRA paper (Dettmers et al., 2023).
@@ -21,75 +20,93 @@ _BOOKS = {
     ]),
     FP4: torch.tensor([sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3)]),
 }  # fmt: skip
-_SMALLEST_SCALE = 2**-24  # In float16.
+_SMALLEST_SCALE = 2**-24  # The smallest positive float16.
 _REFITS = 3
-_SAMPLED_ROWS = 128
+_SAMPLED_ROWS = 128  # For estimating each input's importance.
 
 
 def quantize(weight: Tensor, rows: range, columns: range, scheme: Scheme) -> Codes:
-    """Takes the whole matrix, as [outputs, inputs], and reads little more of it than these rows and columns."""
+    """Quantizes these rows and columns of a whole [outputs, inputs] matrix, reading little more than them."""
     size = scheme.group
     if scheme in _BOOKS:
-        return _to_book(weight, rows, size, _BOOKS[scheme]).columns(columns)
-    first = columns.start // size * size
+        consecutive = span(rows)
+        codes = _to_book(weight, consecutive, size, _BOOKS[scheme])
+        return codes.rows(range(0, len(consecutive), rows.step)).columns(columns)
 
-    def grouped(which: slice) -> Tensor:
-        part = weight[which, first : -(-columns.stop // size) * size].float()
+    # Whole groups are quantized, even where a shard wants only part of one.
+    first = columns.start // size * size
+    last = ceil_div(columns.stop, size) * size
+
+    def grouped(which_rows: slice) -> Tensor:
+        part = weight[which_rows, first:last].float()
         return F.pad(part, (0, -part.shape[1] % size)).contiguous().view(len(part), -1, size)
 
-    groups, sample = grouped(slice(rows.start, rows.stop)), slice(None, None, -(-len(weight) // _SAMPLED_ROWS))
-    values, scales, zeros = _symmetric(groups) if scheme == INT8 else _fitted(groups, _importance(grouped(sample)))
+    groups = grouped(as_slice(rows))  # [rows, groups, size]
+    zeros = None
+    if scheme == INT8:
+        values, scales = _symmetric_int8(groups)
+    else:
+        sample = grouped(slice(None, None, ceil_div(len(weight), _SAMPLED_ROWS)))
+        values, scales, zeros = _fitted_int4(groups, _importance(sample))
     values = values.byte().flatten(1)
     codes = Codes(scheme.bits, values, torch.arange(values.shape[1]) // size, scales, zeros)
-    return codes.columns(range(columns.start - first, columns.stop - first))
+    return codes.columns(range(columns.start - first, columns.stop - first, columns.step))
 
 
-def _symmetric(groups: Tensor) -> tuple[Tensor, Tensor, None]:
+def _symmetric_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Absmax quantization. Returns the codes and the scales."""
     scales = (groups.abs().amax(-1) / 127 + _SMALLEST_SCALE).half()
-    return (groups / scales[..., None]).round_().clamp_(-127, 127).add_(128), scales, None
+    return (groups / scales[..., None]).round_().clamp_(-127, 127).add_(128), scales
 
 
 def _importance(sample: Tensor) -> Tensor:
-    """Each input's share of its group. Training leaves small weights on large inputs, where errors cost the most."""
+    """How much each input's error counts within its group, as [groups, size].
+
+    Training leaves small weights on the inputs with large activations, and errors there cost the most.
+    """
     power = sample.square().mean(0).bfloat16().float() + 1e-30
     importance = (power.mean(-1, keepdim=True) / power).clamp(max=16)
     return importance / importance.sum(-1, keepdim=True)
 
 
-def _fitted(groups: Tensor, importance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Starts from each group's range, then takes turns at rounding and at fitting scale and zero by least squares."""
+def _fitted_int4(groups: Tensor, importance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the codes, the scales and the zero points.
+
+    It starts from each group's minimum and maximum, then alternates between rounding and fitting the scale and the
+    zero point to the codes by weighted least squares.
+    """
 
     def rounded(scales: Tensor, zeros: Tensor) -> Tensor:
         return torch.addcdiv(zeros, groups, scales).round_().clamp_(0, 15)
 
-    low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
+    low = groups.amin(-1, keepdim=True).clamp(max=0)
+    high = groups.amax(-1, keepdim=True).clamp(min=0)
     scales = (high - low) / 15 + _SMALLEST_SCALE
-    zeros, mean = -low / scales, (groups * importance).sum(-1, keepdim=True)
+    zeros = -low / scales
+    mean_weight = (groups * importance).sum(-1, keepdim=True)
     for _ in range(_REFITS):
         codes = rounded(scales, zeros)
-        codes -= (middle := (codes * importance).sum(-1, keepdim=True))
+        mean_code = (codes * importance).sum(-1, keepdim=True)
+        codes -= mean_code
         weighted = codes * importance
         slope = (weighted * groups).sum(-1, keepdim=True) / (weighted * codes).sum(-1, keepdim=True)
-        sound = (slope > scales / 2) & (slope < scales * 2)  # Not so where all codes are equal.
-        scales, zeros = slope.where(sound, scales), (middle - mean / slope).where(sound, zeros)
-    scales, zeros = scales.clamp(min=_SMALLEST_SCALE).half(), zeros.half()
+        usable = (slope > scales / 2) & (slope < scales * 2)  # The fit breaks down where all codes are equal.
+        scales = slope.where(usable, scales)
+        zeros = (mean_code - mean_weight / slope).where(usable, zeros)
+    scales = scales.clamp(min=_SMALLEST_SCALE).half()
+    zeros = zeros.half()
     return rounded(scales.float(), zeros.float()), scales[..., 0], zeros[..., 0]
 
 
-def _to_book(weight: Tensor, rows: range, size: int, book: Tensor) -> Codes:
-    """As bitsandbytes does it: in blocks that run on from one row into the next."""
+def _to_book(weight: Tensor, rows: range, block_size: int, book: Tensor) -> Codes:
+    """Rounds to a code book as bitsandbytes does: in blocks that run on from one row into the next."""
     inputs = weight.shape[1]
-    start, stop = rows.start * inputs // size * size, -(-rows.stop * inputs // size) * size
-    flat = weight[start // inputs : -(-stop // inputs)].float().flatten()[start % inputs :][: stop - start]
-    blocks = F.pad(flat, (0, stop - start - len(flat))).view(-1, size)
-    scales, (levels, order) = blocks.abs().amax(1), book.sort()
+    # The blocks that hold these rows, as positions in the flattened matrix.
+    start = rows.start * inputs // block_size * block_size
+    stop = ceil_div(rows.stop * inputs, block_size) * block_size
+    flat = weight[start // inputs : ceil_div(stop, inputs)].float().flatten()[start % inputs :][: stop - start]
+    blocks = F.pad(flat, (0, stop - start - len(flat))).view(-1, block_size)
+    scales = blocks.abs().amax(1)
+    levels, order = book.sort()
     nearest = torch.bucketize(blocks * (1 / scales.clamp(min=1e-38))[:, None], (levels[1:] + levels[:-1]) / 2)
-    return from_blocks(order.byte()[nearest].flatten(), scales, size, rows, inputs, book)
-
-
-def from_blocks(values: Tensor, scales: Tensor, size: int, rows: range, inputs: int, book: Tensor) -> Codes:
-    """Both begin with the block that the first row begins in. A group is as long as is sure to lie in one block."""
-    skipped, group = rows.start * inputs % size, math.gcd(inputs, size)
-    starts = torch.arange(skipped, skipped + len(rows) * inputs, group).view(len(rows), -1)
-    values = values[skipped : skipped + len(rows) * inputs].view(len(rows), -1)
-    return Codes(4, values, torch.arange(inputs) // group, scales[starts // size], book=book)
+    return from_blocks(order.byte()[nearest].flatten(), scales, block_size, rows, inputs, book)

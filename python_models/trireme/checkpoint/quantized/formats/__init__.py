@@ -1,141 +1,97 @@
-"""Finds the several tensors that make one quantized matrix, from the headers alone. No torch here."""
+"""The quantized formats that checkpoints are stored in. To add one, subclass StoredFormat and list it in FORMATS."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
+from trireme.checkpoint.config import Config
+from trireme.checkpoint.files import QUANTIZATION_FILES, present, require
 from trireme.checkpoint.headers import Stored
-from trireme.checkpoint.quantized.settings import Scheme, Settings
+from trireme.checkpoint.quantized.formats.awq import AWQ
+from trireme.checkpoint.quantized.formats.base import USE_ANOTHER_FORMAT, Quantized, StoredFormat
+from trireme.checkpoint.quantized.formats.bitsandbytes_4bit import Bitsandbytes4Bit
+from trireme.checkpoint.quantized.formats.bitsandbytes_8bit import Bitsandbytes8Bit
+from trireme.checkpoint.quantized.formats.compressed_tensors import CompressedTensors
+from trireme.checkpoint.quantized.formats.gptq import GPTQ
 from trireme.config.errors import LoadError
 
-_BNB_4BIT = ("weight", "weight.absmax", "weight.quant_map", "weight.nested_absmax", "weight.nested_quant_map")
-_COMPRESSED = ("weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape")
-# By --quantize's name for it: the tensor that marks a format, and the others that it may have, the codes first.
-_FORMATS = (
-    ("gptq", "qweight", ("qweight", "qzeros", "scales", "g_idx")),
-    ("bitsandbytes-nf4", "weight.quant_state.bitsandbytes__nf4", _BNB_4BIT),
-    ("bitsandbytes-fp4", "weight.quant_state.bitsandbytes__fp4", _BNB_4BIT),
-    ("bitsandbytes", "SCB", ("weight", "weight_format")),
-    ("compressed-tensors", "weight_packed", ("weight_packed", *_COMPRESSED)),
-    ("compressed-tensors", "weight_scale", ("weight", *_COMPRESSED)),
-)
+__all__ = ["FORMATS", "Quantization", "Quantized", "StoredFormat"]
+
+FORMATS: list[type[StoredFormat]] = [GPTQ, AWQ, Bitsandbytes4Bit, Bitsandbytes8Bit, CompressedTensors]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Quantized(Stored):
-    """Stands for `<module>.weight`, as [outputs, inputs]. Its shape and scheme are known once it is fitted."""
+@dataclass(frozen=True)
+class Quantization:
+    """What a checkpoint says of how it is quantized."""
 
-    format: str
-    settings: Settings
-    members: dict[str, Stored] = field(compare=False)
-    scheme: Scheme | None = None
+    method: str  # Its `quant_method`, or "" if it has none.
+    formats: list[StoredFormat]  # Those to look for among its tensors.
 
-    def fitted(self, outputs: int, inputs: int) -> Self:
-        """Checks the members against the shape that the config calls for."""
-        if self.format in ("gptq", "awq"):
-            bits, group = self._fit_gptq(outputs, inputs)
-        elif self.format == "compressed-tensors":
-            bits, group = self._fit_compressed(outputs, inputs)
-        elif self.format == "bitsandbytes":
-            bits, group = 8, inputs
-            self._expect("weight", (outputs, inputs), dtype="I8")
-            self._expect("SCB", (outputs,))
+    @classmethod
+    def read(cls, folder: Path, flag: str | None) -> Self:
+        """Reads the configs, and refuses a format that cannot be decoded. `flag` is --quantize."""
+        config = _quantization_config(folder)
+        if config:
+            method = _method(config)
         else:
-            bits, group = 4, math.gcd(inputs, self._fit_bnb_4bit(outputs * inputs))
-        return replace(self, shape=(outputs, inputs), scheme=Scheme(self.format, bits, group, 4))
+            method = next((format.method for format in FORMATS if format.named_by_flag and format.method == flag), "")
+        formats = []
+        for format in FORMATS:
+            if format.method == method:
+                formats.append(format.from_config(config) if config else format())
+            elif format.named_by_tensors:
+                formats.append(format())
+        return cls(method, formats)
 
-    def _fit_gptq(self, outputs: int, inputs: int) -> tuple[int, int]:
-        if self.format == "awq":
-            bits = 4
-            self._expect("qweight", (inputs, _words(outputs, 4)), dtype="I32")
-        else:
-            shapes = [(_words(inputs, bits), outputs) for bits in (4, 8)]
-            bits = (4, 8)[self._expect("qweight", *shapes, dtype="I32")]
-        groups = (*self._member("scales").shape, 1)[0]
-        self._expect("scales", (groups, outputs))
-        self._expect("qzeros", (groups, _words(outputs, bits)), dtype="I32")
-        if "g_idx" in self.members or self.settings.act_order:
-            self._expect("g_idx", (inputs,))
-        return bits, self._group(inputs, groups)
+    def gather(self, tensors: Sequence[Stored]) -> list[Stored]:
+        """The same tensors, with one Quantized in place of the members of each quantized matrix."""
+        headers = {tensor.name: tensor for tensor in tensors}
+        for format in self.formats:
+            for matrix in list(format.recognise(headers)):
+                for member in matrix.members.values():
+                    del headers[member.name]
+                if matrix.name in headers:
+                    raise LoadError(
+                        f"{matrix.file} has both {_marker(matrix)} and {matrix.name}, and either may be meant. "
+                        "Remove one."
+                    )
+                headers[matrix.name] = matrix
+        _refuse_undeclared(headers)
+        return list(headers.values())
 
-    def _fit_compressed(self, outputs: int, inputs: int) -> tuple[int, int]:
-        scales = self._member("weight_scale").shape
-        groups = scales[1] if len(scales) == 2 else 1
-        self._expect("weight_scale", (outputs, groups), (1,), ())
-        if "weight_packed" in self.members:
-            shapes = [(outputs, _words(inputs, bits)) for bits in (4, 8)]
-            bits = (4, 8)[self._expect("weight_packed", *shapes, dtype="I32")]
-        else:
-            bits = 4 if self.settings.bits == (4,) else 8
-            self._expect("weight", (outputs, inputs), dtype="I8")
-        if zeros := self.members.get("weight_zero_point"):
-            self._expect("weight_zero_point", (_words(outputs, bits), groups) if zeros.dtype == "I32" else scales)
-        if "weight_g_idx" in self.members:
-            self._expect("weight_g_idx", (inputs,))
-        return bits, self._group(inputs, groups)
 
-    def _fit_bnb_4bit(self, elements: int) -> int:
-        """Returns the size of its blocks, which run on from one row into the next."""
-        width = {"U8": 1, "F16": 2, "BF16": 2, "F32": 4}.get(self._member("weight").dtype, 1)
-        self._expect("weight", (-(-elements // 2) // width, 1))
-        self._expect("weight.quant_map", (16,))
-        if self._member("weight.absmax").dtype == "U8":
-            self._expect("weight.nested_quant_map", (256,))
-            self._member("weight.nested_absmax")
-        sizes = (64, 32, 128, 256, 512, 1024, 2048, 4096)
-        return sizes[self._expect("weight.absmax", *((-(-elements // size),) for size in sizes))]
+def _quantization_config(folder: Path) -> Config | None:
+    """The settings in config.json, over those in the separate file that AutoGPTQ and AutoAWQ write."""
+    config = Config.read(require(folder / "config.json"))
+    text_config = Config(config.get("text_config", dict, {}), config.path)
+    paths = [folder / name for name in QUANTIZATION_FILES if present(folder / name)]
+    separate = Config.read(require(paths[0])) if paths else None
+    keys = ("quantization_config", "compression_config")
+    if values := config.get(keys, dict, None) or text_config.get(keys, dict, None):
+        return Config((separate.values if separate else {}) | values, config.path)
+    return separate
 
-    def _group(self, inputs: int, groups: int) -> int:
-        size = self.settings.group
-        if size and -(-inputs // size) == groups:
-            return size
-        if groups and (inputs % groups == 0 or "g_idx" in self.members):
-            return -(-inputs // groups)
+
+def _method(config: Config) -> str:
+    # Configs from before `quant_method` existed are told apart by their keys.
+    implied = "awq" if "w_bit" in config.values else "bitsandbytes" if "load_in_8bit" in config.values else "gptq"
+    method: str = config.get("quant_method", str, implied).lower().replace("compressed_", "compressed-")
+    if not any(format.method == method for format in FORMATS):
+        why = "its bytes are permuted for one GPU kernel" if method == "eetq" else "it cannot be read"
+        raise config.error(f"quant_method {method} is not supported, as {why}. {USE_ANOTHER_FORMAT}", "quant_method")
+    return method
+
+
+def _refuse_undeclared(headers: dict[str, Stored]) -> None:
+    """GPTQ and AWQ give their tensors the same names, so only a config or the flag can tell which it is."""
+    if matrix := next(GPTQ().recognise(headers), None):
         raise LoadError(
-            f"{self.name} in {self.file} has scales for {groups} groups, which do not fit its {inputs} inputs. "
-            "Check group_size in the checkpoint's quantization config."
+            f"{matrix.file} has quantized weights ({_marker(matrix)}), but no config beside it says how. Copy the "
+            "checkpoint's quantize_config.json or quant_config.json too, or pass --quantize gptq or --quantize awq."
         )
 
-    def _member(self, suffix: str) -> Stored:
-        if suffix not in self.members:
-            raise LoadError(
-                f"{self.file} lacks {self.name.removesuffix('weight')}{suffix}, which its {self.format} weights need. "
-                "Copy or quantize the checkpoint again."
-            )
-        return self.members[suffix]
 
-    def _expect(self, suffix: str, *shapes: tuple[int, ...], dtype: str = "") -> int:
-        """Returns which of the shapes it has."""
-        stored = self._member(suffix)
-        if stored.shape not in shapes or stored.dtype != (dtype or stored.dtype):
-            raise LoadError(
-                f"{stored.name} in {stored.file} is {stored.dtype} {list(stored.shape)}, but as {self.format} "
-                f"config.json calls for {dtype or stored.dtype} {list(shapes[0])}. Check that the config and the "
-                "weights belong together."
-            )
-        return shapes.index(stored.shape)
-
-
-def gather(tensors: Sequence[Stored], settings: Settings) -> list[Stored]:
-    """The same tensors, with one in place of those of each quantized matrix."""
-    found = {tensor.name: tensor for tensor in tensors}
-    for format, mark, others in _FORMATS:
-        if format == "compressed-tensors" and settings.method != format:
-            continue
-        for name in [name for name in found if name.endswith(f".{mark}")]:
-            module, file = name.removesuffix(mark), found[name].file
-            if mark == "qweight" and (format := settings.method) not in ("gptq", "awq"):
-                raise LoadError(
-                    f"{file} has quantized weights ({name}), but no config beside it says how. Copy the checkpoint's "
-                    "quantize_config.json or quant_config.json too, or pass --quantize gptq or --quantize awq."
-                )
-            members = {suffix: found.pop(module + suffix) for suffix in (mark, *others) if module + suffix in found}
-            if (whole := f"{module}weight") in found:
-                raise LoadError(f"{file} has both {name} and {whole}, and either may be meant. Remove one.")
-            found[whole] = Quantized(file, whole, (), format, format=format, settings=settings, members=members)
-    return list(found.values())
-
-
-def _words(count: int, bits: int) -> int:
-    return -(-count * bits // 32)
+def _marker(matrix: Quantized) -> str:
+    """The name of the tensor that the matrix was recognised by."""
+    return next(iter(matrix.members.values())).name
