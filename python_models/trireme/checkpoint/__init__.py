@@ -1,0 +1,1 @@
+"""Finds checkpoints and LoRA adapters, lists their tensors from the headers, and reads them."""

@@ -1,4 +1,4 @@
-"""A base checkpoint together with the adapters that are served on it. No torch here."""
+"""A base checkpoint together with the adapters that are served on it. It does not import torch."""
 
 import os
 from dataclasses import dataclass, field
@@ -18,14 +18,14 @@ from trireme.config.options import ModelOptions
 
 @dataclass(frozen=True)
 class Inventory:
-    """Every tensor there is, and what to quantize them to."""
+    """The tensors of the base and of each adapter, listed from their headers. Weights are planned from it."""
 
     weights: Weights
-    adapters: list[Adapter | None]  # By the number that rows carry. 0 is what a request without adapter_id gets.
-    scheme: Scheme | None
+    adapters: list[Adapter | None]  # By adapter number. 0 is what a request without adapter_id gets.
+    scheme: Scheme | None  # To quantize to while loading.
 
     def describe(self) -> list[str]:
-        """The schemes really used. Stored ones are known once a plan has been made."""
+        """Notes on quantization and merging, for the log. A stored scheme is known only once weights are planned."""
         notes = [f"stored as {scheme}" for scheme in self.weights.schemes()[:1]]
         if self.scheme:
             tables = for_vocabulary(self.scheme) or "unquantized"
@@ -37,16 +37,19 @@ class Inventory:
 
 @dataclass(frozen=True)
 class Bundle:
+    """Where the base and its adapters are, as --model-id, --base-model and --lora-adapters say."""
+
     base: Source
     adapter: Source | None = None  # If --model-id is one.
     named: dict[str, Source] = field(default_factory=dict)  # From --lora-adapters.
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # For the log and `trireme check`.
 
     @classmethod
     def find(cls, options: ModelOptions, refresh: bool) -> Self:
         """Fetches configs, tokenizers and adapters, but not the base's weights."""
         code = options.trust_remote_code
-        source, notes = Source.find(options.model_id, options.revision, refresh=refresh, code=code), []
+        source = Source.find(options.model_id, options.revision, refresh=refresh, code=code)
+        notes = []
         if files.present(source.folder / files.ADAPTER_CONFIG):
             if options.base_model or not source.has_full_weights():
                 if options.lora_adapters:
@@ -71,13 +74,13 @@ class Bundle:
             name: Source.find(place, revision, refresh=refresh).as_adapter()
             for name, (place, revision) in options.named_adapters().items()
         }
-        own = [name for name, adapter in named.items() if files.has_tokenizer(adapter.folder)]
-        notes += [
-            f"{name} has its own tokenizer, but is served with the base's, its chat template and EOS" for name in own
-        ]
+        for name, adapter in named.items():
+            if files.has_tokenizer(adapter.folder):
+                notes.append(f"{name} has its own tokenizer, but is served with the base's, its chat template and EOS")
         return cls(source, None, named, tuple(notes))
 
     def vocab_size(self, base: int) -> int:
+        """The served vocabulary's size, given the base's. Only an adapter that is served alone may resize it."""
         for name, source in self.named.items():
             if (size := Adapter(source).vocab_size() or base) != base:
                 raise LoadError(
@@ -103,9 +106,11 @@ class Bundle:
 
 
 def _base_of(adapter: Source, given: str | None, refresh: bool, code: bool) -> Source:
+    """Finds the base that --base-model gives, or else the one that the adapter's config names."""
     if given:
         return Source.find(given, refresh=refresh, code=code)
-    config, fix = AdapterConfig.open(adapter.folder), "Pass --base-model with the base's Hub id or folder."
+    config = AdapterConfig.open(adapter.folder)
+    fix = "Pass --base-model with the base's Hub id or folder."
     if not (name := config.get("base_model_name_or_path", str, "")):
         raise config.error(f"it does not name its base. {fix}")
     if adapter.repo and files.is_local(name):

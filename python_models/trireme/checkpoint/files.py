@@ -1,4 +1,4 @@
-"""Finds a checkpoint's folder, and the files in it that count."""
+"""Finds a local checkpoint's folder, and its weight and tokenizer files."""
 
 import codecs
 import os
@@ -11,7 +11,8 @@ from pathlib import Path
 from trireme.checkpoint.config import read_json
 from trireme.config.errors import LoadError
 
-# In order of preference. An index decides which files hold the weights, whatever else lies beside it.
+# A "form" is the file that a checkpoint's weights are found by: the only weights file, or the index of several.
+# They are in order of preference. An index decides which files hold the weights, whatever else lies beside it.
 WEIGHT_FORMS = (
     "model.safetensors.index.json",
     "model.safetensors",
@@ -66,12 +67,12 @@ def local_folder(source: str, revision: str | None) -> Path:
 
 
 def present(path: Path) -> bool:
-    """A dangling link counts, so that it is reported and not passed over."""
+    """Whether a file is there. A dangling link counts, so that `require` reports it and it is not passed over."""
     return path.exists() or path.is_symlink()
 
 
 def require(path: Path) -> Path:
-    """Refuses a file that is not really there."""
+    """Refuses a file that is missing or unreadable, a dangling link, or a Git LFS pointer."""
     if not path.exists():
         if path.is_symlink():
             raise LoadError(
@@ -90,26 +91,31 @@ def require(path: Path) -> Path:
 
 
 def choose_form(names: Collection[str], forms: tuple[str, ...]) -> str | None:
-    """AutoGPTQ names its one file after its settings."""
+    """The preferred form among these file names."""
+    for form in forms:
+        if form in names:
+            return form
+    if forms != WEIGHT_FORMS or QUANTIZATION_FILES[0] not in names:
+        return None
+    # AutoGPTQ names its one file after its settings, as in gptq_model-4bit-128g.safetensors.
     others = [name for name in names if name.endswith(".safetensors") and name not in ADAPTER_FORMS]
     others = others or [name for name in names if re.fullmatch(r"gptq_model.*\.bin", name)]
-    only = others[0] if forms == WEIGHT_FORMS and len(others) == 1 and QUANTIZATION_FILES[0] in names else None
-    return next((name for name in forms if name in names), only)
+    return others[0] if len(others) == 1 else None
 
 
 def weight_form(folder: Path, forms: tuple[str, ...] = WEIGHT_FORMS) -> str | None:
-    """Saving one file over several leaves their index behind, which then does not count."""
+    """The form of the weights in this folder, if it has any."""
     names = set(os.listdir(folder))
-    for index in names & {
-        form for form in forms if form.endswith(".json") and form.removesuffix(".index.json") in names
-    }:
-        if not any(present(folder / name) for name in weight_map(folder, index)):
+    for index in [form for form in forms if form.endswith(".index.json") and form in names]:
+        # Saving a single file over a sharded checkpoint deletes the shards, but leaves their index behind.
+        has_single_file = index.removesuffix(".index.json") in names
+        if has_single_file and not any(present(folder / name) for name in weight_map(folder, index)):
             names.remove(index)
     return choose_form(names, forms)
 
 
 def weight_map(folder: Path, form: str) -> dict[str, list[str] | None]:
-    """The name of each file with weights, and of the tensors to take from it; None is all."""
+    """For each weights file, the names of the tensors to take from it, or None for all."""
     if not form.endswith(".json"):
         return {form: None}
     index = read_json(require(folder / form)).get("weight_map")
@@ -131,6 +137,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
+    """The files that the tokenizer is built from."""
     if not has_tokenizer(folder):
         raise LoadError(
             f"{folder} has no tokenizer (none of {', '.join(VOCABULARIES)}). "
@@ -146,15 +153,18 @@ def tokenizer_files(folder: Path) -> list[Path]:
 
 @contextmanager
 def clean_view(folder: Path, names: Iterable[str] | None = None) -> Iterator[Path]:
-    """A passing folder of links to a checkpoint's files, for transformers to read as we do.
+    """A temporary folder of links to a checkpoint's files, or only to `names`, for transformers to load from.
 
-    It has one form of weights, as transformers prefers a stale single file to an index; no adapter, which it would
-    apply; and no byte-order marks.
+    It makes transformers read what Trireme does. It has one form of weights, as transformers would prefer a stale
+    single file to an index. It has no adapter, which transformers would apply, and no byte-order marks.
     """
-    kept = {form := weight_form(folder), *(weight_map(folder, form) if form else ())}
-    passed_over = {ADAPTER_CONFIG, *WEIGHT_FORMS} - kept
+    form = weight_form(folder)
+    kept = {form, *weight_map(folder, form)} if form else set()
+    if names is None:
+        left_out = {ADAPTER_CONFIG, *WEIGHT_FORMS} - kept
+        names = {path.name for path in folder.iterdir()} - left_out
     with tempfile.TemporaryDirectory(prefix="trireme-") as view:
-        for name in {path.name for path in folder.iterdir()} - passed_over if names is None else names:
+        for name in names:
             source, target = folder / name, Path(view, name)
             if source.suffix in (".json", ".py") and source.is_file():
                 target.write_bytes(source.read_bytes().removeprefix(codecs.BOM_UTF8))

@@ -1,4 +1,4 @@
-"""Lists the tensors in a weights file, reading none of them, and without torch."""
+"""Lists the tensors in a safetensors file or a torch pickle, without reading their data or importing torch."""
 
 import pickle
 import zipfile
@@ -11,8 +11,9 @@ from safetensors import SafetensorError, safe_open
 
 from trireme.config.errors import LoadError
 
-FLOATS = {"F64": "float32", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}  # With the dtype to serve in.
-# torch's storage classes, by safetensors' names for their dtypes and their sizes in bytes.
+# safetensors' floating-point dtypes, and the dtype that each is served in.
+FLOATS = {"F64": "float32", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+# For each of torch's storage classes, safetensors' name for its dtype, and its item size.
 _STORAGES = {
     "DoubleStorage": ("F64", 8),
     "FloatStorage": ("F32", 4),
@@ -29,11 +30,13 @@ _STORAGES = {
 
 @dataclass(frozen=True)
 class Stored:
+    """A tensor in a checkpoint, as its file's header describes it. `Reader.view` gives its data."""
+
     file: Path
     name: str
     shape: tuple[int, ...]
-    dtype: str
-    storage: str | None = None  # In a pickle, tied tensors have the same.
+    dtype: str  # By safetensors' name, such as BF16.
+    storage: str | None = None  # Where its data is in a pickle. Tied tensors have the same.
 
 
 def read_header(path: Path) -> list[Stored]:
@@ -57,7 +60,7 @@ def read_header(path: Path) -> list[Stored]:
 def _safetensors(path: Path) -> list[Stored]:
     with safe_open(path, framework="numpy") as file:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        return [Stored(path, name, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()]
+        return [Stored(path, name, tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()]
 
 
 def _pickle(path: Path) -> list[Stored]:
@@ -66,10 +69,13 @@ def _pickle(path: Path) -> list[Stored]:
             with zipfile.ZipFile(file) as archive:
                 names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
                 state = _Lister(archive.open(names[0]), path).load()
-        else:  # Before torch 1.6: a magic number, a version, the system, the tensors, the storages' keys, and data.
+        else:
+            # Before torch 1.6 a file was five pickles: a magic number, a version, the system, the tensors and the
+            # storages' keys. Each storage follows, after 8 bytes of its length.
             listers = [_Lister(file, path) for _ in range(5)]
             state = [lister.load() for lister in listers][3]
-            if path.stat().st_size < file.tell() + sum(8 + size for size in listers[3].sizes.values()):
+            data_bytes = sum(8 + size for size in listers[3].sizes.values())
+            if path.stat().st_size < file.tell() + data_bytes:
                 raise EOFError("it ends inside a tensor")
     if not isinstance(state, dict) or not all(isinstance(value, _Tensor) for value in state.values()):
         raise LoadError(f"{path} is not a plain state dict. Save the model with transformers' save_pretrained().")
@@ -84,12 +90,12 @@ class _Tensor:
 
 
 class _Lister(pickle.Unpickler):
-    """Every name that the pickle asks for gets an inert stand-in or a refusal, so none of its code runs."""
+    """Unpickles a state dict into _Tensors. Each global gets an inert stand-in or is refused, so no code runs."""
 
     def __init__(self, file: IO[bytes], path: Path) -> None:
         super().__init__(file)
         self._path = path
-        self.sizes: dict[str, int] = {}
+        self.sizes: dict[str, int] = {}  # Each storage's bytes, by its key.
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and name in _STORAGES:

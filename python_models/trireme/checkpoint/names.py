@@ -1,4 +1,4 @@
-"""Takes from a tensor's name what differs only by how the model was saved."""
+"""Normalizes tensor names, which differ by the class and the wrappers that a model was saved through."""
 
 import re
 
@@ -13,11 +13,12 @@ _PREFIXES = (
     "gpt_neox.",
     "backbone.",
 )
-# What wrappers around single layers put inside the names.
+# What torch.compile, activation checkpointing and FSDP put inside the names.
 INFIXES = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 def bare(name: str) -> str:
+    """The name without prefixes and wrappers: module.model.layers.0.mlp becomes layers.0.mlp."""
     name = INFIXES.sub("", name)
     while name.startswith(_PREFIXES):
         name = name.split(".", 1)[1]

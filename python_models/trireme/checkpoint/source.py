@@ -1,4 +1,4 @@
-"""Where a checkpoint comes from: a folder, or the Hub, from which only what is needed is fetched."""
+"""Finds a checkpoint in a folder or on the Hugging Face Hub, and downloads only the files that are needed."""
 
 import logging
 import os
@@ -21,15 +21,18 @@ _SMALL_FILES = [*_CONFIGS, "generation_config.json", *files.QUANTIZATION_FILES, 
 
 @dataclass(frozen=True)
 class Source:
+    """A checkpoint's or an adapter's files. Those of a Hub repository may not all be downloaded yet."""
+
     folder: Path
-    repo: str | None = None  # If on the Hub. The folder is then a snapshot, named after its commit.
-    forms: tuple[str, ...] = files.WEIGHT_FORMS
+    repo: str | None = None  # Its Hub id. The folder is then a snapshot in the cache, named after its commit.
+    forms: tuple[str, ...] = files.WEIGHT_FORMS  # The files that its weights may be found by.
 
     @classmethod
     def find(cls, name: str, revision: str | None = None, *, refresh: bool = False, code: bool = False) -> Self:
-        """Fetches configs and tokenizer.
+        """Fetches the configs and the tokenizer, and with `code` the repository's Python files.
 
-        A complete cached copy needs no network call, unless it is to be refreshed and can be.
+        A complete cached copy needs no network call. `refresh` asks the Hub for a newer commit all the same, unless
+        the cache is read-only.
         """
         if files.is_local(name):
             return cls(files.local_folder(name, revision))
@@ -41,17 +44,19 @@ class Source:
         for cache, config in product(caches, _CONFIGS):
             if os.path.isdir(cache) and isinstance(path := try_to_load_from_cache(name, config, cache, revision), str):
                 folder = Path(path).parent
-                # The weights come last, so with them there, no other process is still fetching the small files.
+                # Weights are downloaded last, so if they are there, no other process is still fetching small files.
                 full = files.has_tokenizer(folder) and files.has_weights(folder)
                 if full or files.has_weights(folder, files.ADAPTER_FORMS):
                     return cls(folder, name)
-        return cls(_download(name, revision, [*_SMALL_FILES, *["*.py"] * code], quiet=True), name)
+        patterns = [*_SMALL_FILES, "*.py"] if code else _SMALL_FILES
+        return cls(_download(name, revision, patterns, quiet=True), name)
 
     @property
     def name(self) -> str:
         return self.repo or str(self.folder)
 
     def has_full_weights(self) -> bool:
+        """Whether it is a whole model, whether or not it has an adapter too."""
         if not files.present(self.folder / "config.json"):
             return False
         from huggingface_hub import constants
@@ -61,7 +66,7 @@ class Source:
         return bool(files.choose_form(self._remote_names(self.repo), self.forms))
 
     def as_adapter(self) -> Self:
-        """Downloads its tensors at once: they are small, and they say how large the vocabulary is."""
+        """The LoRA adapter in it. Its tensors are downloaded now: they are small, and may resize the vocabulary."""
         if not files.present(self.folder / files.ADAPTER_CONFIG):
             raise LoadError(f"{self.name} has no {files.ADAPTER_CONFIG}. Give a folder or Hub id that PEFT saved.")
         adapter = replace(self, forms=files.ADAPTER_FORMS)
@@ -86,7 +91,7 @@ class Source:
         return tensors
 
     def download_weights(self) -> None:
-        """In one format only, however many the repository offers."""
+        """Downloads them in one form only, however many the repository offers."""
         if self.repo and not files.has_weights(self.folder, self.forms):
             names = list(files.weight_map(self.folder, self._remote_form(self.repo)))
             log.info("Downloading the weights of %s", self.repo)
@@ -101,7 +106,7 @@ class Source:
     def _remote_names(self, repo: str) -> list[str]:
         from huggingface_hub import list_repo_files
 
-        with _reaching(repo):
+        with _explained_hub_errors(repo):
             return list_repo_files(repo, revision=self.folder.name)
 
     def _remote_form(self, repo: str) -> str:
@@ -116,9 +121,10 @@ class Source:
         from huggingface_hub import parse_safetensors_file_metadata
         from huggingface_hub.errors import SafetensorsParsingError
 
-        form, tensors = self._remote_form(repo), []
+        form = self._remote_form(repo)
         if "safetensors" not in form:
             return None
+        tensors = []
         for name, wanted in files.weight_map(self.folder, form).items():
             try:
                 found = parse_safetensors_file_metadata(repo, name, revision=self.folder.name).tensors
@@ -133,6 +139,7 @@ class Source:
 
 
 def _writable(folder: Path) -> bool:
+    """Whether it can be written to, or created if it does not exist."""
     return os.access(next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path)), os.W_OK)
 
 
@@ -145,12 +152,13 @@ def _download(repo: str, revision: str | None, names: list[str], quiet: bool) ->
             f"{repo} must be downloaded, and user {os.getuid()} cannot write to {cache}. Make that writable (in "
             "Docker: mount the volume without :ro, and pass --user $(id -u) -e HOME=/tmp), or set HF_HUB_CACHE."
         )
-    with _reaching(repo), disable_progress_bars() if quiet else nullcontext():
+    with _explained_hub_errors(repo), disable_progress_bars() if quiet else nullcontext():
         return Path(snapshot_download(repo, revision=revision, allow_patterns=names))
 
 
 @contextmanager
-def _reaching(repo: str) -> Iterator[None]:
+def _explained_hub_errors(repo: str) -> Iterator[None]:
+    """Turns the Hub client's exceptions into LoadErrors that give the fix."""
     from huggingface_hub import errors
 
     try:

@@ -1,4 +1,4 @@
-"""The one resolver: finds the tensors that a family asks for, and accounts for the rest."""
+"""Looks up a checkpoint's tensors by the names that a model family asks for. It does not import torch."""
 
 import logging
 import math
@@ -15,6 +15,7 @@ from trireme.config.errors import LoadError
 
 log = logging.getLogger(__name__)
 
+# Patterns of the names that any model may leave unused, and what those tensors are.
 _HARMLESS = {
     r".*\.(inv_freq|masked_bias|position_ids)|.*\.(attn|attention)\.bias|bias": "a buffer that is computed, not learnt",
     r"v_head\..*": "a value head from reinforcement learning",
@@ -23,9 +24,12 @@ _HARMLESS = {
 
 
 class Weights:
+    """A checkpoint's tensor headers. It checks each shape that is asked for, and tracks what never is."""
+
     def __init__(self, place: str, tensors: Sequence[Stored]) -> None:
+        """`place` is the checkpoint's folder or Hub id, for errors."""
         self._place = place
-        self._tensors: dict[str, Stored] = {}
+        self._tensors: dict[str, Stored] = {}  # By their names without prefixes and wrappers.
         self.notes: list[str] = []  # What was done to match the checkpoint to its family.
         for tensor in tensors:
             if (other := self._tensors.setdefault(bare(tensor.name), tensor)) is not tensor:
@@ -37,7 +41,8 @@ class Weights:
             tensor.name.removesuffix(name) for name, tensor in self._tensors.items() if tensor.name.endswith(name)
         }
         self.notes += [f"prefix {prefix} removed" for prefix in sorted(prefixes - {""})]
-        self.notes += sorted({f"wrapper {match} removed" for t in tensors for match in INFIXES.findall(t.name)})
+        wrappers = {wrapper for tensor in tensors for wrapper in INFIXES.findall(tensor.name)}
+        self.notes += [f"wrapper {wrapper} removed" for wrapper in sorted(wrappers)]
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -46,29 +51,32 @@ class Weights:
         return sum(math.prod(tensor.shape) for tensor in self._tensors.values())
 
     def dtype(self) -> str:
-        """That of most matrices: norms and embeddings are often kept wider than the rest."""
+        """The checkpoint's dtype, taken from most of its matrices. Norms and embeddings are often kept wider."""
         matrices = Counter(tensor.dtype for tensor in self._tensors.values() if len(tensor.shape) == 2)
         for format in self.formats():
             del matrices[format]
         return FLOATS.get(max(matrices, key=matrices.__getitem__, default=""), "float32")
 
     def formats(self) -> set[str]:
+        """The quantized formats that it has, by --quantize's names."""
         return {tensor.format for tensor in self._tensors.values() if isinstance(tensor, Quantized)}
 
     def schemes(self) -> list[Scheme]:
-        """Of the quantized matrices found so far, the commonest first."""
-        counts = Counter(t.scheme for t in self._tensors.values() if isinstance(t, Quantized) and t.scheme)
-        return [scheme for scheme, _ in counts.most_common()]
+        """The schemes of the quantized matrices that were asked for so far, the commonest first."""
+        schemes = (tensor.scheme for tensor in self._tensors.values() if isinstance(tensor, Quantized))
+        return [scheme for scheme, _ in Counter(filter(None, schemes)).most_common()]
 
     def example(self) -> str:
-        """Describes a matrix in a layer."""
-        matrices = (t for t in self._tensors.values() if len(t.shape) == 2 and re.search(r"\.\d+\.", t.name))
-        return next((f"{t.name} is {FLOATS.get(t.dtype, t.dtype)}" for t in matrices), "it has no such tensors")
+        """The name and dtype of one matrix in a layer, for an error."""
+        for tensor in self._tensors.values():
+            if len(tensor.shape) == 2 and re.search(r"\.\d+\.", tensor.name):
+                return f"{tensor.name} is {FLOATS.get(tensor.dtype, tensor.dtype)}"
+        return "it has no such tensors"
 
     def find(self, name: str, shape: tuple[int, ...], *others: str, quantized: tuple[int, int] | None = None) -> Stored:
         """The tensor with this name, or else the first with one of the other names.
 
-        If it may be quantized, `quantized` is the shape that it then has.
+        It must have this shape. If it may be stored quantized, `quantized` gives its [outputs, inputs].
         """
         found = next((each for each in (name, *others) if each in self._tensors), None)
         if found is None:
@@ -101,9 +109,9 @@ class Weights:
     def find_tied(
         self, embedding: Sequence[str], head: Sequence[str], shape: tuple[int, int], tied: bool
     ) -> tuple[Stored, Stored]:
-        """The embedding and the head, each of which may go by several names.
+        """The embedding and the LM head, each of which may go by several names.
 
-        Of a tied pair either may be the only one saved. If both are, transformers uses both.
+        If they are tied, either may be the only one saved. If both are saved, both are used, as in transformers.
         """
         table = self.find(embedding[0], shape, *embedding[1:], *(head if tied else ()), quantized=shape)
         for name in embedding:
@@ -131,7 +139,7 @@ class Weights:
         return {name: self._unused[name] for name in names if name in self._unused}
 
     def account_for_unused(self, harmless: dict[str, str]) -> None:
-        """`harmless` gives patterns of names, and what those tensors are."""
+        """Refuses tensors that the model never asked for. `harmless` adds the family's exceptions to _HARMLESS."""
         if biases := [self._unused.pop(name).name for name in self.spare_biases()]:
             self.notes.append(
                 f"{len(biases)} biases that GPTQ's packers give every layer are ignored, if they are zero"
@@ -149,4 +157,5 @@ class Weights:
 
 
 def _same(one: Stored, other: Stored) -> bool:
+    """Whether they are one tensor, as tied weights in a pickle are."""
     return one is other or (one.storage is not None and (one.file, one.storage) == (other.file, other.storage))

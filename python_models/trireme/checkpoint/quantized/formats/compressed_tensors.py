@@ -97,7 +97,7 @@ class CompressedTensors(StoredFormat):
             return tensor[as_slice(rows)] if tensor.dim() == 2 else tensor.reshape(1, 1).expand(len(rows), 1)
 
         def unsigned(signed: Tensor) -> Tensor:
-            return (signed.short() + 2 ** (bits - 1)).byte()
+            return (signed.short() + (1 << (bits - 1))).byte()
 
         if "weight_packed" in tensors:
             values = packing.split_words(by_row(tensors["weight_packed"]), bits)[:, : matrix.shape[1]]
