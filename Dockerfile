@@ -21,7 +21,7 @@ RUN python3 -m venv --system-site-packages "$VIRTUAL_ENV" \
 ARG FLASH_ATTN=2.8.3
 ARG MAX_JOBS=4
 RUN if [ -n "$FLASH_ATTN" ]; then \
-        pip install --no-cache-dir psutil==7.2.2 einops==0.8.1 wheel==0.45.1 \
+        pip install --no-cache-dir einops==0.8.1 wheel==0.45.1 \
         && pip install --no-cache-dir --no-build-isolation --no-deps "flash-attn==$FLASH_ATTN"; \
     fi
 

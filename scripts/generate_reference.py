@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from trireme.config.options import ModelOptions, flag_name
+from trireme.config.options import ModelOptions, flag_name, flag_of
 from trireme.config.request import OUTPUTS, SamplingParams, Tensor, tensor_of
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
@@ -15,14 +15,14 @@ PAGE = Path(__file__).parents[1] / "docs/reference.md"
 def flags() -> list[list[str]]:
     rows = [["Flag", "Default", "Meaning"]]
     for flag in fields(ModelOptions):
-        names = ", ".join(f"`{flag_name(name)}`" for name in (flag.name, flag.metadata["alias"]) if name)
+        names = ", ".join(f"`{flag_name(name)}`" for name in (flag.name, flag_of(flag).alias) if name)
         choices = [
             f"`{value}`"
             for kind in (flag.type, *get_args(flag.type))
             if get_origin(kind) is Literal
             for value in get_args(kind)
         ]
-        doc = flag.metadata["doc"] + (f" One of {', '.join(choices)}." if choices else "")
+        doc = flag_of(flag).doc + (f" One of {', '.join(choices)}." if choices else "")
         rows.append([names, "" if flag.default is None else f"`{flag.default}`", doc])
     return rows
 

@@ -1,4 +1,8 @@
-"""What this machine, or the container on it, has to offer."""
+"""The memory, cores, GPUs and folders that this process may use, within its container's limits.
+
+It reads /proc and /sys itself: psutil knows nothing of control groups, and the engine does not depend on it.
+A `root` parameter lets tests put a folder in place of the file system.
+"""
 
 import ctypes
 import math
@@ -31,14 +35,14 @@ def available_memory(root: Path = Path("/")) -> int:
         used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
         if limit and used:
             stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-            # The page cache, which holds the checkpoint just read, is given back on demand.
-            files = sum(int(stats.get(f"total_{key}", stats.get(key, 0))) for key in ("inactive_file", "active_file"))
-            available = min(available, limit[0] - used[0] + files)
+            # The page cache, which holds the checkpoint just read, counts as used but is given back on demand.
+            cached = sum(int(stats.get(f"total_{key}", stats.get(key, 0))) for key in ("inactive_file", "active_file"))
+            available = min(available, limit[0] - used[0] + cached)
     return max(available, 0)
 
 
 def memory_kills(root: Path = Path("/")) -> int | None:
-    """How many processes the kernel has ended for lack of memory: in this control group, if it says."""
+    """How many processes the OOM killer has ended: in this control group if it counts them, else on the machine."""
     groups = _control_groups("memory", root)
     files = [group / name for group in groups for name in ("memory.events", "memory.oom_control")]
     for file in (*files, root / "proc/vmstat"):
@@ -48,7 +52,7 @@ def memory_kills(root: Path = Path("/")) -> int | None:
 
 
 def available_cores(root: Path = Path("/")) -> int:
-    """Physical cores that this process may keep busy."""
+    """Physical cores that this process may keep busy, given its affinity and its CPU quota."""
     topology = root / "sys/devices/system/cpu"
     cpus = os.sched_getaffinity(0)
     cores = len({_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
@@ -62,7 +66,7 @@ def available_cores(root: Path = Path("/")) -> int:
 
 
 def has_gpu(root: Path = Path("/")) -> bool:
-    """Even one whose driver does not work, unless the user hid it."""
+    """Whether there is a GPU that the user has not hidden, even one whose driver does not work."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return not hidden and (visible_gpus() > 0 or any((root / "dev").glob("nvidia[0-9]*")))
 
@@ -74,14 +78,16 @@ def too_few_gpus(shards: int, gpus: int) -> LoadError:
 
 
 def require_shared_memory(size: int, user: str, folder: Path = Path("/dev/shm")) -> None:
-    if (free := shutil.disk_usage(folder).free if folder.is_dir() else 0) < size:
+    """Raises LoadError unless so many bytes are free. `user` says what needs them."""
+    free = shutil.disk_usage(folder).free if folder.is_dir() else 0
+    if free < size:
         raise LoadError(
             f"{user} needs {size >> 20} MB of shared memory, and {folder} has {free >> 20} MB. {MORE_SHARED_MEMORY}"
         )
 
 
 def visible_gpus() -> int:
-    """Asks the driver, which honours CUDA_VISIBLE_DEVICES, so that the caller need not import torch."""
+    """Counts the GPUs in CUDA_VISIBLE_DEVICES. It asks the driver, so that the caller need not import torch."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -92,8 +98,9 @@ def visible_gpus() -> int:
 
 
 def free_gpu_memory(gpu: int) -> int:
-    """For a GPU that visible_gpus() counted."""
-    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    """Free bytes on one of the GPUs that visible_gpus() counted, or 0 if it cannot be used."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    context = ctypes.c_void_p()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     if driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), gpu) == 0:
         driver.cuCtxSetCurrent(context)

@@ -1,14 +1,14 @@
-"""Flags that several commands share."""
+"""Flags that several commands share, and a decorator that adds a whole group of them to a command."""
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
 
-from trireme.config.options import ModelOptions, flag_name
+from trireme.config.options import ModelOptions, flag_name, flag_of
 
 Command = Callable[..., None]
 
@@ -18,22 +18,29 @@ Name = Annotated[str, typer.Option(help="The ensemble's name in Triton. The othe
 JsonOutput = Annotated[bool, typer.Option("--json-output", envvar="JSON_OUTPUT", help="Log one JSON object a line.")]
 
 
-def keyword(name: str, kind: Any, default: Any, *names: str, **option: Any) -> inspect.Parameter:
-    annotation = Annotated[kind, typer.Option(*names or [flag_name(name)], **option)]
+def flag_parameter(name: str, kind: Any, default: Any, *spellings: str, **option: Any) -> inspect.Parameter:
+    """A flag as typer reads it from a function's signature. `option` goes to typer.Option."""
+    annotation = Annotated[kind, typer.Option(*spellings or [flag_name(name)], **option)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def with_flags(parameter: str, flags: list[inspect.Parameter], read: Callable[[dict[str, Any]], Any]) -> Any:
-    """A decorator that gives a command these flags, in place of one parameter, which gets what `read` makes of them."""
+def with_flags(
+    parameter: str, flags: Iterable[inspect.Parameter], build: Callable[..., object]
+) -> Callable[[Command], Command]:
+    """A decorator that replaces one parameter of a command with a group of flags, which typer cannot do itself.
+
+    The flags' values go to `build` as keywords, and the command gets the result as that parameter.
+    """
+    flags = list(flags)
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def wrapper(**values: Any) -> None:
-            value = read({flag.name: values.pop(flag.name) for flag in flags})
-            command(**values, **{parameter: value})
+            group = build(**{flag.name: values.pop(flag.name) for flag in flags})
+            command(**values, **{parameter: group})
 
         own = [each for each in inspect.signature(command).parameters.values() if each.name != parameter]
-        parameters = [*(each.replace(kind=each.KEYWORD_ONLY) for each in own), *flags]
+        parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *flags)]
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
         return wrapper
@@ -41,14 +48,15 @@ def with_flags(parameter: str, flags: list[inspect.Parameter], read: Callable[[d
     return decorate
 
 
-def _model_flags() -> list[inspect.Parameter]:
-    flags = []
-    for flag in fields(ModelOptions):
-        names = [name for name in (flag.name, flag.metadata["alias"]) if name]
-        variables = flag.metadata["variable"] or [name.upper() for name in names]
-        option = {"help": flag.metadata["doc"], "envvar": variables, "rich_help_panel": "Model"}
-        flags.append(keyword(flag.name, flag.type, flag.default, *map(flag_name, names), **option))
-    return flags
+def _model_flags() -> Iterable[inspect.Parameter]:
+    for entry in fields(ModelOptions):
+        flag = flag_of(entry)
+        names = [name for name in (entry.name, flag.alias) if name]
+        variables = flag.variable or [name.upper() for name in names]
+        spellings = map(flag_name, names)
+        yield flag_parameter(
+            entry.name, entry.type, entry.default, *spellings, help=flag.doc, envvar=variables, rich_help_panel="Model"
+        )
 
 
-with_model_flags: Callable[[Command], Command] = with_flags("options", _model_flags(), ModelOptions.parse)
+with_model_flags = with_flags("options", _model_flags(), lambda **values: ModelOptions.parse(values))

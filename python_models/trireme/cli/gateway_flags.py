@@ -1,55 +1,78 @@
-"""The flags that `serve` and `gateway` share."""
+"""The gateway's flags, which `trireme serve` and `trireme gateway` share."""
 
-from collections.abc import Callable
+import inspect
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
+
+import typer
 
 from trireme.cli import logs
-from trireme.cli.flags import Command, keyword, with_flags
+from trireme.cli.flags import JsonOutput, with_flags
 from trireme.config.errors import LoadError
 from trireme.gateway.settings import Settings
 from trireme.repository.address import Address
 
+_option = partial(typer.Option, rich_help_panel="Gateway")
+
 
 @dataclass(frozen=True)
-class Front:
-    address: Address
-    grace: int  # Seconds
-    json_output: bool
-    _settings: dict[str, Any] = field(repr=False)
+class GatewayFlags:
+    """Each field is a flag."""
+
+    # Not HOSTNAME, which every container sets.
+    hostname: Annotated[str, _option(envvar="TRIREME_HOSTNAME", help="The address to listen on.")] = "127.0.0.1"
+    port: Annotated[
+        int, _option("--port", "-p", envvar="PORT", min=1, max=65535, help="The port of TGI's and OpenAI's routes.")
+    ] = 3000
+    api_key: Annotated[
+        str | None, _option(envvar="API_KEY", help="Every route but health then needs `Authorization: Bearer KEY`.")
+    ] = field(default=None, repr=False)
+    payload_limit: Annotated[int, _option(envvar="PAYLOAD_LIMIT", min=1, help="The most bytes in a body.")] = 2_000_000
+    cors_allow_origin: Annotated[
+        list[str] | None,
+        _option(envvar="CORS_ALLOW_ORIGIN", help="A site whose pages may call it, or *; may be repeated."),
+    ] = None
+    max_best_of: Annotated[int, _option(envvar="MAX_BEST_OF", min=1, help="The most for `best_of` and `n`.")] = 16
+    max_client_batch_size: Annotated[
+        int, _option(envvar="MAX_CLIENT_BATCH_SIZE", min=1, help="The most prompts in one completions request.")
+    ] = 64
+    graceful_termination_timeout: Annotated[
+        int,
+        _option(
+            "--graceful-termination-timeout",
+            "-g",
+            envvar="GRACEFUL_TERMINATION_TIMEOUT",
+            min=0,
+            help="Seconds for live requests after SIGTERM.",
+        ),
+    ] = 90
+    json_output: JsonOutput = False
 
     @property
-    def guarded(self) -> bool:
-        return bool(self._settings["api_key"])
+    def address(self) -> Address:
+        return Address(self.hostname, self.port)
 
     def settings(self, triton: str, name: str, metrics: str | None) -> Settings:
-        return Settings(triton, name, metrics, **self._settings)
+        """For a gateway in front of the ensemble `name`, given HOST:PORT of Triton's gRPC service and its metrics."""
+        return Settings(
+            triton,
+            name,
+            metrics,
+            api_key=self.api_key,
+            payload_limit=self.payload_limit,
+            cors_allow_origin=[origin for given in self.cors_allow_origin or () for origin in given.split(",")],
+            max_best_of=self.max_best_of,
+            max_client_batch_size=self.max_client_batch_size,
+        )
 
 
-def _read(values: dict[str, Any]) -> Front:
-    logs.set_up(json_output := values.pop("json_output"))
-    if values["api_key"] is not None and (not values["api_key"] or values["api_key"] != values["api_key"].strip()):
+def _build(**values: Any) -> GatewayFlags:
+    flags = GatewayFlags(**values)
+    logs.set_up(flags.json_output)  # First, so that every error has the requested form.
+    if flags.api_key is not None and (not flags.api_key or flags.api_key != flags.api_key.strip()):
         raise LoadError("--api-key is empty, or has white space at an end. Give a key, or drop the flag.")
-    address, grace = Address(values.pop("hostname"), values.pop("port")), values.pop("graceful_termination_timeout")
-    origins = [origin for given in values["cors_allow_origin"] or () for origin in given.split(",")]
-    return Front(address, grace, json_output, values | {"cors_allow_origin": origins})
+    return flags
 
 
-def _flag(name: str, kind: Any, default: Any, help: str, *names: str, **option: Any) -> Any:
-    option = {"envvar": name.upper(), "rich_help_panel": "Gateway", **option}
-    return keyword(name, kind, default, *names, help=help, **option)
-
-
-_GRACE = "graceful_termination_timeout"
-_FLAGS = [
-    _flag("hostname", str, "127.0.0.1", "The address to listen on.", envvar="TRIREME_HOSTNAME"),
-    _flag("port", int, 3000, "The port of TGI's and OpenAI's routes.", "--port", "-p", min=1, max=65535),
-    _flag("api_key", str | None, None, "Every route but health then needs `Authorization: Bearer KEY`."),
-    _flag("payload_limit", int, 2_000_000, "The most bytes in a body.", min=1),
-    _flag("cors_allow_origin", list[str] | None, None, "A site whose pages may call it, or *; may be repeated."),
-    _flag("max_best_of", int, 16, "The most for `best_of` and `n`.", min=1),
-    _flag("max_client_batch_size", int, 64, "The most prompts in one completions request.", min=1),
-    _flag(_GRACE, int, 90, "Seconds for live requests after SIGTERM.", "--graceful-termination-timeout", "-g", min=0),
-    _flag("json_output", bool, False, "Log one JSON object a line."),
-]
-with_front_flags: Callable[[Command], Command] = with_flags("front", _FLAGS, _read)
+with_gateway_flags = with_flags("flags", inspect.signature(GatewayFlags).parameters.values(), _build)

@@ -20,25 +20,26 @@ if TYPE_CHECKING:
 @with_model_flags
 def check(options: ModelOptions, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """Say whether and how a checkpoint would load, reading only its configs and headers."""
-    from trireme.preflight import check as checking
+    from trireme.preflight import check as preflight
     from trireme.preflight.setup import prepare
 
-    found = {}
+    report = None
     try:
-        report = checking.check(prepare(options, refresh=True, with_weights=True))
-        found = asdict(report)
+        report = preflight.check(prepare(options, refresh=True, with_weights=True))
         if not as_json:
             print(_describe(report))
         report.raise_if_unfit()
     except LoadError as error:
         if as_json:
-            print(json.dumps({"ok": False, "error": str(error), **found}, indent=2))
+            print(_to_json(report, error))
         raise
-    print(
-        json.dumps({"ok": True, "error": None, **found}, indent=2)
-        if as_json
-        else "Nothing stands in the way of loading it."
-    )
+    print(_to_json(report) if as_json else "Nothing stands in the way of loading it.")
+
+
+def _to_json(report: "Report | None", error: LoadError | None = None) -> str:
+    """There is no report if the check stopped at an error."""
+    verdict = {"ok": error is None, "error": str(error) if error else None}
+    return json.dumps(verdict | (asdict(report) if report else {}), indent=2)
 
 
 def _describe(report: "Report") -> str:
@@ -77,7 +78,8 @@ def verify(
     for result in results:
         table.add_row(Text(repr(result.prompt[:40])), f"{result.agreeing}/{result.tokens}", f"{result.error:.2e}")
     Console(width=110).print(table)
-    agreeing, tokens = sum(result.agreeing for result in results), sum(result.tokens for result in results)
+    agreeing = sum(result.agreeing for result in results)
+    tokens = sum(result.tokens for result in results)
     error = max(result.error for result in results)
     print(f"{agreeing} of {tokens} tokens agree. The largest log-probability error is {error:.2e}.")
     if not all(result.passed for result in results):

@@ -1,18 +1,22 @@
-"""The flags of TGI's launcher that are neither model flags nor the gateway's."""
+"""The flags of TGI's launcher that are neither model flags nor the gateway's.
+
+`trireme serve` accepts them, so that a TGI deployment's command line and environment still parse.
+"""
 
 import logging
 import os
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
-from trireme.cli.flags import Command, keyword, with_flags
+from trireme.cli.flags import flag_parameter, with_flags
 from trireme.config.errors import LoadError
 from trireme.config.options import flag_name
+
+log = logging.getLogger(__name__)
 
 _BATCHING = "every request joins the batch at the next step"
 _TRACING = "Trireme exports no traces"
 _STATISTICS = "Trireme sends nothing anywhere"
-# With why. Those in SWITCHES take no value.
+# Flags that are ignored, and the reason that the log gives.
 NO_EFFECT = {
     "validation_workers": "the tokenizer has its own threads",
     "waiting_served_ratio": _BATCHING,
@@ -36,7 +40,7 @@ NO_EFFECT = {
 _ROPE = "Set rope_scaling in the checkpoint's config.json instead."
 _WATERMARK = "There is no watermarking. Drop it."
 _NGROK = "Run ngrok beside the server instead."
-# With the fix.
+# Flags that would change results if they were ignored, and the fix that the error gives.
 REFUSED = {
     "rope_scaling": _ROPE,
     "rope_factor": _ROPE,
@@ -48,34 +52,41 @@ REFUSED = {
     "ngrok_authtoken": _NGROK,
     "ngrok_edge": _NGROK,
 }
-SWITCHES = {name for name in NO_EFFECT if name.startswith(("disable_", "enable_", "messages_"))} | {"env", "ngrok"}
+# Flags that take no value. --env is declared by itself, as it has a short form and no environment variable.
+_SWITCHES = {name for name in NO_EFFECT if name.startswith(("disable_", "enable_", "messages_"))} | {"ngrok"}
 
 
-def _read(values: dict[str, Any]) -> Callable[[], None]:
-    if cache := values.pop("huggingface_hub_cache"):
-        os.environ["HF_HUB_CACHE"] = os.path.abspath(cache)
-    given = [name for name, value in values.items() if value]
+@dataclass(frozen=True)
+class LauncherFlags:
+    hub_cache: str | None
+    unsupported: list[str]  # Those of NO_EFFECT and REFUSED that were given.
 
-    def settle() -> None:
-        """For once the log has its form."""
-        for name in given:
+    def apply(self) -> None:
+        """Call it once logging is set up, and before huggingface_hub is imported, which reads its variables once."""
+        if self.hub_cache:
+            os.environ["HF_HUB_CACHE"] = os.path.abspath(self.hub_cache)
+        for name in self.unsupported:
             flag = flag_name(name) + ("" if name == "env" else f" ({name.upper()})")
             if name in REFUSED:
                 raise LoadError(f"{flag} is not supported, and ignoring it would change results. {REFUSED[name]}")
-            logging.getLogger(__name__).info("Note: %s has no effect here: %s.", flag, NO_EFFECT[name])
+            log.info("Note: %s has no effect here: %s.", flag, NO_EFFECT[name])
 
-    return settle
+
+def _build(huggingface_hub_cache: str | None, **others: str | bool | None) -> LauncherFlags:
+    return LauncherFlags(huggingface_hub_cache, [name for name, value in others.items() if value])
 
 
 _FLAGS = [
-    keyword(
+    flag_parameter(
         "huggingface_hub_cache", str | None, None, envvar="HUGGINGFACE_HUB_CACHE", help="Where Hub models are kept."
     ),
-    keyword("env", bool, False, "--env", "-e", hidden=True),
+    flag_parameter("env", bool, False, "--env", "-e", hidden=True),
     *(
-        keyword(name, *((bool, False) if name in SWITCHES else (str | None, None)), envvar=name.upper(), hidden=True)
+        flag_parameter(name, bool, False, envvar=name.upper(), hidden=True)
+        if name in _SWITCHES
+        else flag_parameter(name, str | None, None, envvar=name.upper(), hidden=True)
         for name in (*NO_EFFECT, *REFUSED)
         if name != "env"
     ),
 ]
-with_launcher_flags: Callable[[Command], Command] = with_flags("settle_launcher_flags", _FLAGS, _read)
+with_launcher_flags = with_flags("launcher", _FLAGS, _build)

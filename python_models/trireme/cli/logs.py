@@ -9,8 +9,10 @@ _handler = logging.StreamHandler()
 
 class _Plain(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        lead = "Error: " if record.levelno >= logging.ERROR else "WARNING: " * (record.levelno >= logging.WARNING)
-        return lead + super().format(record)
+        message = super().format(record)
+        if record.levelno >= logging.ERROR:
+            return f"Error: {message}"
+        return f"WARNING: {message}" if record.levelno >= logging.WARNING else message
 
 
 class _Json(logging.Formatter):
@@ -20,6 +22,7 @@ class _Json(logging.Formatter):
 
 
 def set_up(as_json: bool = False) -> None:
+    """Sends the `trireme` logger to standard error. A later call only changes the format."""
     _handler.setFormatter(_Json() if as_json else _Plain())
     logging.getLogger("trireme").addHandler(_handler)
     logging.getLogger("trireme").setLevel(logging.INFO)

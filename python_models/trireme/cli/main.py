@@ -1,4 +1,4 @@
-"""The `trireme` command."""
+"""The `trireme` command. Subcommands import what they need in their bodies, so that each starts quickly."""
 
 import logging
 import sys
@@ -22,12 +22,13 @@ app = typer.Typer(
 )
 for command in (serve, gateway, worker, build, check, verify, generate, bench):
     app.command()(command)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)(
-    tritonserver
-)
+# Every argument, even --help, is tritonserver's.
+_PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
+app.command(context_settings=_PASS_THROUGH, add_help_option=False)(tritonserver)
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Exits 2 for a user's mistake and 1 for the engine's failure, with a message and no traceback."""
     logs.set_up()
     try:
         app(arguments, prog_name="trireme")

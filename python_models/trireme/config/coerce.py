@@ -1,4 +1,7 @@
-"""Checks a value from JSON or the command line against a type. A number or a truth value may be in quotes."""
+"""Converts a value from JSON or the command line to a type. A number or a truth value may be in quotes.
+
+pydantic would do this, but the engine may need only the packages that transformers brings.
+"""
 
 from contextlib import suppress
 from types import NoneType, UnionType
@@ -17,8 +20,9 @@ _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 
 def coerce(value: Any, kind: Any) -> Any:
-    """Raises ValueError with what was expected."""
-    origin, arguments = get_origin(kind) or kind, get_args(kind)
+    """`kind` is an annotation such as `int | list[int]`. Raises ValueError, saying what was expected."""
+    origin = get_origin(kind) or kind
+    arguments = get_args(kind)
     if origin is Any or (origin is Literal and value in arguments) or (origin is NoneType and value is None):
         return value
     if origin in (Union, UnionType):
@@ -41,7 +45,8 @@ def coerce(value: Any, kind: Any) -> Any:
 
 
 def _describe(kind: Any) -> str:
-    origin, arguments = get_origin(kind) or kind, get_args(kind)
+    origin = get_origin(kind) or kind
+    arguments = get_args(kind)
     if origin is Literal:
         return f"one of {', '.join(arguments)}"
     if origin in (Union, UnionType):

@@ -21,5 +21,5 @@ class EngineError(TriremeError, RuntimeError):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence with the nearest known name, led by a space, or nothing."""
+    """A suggestion to append to an error, with its leading space. Empty if no known name is close."""
     return "".join(f" Did you mean {match}?" for match in get_close_matches(name, list(known), n=1))

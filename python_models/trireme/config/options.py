@@ -1,8 +1,8 @@
-"""The model flags: one table for the command line, the LLM class and config.pbtxt."""
+"""The model flags. ModelOptions is their one table, for the command line, the LLM class and config.pbtxt."""
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -11,25 +11,44 @@ from trireme.config.errors import LoadError, did_you_mean
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_NAME = "ensemble"
-# In llm's folder, it makes llm refuse new requests, and fail the rest at the Unix time that it holds.
+# `trireme serve` writes this file into the `llm` model's folder to stop it gracefully. The model then refuses new
+# requests, and fails the remaining ones at the Unix time that the file holds.
 DRAIN_FILE = "drain"
-# Of a generated model repository. Raise it when an older Trireme would misread a new repository.
+# The version of a generated model repository. Raise it when an older Trireme would misread a new repository.
 FORMAT_VERSION = 1
-# Starts each line that the Triton models log, which tells them from Triton's own.
+# Starts each line that our Triton models log, which tells them from Triton's own.
 LOG_MARK = "[trireme]"
+# Each model logs this as it starts, so that `trireme serve` can watch its process.
 MODEL_PROCESS = "The model %s runs in process %s"
 _QUANTIZE = (
     *("int8", "int4", "eetq", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"),
-    *("gptq", "awq", "compressed-tensors"),  # As in TGI, these say that the checkpoint is so already.
+    *("gptq", "awq", "compressed-tensors"),  # As in TGI, these name the format that a checkpoint is stored in.
 )
 
 
-def _flag(default: Any, doc: str, *, variable: str = "", alias: str = "", least: int = 1) -> Any:
-    return field(default=default, metadata={"doc": doc, "variable": variable, "alias": alias, "least": least})
+@dataclass(frozen=True)
+class Flag:
+    """What a field of ModelOptions declares beyond its name, type and default."""
+
+    doc: str
+    variable: str = ""  # Its environment variable, if that is not its name in upper case.
+    alias: str = ""  # Another name for it.
+    may_be_zero: bool = False  # Other numbers must be positive.
+
+
+def _flag(default: Any, doc: str, *, variable: str = "", alias: str = "", may_be_zero: bool = False) -> Any:
+    return field(default=default, metadata={"flag": Flag(doc, variable, alias, may_be_zero)})
+
+
+def flag_of(entry: Field[Any]) -> Flag:
+    flag: Flag = entry.metadata["flag"]
+    return flag
 
 
 @dataclass(frozen=True)
 class ModelOptions:
+    """Which model to load, and how to run it. Each field is a flag, like vLLM's EngineArgs."""
+
     model_id: str = _flag(DEFAULT_MODEL, "A Hugging Face Hub id, or a folder.")
     revision: str | None = _flag(None, "A branch, tag or commit on the Hub.")
     tokenizer: str | None = _flag(
@@ -82,10 +101,10 @@ class ModelOptions:
         "Tokens of finished requests kept for others that begin alike; 0 turns sharing off. "
         "Default: 4096 on CPU, all that fit on GPUs.",
         variable="TRIREME_PREFIX_CACHE_TOKENS",
-        least=0,
+        may_be_zero=True,
     )
     speculate: int = _flag(
-        0, "The most tokens to guess ahead by looking in the prompt. It never changes an answer.", least=0
+        0, "The most draft tokens to propose by n-gram lookup. It never changes an answer.", may_be_zero=True
     )
     max_concurrent_requests: int = _flag(128, "Requests running or waiting; more are refused as overload.")
     cuda_memory_fraction: float = _flag(1.0, "The share of each GPU's memory to use.")
@@ -109,30 +128,17 @@ class ModelOptions:
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Checks values from any source. Numbers may be strings, as they are in config.pbtxt."""
-        known = {flag.name: flag for flag in fields(cls)}
-        known |= {flag.metadata["alias"]: flag for flag in fields(cls) if flag.metadata["alias"]}
+        """Validates values from any source, by name or alias. Numbers may be strings, as they are in config.pbtxt."""
+        known = {entry.name: entry for entry in fields(cls)}
+        known |= {flag_of(entry).alias: entry for entry in fields(cls) if flag_of(entry).alias}
         parsed = {}
         for name, value in values.items():
             if name not in known:
                 raise LoadError(f"There is no option {name}.{did_you_mean(name, known)}")
-            if value is None or (value == "" and known[name].default is None):
-                continue
-            flag = known[name]
-            if isinstance(value, bool):
-                value = str(value).lower()
-            elif hasattr(value, "__fspath__") or flag.name == "cuda_graphs":
-                value = str(value)
-            elif isinstance(value, Mapping):
-                value = ",".join(f"{key}={place}" for key, place in value.items())
-            try:
-                parsed[flag.name] = value = coerce(value, flag.type)
-            except ValueError as error:
-                raise LoadError(f"{flag_name(name)} cannot be {value!r}: {error}.") from None
-            if type(value) in (int, float) and not (least := flag.metadata["least"]) - 1 < value < 2**31:
-                raise LoadError(
-                    f"{flag_name(name)} must be {'above' if least else 'at least'} 0 and below 2**31, not {value}."
-                )
+            entry = known[name]
+            unset = value is None or (value == "" and entry.default is None)
+            if not unset:
+                parsed[entry.name] = _parse_value(name, entry, value)
         options = cls(**parsed)
         options._check()
         return options
@@ -150,6 +156,7 @@ class ModelOptions:
         return cls.parse(values)
 
     def to_parameters(self) -> dict[str, str]:
+        """The parameters to write into a config.pbtxt."""
         values = {name: str(value) for name, value in vars(self).items() if value is not None and value is not False}
         return {"format_version": str(FORMAT_VERSION), **values}
 
@@ -158,14 +165,17 @@ class ModelOptions:
         return self.kernels in ("auto", "reference", "cuda")
 
     def named_adapters(self) -> dict[str, tuple[str, str | None]]:
-        """By name, where each of --lora-adapters is, and its revision: a Hub id may end with @revision."""
+        """Parses --lora-adapters into each name's folder or Hub id, and its revision if it ends with @revision."""
         adapters: dict[str, tuple[str, str | None]] = {}
         for entry in filter(None, map(str.strip, (self.lora_adapters or "").split(","))):
-            name, named, place = map(str.strip, entry.partition("="))
-            place, revision = place if named else name, None
+            name, equals, place = map(str.strip, entry.partition("="))
+            if not equals:
+                place = name
+            revision = None
             if "@" in place and not Path(place).expanduser().exists():
                 place, revision = place.rsplit("@", 1)
-            name = name if named else place
+            if not equals:
+                name = place
             if not name or not place or name in adapters:
                 problem = "has a name that another has too" if name in adapters else "is not name=path"
                 raise LoadError(f"In --lora-adapters, {entry!r} {problem}. Write: one=./first,two=./second")
@@ -173,6 +183,7 @@ class ModelOptions:
         return adapters
 
     def _check(self) -> None:
+        """Refuses what the fields' types cannot, and flags that contradict each other."""
         self.named_adapters()
         if self.cuda_graphs and not re.fullmatch(r"\d{1,9}(, ?\d{1,9})*", self.cuda_graphs):
             raise LoadError(f"--cuda-graphs cannot be {self.cuda_graphs!r}. Give batch sizes such as 1,2,4,8, or 0.")
@@ -185,14 +196,35 @@ class ModelOptions:
             raise LoadError(f"--cuda-memory-fraction must be at most 1, not {self.cuda_memory_fraction}.")
         if self.master_port > 65535:
             raise LoadError(f"--master-port must be at most 65535, not {self.master_port}.")
-        if (shards := 1 if self.sharded == "false" else self.num_shard or 0) % self.nnodes:
+        shards = 1 if self.sharded == "false" else self.num_shard
+        if shards and shards % self.nnodes:
             raise LoadError(f"{shards} shards cannot be spread evenly over --nnodes {self.nnodes}. Set --num-shard.")
         if self.num_shard and self.sharded and (self.num_shard > 1) != (self.sharded == "true"):
             raise LoadError(f"--sharded {self.sharded} contradicts --num-shard {self.num_shard}. Drop one.")
 
 
+def _parse_value(name: str, entry: Field[Any], value: Any) -> Any:
+    """`name` is the one that the user wrote, which may be an alias."""
+    # The LLM class takes Python's own forms too: truth values, paths, and adapters as a mapping.
+    if isinstance(value, bool):
+        value = str(value).lower()
+    elif hasattr(value, "__fspath__") or entry.name == "cuda_graphs":
+        value = str(value)
+    elif isinstance(value, Mapping):
+        value = ",".join(f"{key}={place}" for key, place in value.items())
+    try:
+        value = coerce(value, entry.type)
+    except ValueError as error:
+        raise LoadError(f"{flag_name(name)} cannot be {value!r}: {error}.") from None
+    may_be_zero = flag_of(entry).may_be_zero
+    if type(value) in (int, float) and not (0 < value < 2**31 or (may_be_zero and value == 0)):
+        least = "at least" if may_be_zero else "above"
+        raise LoadError(f"{flag_name(name)} must be {least} 0 and below 2**31, not {value}.")
+    return value
+
+
 def model_name(name: str, part: str) -> str:
-    """Of the tokenizer, llm, detokenizer or unary model that goes with the ensemble called `name`."""
+    """Triton's name for the tokenizer, llm, detokenizer or unary model of the ensemble called `name`."""
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", name, re.ASCII) or name in ("tokenizer", "llm", "detokenizer"):
         raise LoadError(f"--name cannot be {name!r}. Use letters, digits, _, . and -, and not a step's own name.")
     return part if name == DEFAULT_NAME and part != "unary" else f"{name}_{part}"

@@ -1,35 +1,50 @@
-"""The request's fields: one table for validation, the config.pbtxt tensors and the reference page."""
+"""A request's fields. SamplingParams is their one table, for validation, config.pbtxt and docs/reference.md."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, Self
 
 import numpy as np
 
-from trireme.config import limits as most
+from trireme.config import limits as size_limits
 from trireme.config.errors import RequestError, did_you_mean
 
 PROMPT_FIELDS = ("text_input", "messages", "input_ids")
-_INT32_MAX = 2**31 - 1
-_FP32_MAX = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class _Datatype:
+    python_types: tuple[type, ...]
+    description: str
+    largest: float = 0
+
+
+_DATATYPES = {
+    "STRING": _Datatype((str, bytes), "a string"),
+    "BOOL": _Datatype((bool,), "true or false"),
+    "INT32": _Datatype((int,), "an integer", 2**31 - 1),
+    "UINT64": _Datatype((int,), "an integer", 2**64 - 1),
+    "FP32": _Datatype((int, float), "a number", float(np.finfo(np.float32).max)),
+}
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """A field as Triton sees it, and the values that it may take."""
+    """How a field is declared to Triton as a tensor, and the values that it may take."""
 
-    datatype: str
+    datatype: str  # Triton's name for it, without TYPE_.
     doc: str
-    many: bool = False
-    alias: str = ""
-    low: float | None = None
-    above: float | None = None
-    high: float | None = None
+    many: bool = False  # A list of values, not one.
+    alias: str = ""  # Another name for the field.
+    low: float | None = None  # An inclusive lower bound.
+    above: float | None = None  # An exclusive lower bound.
+    high: float | None = None  # An inclusive upper bound.
     choices: tuple[str, ...] = ()
-    most_bytes: int = most.PROMPT_BYTES
+    most_bytes: int = size_limits.PROMPT_BYTES
 
     def bounds(self) -> str:
+        """The allowed values in words, for errors and the docs."""
         if self.choices:
             return ", ".join(filter(None, self.choices))
         if self.low is not None and self.low == self.high:
@@ -44,6 +59,8 @@ def _field(datatype: str, default: Any, doc: str, **rules: Any) -> Any:
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """Everything that a client can send: the prompt, how to sample, when to stop and what to return."""
+
     text_input: str | None = _field("STRING", None, "The prompt as text.")
     messages: str | None = _field("STRING", None, "A chat, as a JSON list, for the chat template.")
     input_ids: tuple[int, ...] | None = _field("INT32", None, "The prompt as token ids.", many=True, low=0)
@@ -79,7 +96,9 @@ class SamplingParams:
         "What the answer [must match](#structured-output).",
         choices=("", "json", "json_schema", "regex", "ebnf_grammar", "grammar"),
     )
-    guided_decoding_guide: str = _field("STRING", "", "The schema, pattern or grammar.", most_bytes=most.GUIDE_BYTES)
+    guided_decoding_guide: str = _field(
+        "STRING", "", "The schema, pattern or grammar.", most_bytes=size_limits.GUIDE_BYTES
+    )
 
     stream: bool = _field("BOOL", False, "Send the answer as it grows. No effect on `ensemble_unary`.")
     skip_special_tokens: bool = _field("BOOL", True, "Leave special tokens out of the text.")
@@ -96,12 +115,13 @@ class SamplingParams:
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Checks Python values, or those of tensors. None stands for the default."""
+        """Validates Python values, or those read from tensors. None stands for the default."""
         parsed: dict[str, Any] = {}
         for name, value in values.items():
             if name not in INPUTS:
                 raise RequestError(f"Unknown field {name}.{did_you_mean(name, INPUTS)}")
-            own_name, tensor = INPUTS[name].name, tensor_of(INPUTS[name])
+            own_name = INPUTS[name].name  # `name` may be its alias.
+            tensor = tensor_of(INPUTS[name])
             if value is None:
                 continue
             if own_name in parsed:
@@ -141,25 +161,29 @@ OUTPUTS = {
 
 @dataclass(frozen=True)
 class Limits:
+    """What the loaded model allows a request."""
+
     max_input_tokens: int
     max_total_tokens: int
     vocab_size: int
     encoder: bool = False  # The prompt is an encoder's input, not the start of the answer.
-    adapters: tuple[str, ...] = ()  # Numbered from 1.
+    adapters: tuple[str, ...] = ()  # The names in --lora-adapters. The engine numbers them from 1.
 
 
 @dataclass(frozen=True)
 class Request:
-    """A tokenized request. Its fields no longer hold the prompt."""
+    """A tokenized request, as the engine takes it. Its params no longer hold the prompt."""
 
     prompt: list[int]
     params: SamplingParams
-    banned: list[list[int]]  # bad_words, as tokens
-    bias: dict[int, float] = field(default_factory=dict)
-    grammar: str = ""  # The guide, in llguidance's form.
+    banned: list[list[int]]  # bad_words, as tokens.
+    bias: dict[int, float] = field(default_factory=dict)  # logit_bias, parsed.
+    grammar: str = ""  # The schema, pattern or grammar for structured output, in llguidance's form.
 
     def check(self, limits: Limits) -> None:
-        length, max_tokens = len(self.prompt), self.params.max_tokens
+        """Raises RequestError if the model cannot serve it."""
+        length = len(self.prompt)
+        max_tokens = self.params.max_tokens
         if length > limits.max_input_tokens:
             raise RequestError(
                 f"The prompt (text_input, messages or input_ids) has {length} tokens, and max_input_tokens is "
@@ -183,6 +207,9 @@ class Request:
                 f"min_tokens is {self.params.min_tokens}, but max_tokens is {max_tokens or room}. "
                 "Lower the first or raise the second."
             )
+        self._check_token_ids(limits)
+
+    def _check_token_ids(self, limits: Limits) -> None:
         end = [] if self.params.end_id == -1 else [self.params.end_id]
         banned = [token for word in self.banned for token in word]
         named = {"input_ids": self.prompt, "end_id": end, "bad_words": banned, "logit_bias": list(self.bias)}
@@ -194,7 +221,7 @@ class Request:
                     )
 
     def admit(self, limits: Limits) -> Self:
-        """The request as the engine takes it: within its limits, and with nothing left to chance."""
+        """Checks it, and fills in max_tokens and the seed, so that a restarted engine continues it the same way."""
         self.check(limits)
         max_tokens = self.params.max_tokens or limits.max_total_tokens - len(self.prompt)
         seed = secrets.randbits(64) if self.params.seed is None else self.params.seed
@@ -204,19 +231,24 @@ class Request:
 def _parse_many(name: str, tensor: Tensor, values: Any) -> tuple[Any, ...]:
     if not isinstance(values, list | tuple | np.ndarray):
         values = [values]
-    count, things = (most.WORDS, "strings") if tensor.datatype == "STRING" else (most.PROMPT_IDS, "ids")
-    if len(values) > count:
-        raise RequestError(f"{name} may hold {count} {things}, not {len(values)}.")
-    if things == "ids" and set(map(type, values)) == {int}:  # A long prompt need not be checked id by id.
+    if tensor.datatype == "STRING":
+        return _parse_words(name, tensor, values)
+    if len(values) > size_limits.PROMPT_IDS:
+        raise RequestError(f"{name} may hold {size_limits.PROMPT_IDS} ids, not {len(values)}.")
+    if set(map(type, values)) == {int}:  # A long prompt need not be checked id by id.
         for extreme in (min(values), max(values)):
             _parse_one(name, tensor, extreme)
         return tuple(values)
-    parsed = tuple(_parse_one(name, tensor, value) for value in values)
-    if things == "ids":
-        return parsed
-    words = tuple(word for word in parsed if word)
-    if (longest := max(map(len, words), default=0)) > most.WORD_LENGTH:
-        raise RequestError(f"A string in {name} may have {most.WORD_LENGTH} characters, not {longest}.")
+    return tuple(_parse_one(name, tensor, value) for value in values)
+
+
+def _parse_words(name: str, tensor: Tensor, values: Collection[Any]) -> tuple[str, ...]:
+    """Drops empty strings, which TensorRT-LLM's clients send to mean none."""
+    if len(values) > size_limits.WORDS:
+        raise RequestError(f"{name} may hold {size_limits.WORDS} strings, not {len(values)}.")
+    words = tuple(filter(None, (_parse_one(name, tensor, value) for value in values)))
+    if (longest := max(map(len, words), default=0)) > size_limits.WORD_LENGTH:
+        raise RequestError(f"A string in {name} may have {size_limits.WORD_LENGTH} characters, not {longest}.")
     return words
 
 
@@ -236,21 +268,16 @@ def _parse_text(name: str, tensor: Tensor, value: str | bytes) -> str:
 def _parse_one(name: str, tensor: Tensor, value: Any) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
-    kinds, wanted, largest = {
-        "STRING": ((str, bytes), "a string", 0),
-        "BOOL": ((bool,), "true or false", 0),
-        "INT32": ((int,), "an integer", _INT32_MAX),
-        "UINT64": ((int,), "an integer", 2**64 - 1),
-        "FP32": ((int, float), "a number", _FP32_MAX),
-    }[tensor.datatype]
-    if not isinstance(value, kinds) or isinstance(value, bool) != (tensor.datatype == "BOOL"):
-        raise RequestError(f"{name} must be {wanted}, not {type(value).__name__}.")
+    datatype = _DATATYPES[tensor.datatype]
+    # Python's bool is an int, but true is no value for a number.
+    if not isinstance(value, datatype.python_types) or isinstance(value, bool) != (tensor.datatype == "BOOL"):
+        raise RequestError(f"{name} must be {datatype.description}, not {type(value).__name__}.")
     if isinstance(value, bool):
         return value
     if isinstance(value, str | bytes):
         return _parse_text(name, tensor, value)
     assert isinstance(value, int | float)
-    if not -largest - 1 <= value <= largest:
+    if not -datatype.largest - 1 <= value <= datatype.largest:
         raise RequestError(f"{name} must be a finite {tensor.datatype}, not {value}.")
     shown = f"{value:.7g}" if isinstance(value, float) else value
     if tensor.datatype == "FP32":

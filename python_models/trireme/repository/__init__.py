@@ -1,0 +1,1 @@
+"""Writes Triton model repositories, and finds and runs the tritonserver that serves them."""

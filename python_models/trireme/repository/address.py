@@ -1,10 +1,13 @@
-"""Where a server listens."""
+"""The addresses that the gateway and Triton listen on."""
 
 import socket
 from dataclasses import dataclass
 from itertools import combinations
 
 from trireme.config.errors import LoadError
+
+_TRITON_PORTS = (8000, 8001, 8002)
+_SPARE_PORT = 8003
 
 
 @dataclass(frozen=True)
@@ -17,10 +20,11 @@ class Address:
 
     @property
     def reachable(self) -> "Address":
-        """By a client on this machine."""
+        """The address that a client on this machine connects to: loopback in place of a wildcard."""
         return Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.hostname, self.hostname), self.port)
 
     def listen(self, flag: str) -> socket.socket:
+        """`flag` is the one that set the port, for the error."""
         family = socket.AF_INET6 if ":" in self.hostname else socket.AF_INET
         try:
             return socket.create_server((self.hostname, self.port), family=family, backlog=2048)
@@ -31,15 +35,29 @@ class Address:
             raise LoadError(f"Cannot listen on {self} ({error}). {fix}.") from None
 
 
+@dataclass(frozen=True)
+class TritonAddresses:
+    http: Address
+    grpc: Address
+    metrics: Address
+
+    def by_service(self) -> list[tuple[str, Address]]:
+        """With each service's name as it is in flags such as --http-port."""
+        return [("http", self.http), ("grpc", self.grpc), ("metrics", self.metrics)]
+
+
 def give_way(triton: dict[str, int], gateway: int) -> dict[str, int]:
-    """TGI's users often have --port 8000, which is one of Triton's usual three. That one then moves to 8003."""
-    return {kind: 8003 if port == gateway and port in (8000, 8001, 8002) else port for kind, port in triton.items()}
+    """Moves whichever of Triton's default ports the gateway wants. TGI's users often pass --port 8000."""
+    return {
+        service: _SPARE_PORT if port == gateway and port in _TRITON_PORTS else port for service, port in triton.items()
+    }
 
 
-def require_free(addresses: dict[str, Address]) -> None:
-    """By flag. They are bound only after the model has loaded, which may take minutes."""
-    for (flag, address), (other, its) in combinations(addresses.items(), 2):
-        if address.port == its.port:
-            raise LoadError(f"{flag} and {other} are both {address.port}. Choose another {other}.")
-    for flag, address in addresses.items():
+def require_free(gateway: Address, triton: TritonAddresses) -> None:
+    """Refuses a port that is taken now, rather than when it is bound after the model has loaded."""
+    flags = [("--port", gateway), *((f"--{service}-port", address) for service, address in triton.by_service())]
+    for (flag, address), (other_flag, other) in combinations(flags, 2):
+        if address.port == other.port:
+            raise LoadError(f"{flag} and {other_flag} are both {address.port}. Choose another {other_flag}.")
+    for flag, address in flags:
         address.listen(flag).close()

@@ -1,8 +1,10 @@
-"""Writes a Triton model repository for a checkpoint."""
+"""Writes a Triton model repository for a checkpoint.
+
+It has five models: the ensemble, its three steps, and a unary model that calls the ensemble and joins its responses.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as pb
@@ -21,7 +23,7 @@ _STEPS = {"tokenizer": (_INPUTS, _REQUEST), "llm": (_REQUEST, _PROGRESS), "detok
 
 
 def write_repository(setup: Setup, output: Path, ensemble: str = DEFAULT_NAME) -> None:
-    """Other models in `output` are left alone, and so are any of these names that we did not write."""
+    """Leaves other models in `output` alone, and refuses to overwrite one that Trireme did not write."""
     files = repository_files(setup, ensemble)
     try:
         for name in files:
@@ -36,6 +38,7 @@ def write_repository(setup: Setup, output: Path, ensemble: str = DEFAULT_NAME) -
 
 
 def repository_files(setup: Setup, ensemble: str) -> dict[str, str]:
+    """The text of each file, by its path in the repository."""
     spec = setup.spec
     header = (
         f"{_HEADER} from the config of a {spec.family} model with {spec.vocab_size} tokens and a context of\n"
@@ -51,54 +54,51 @@ def repository_files(setup: Setup, ensemble: str) -> dict[str, str]:
     return files
 
 
-def _configs(setup: Setup, name: str) -> list[Any]:
+def _configs(setup: Setup, name: str) -> list[pb.ModelConfig]:
     ensemble = _config(name, _INPUTS, OUTPUTS)
     ensemble.platform = "ensemble"
     configs = [ensemble]
     for part, (inputs, outputs) in _STEPS.items():
-        config = _python(_config(model_name(name, part), inputs, outputs), setup.options.to_parameters())
+        config = _config(model_name(name, part), inputs, outputs)
+        _use_python_backend(config, setup.options.to_parameters())
         if part == "tokenizer":
-            _spell_out_batch(config, -1)  # An ensemble wants this for a step's batch dimension.
+            _spell_out_batch(config, -1)  # An ensemble requires -1 for a step's batch dimension.
         else:
             config.model_transaction_policy.decoupled = True
         configs.append(config)
         step = ensemble.ensemble_scheduling.step.add(model_name=config.name, model_version=-1)
         step.input_map.update({tensor: tensor for tensor in inputs})
         step.output_map.update({tensor: tensor for tensor in outputs})
-    parameters = {"format_version": str(FORMAT_VERSION), "ensemble": ensemble.name}
-    unary = _python(_config(model_name(name, "unary"), _INPUTS, OUTPUTS), parameters)
+    unary = _config(model_name(name, "unary"), _INPUTS, OUTPUTS)
+    _use_python_backend(unary, {"format_version": str(FORMAT_VERSION), "ensemble": ensemble.name})
     _spell_out_batch(unary, 1)
     return [*configs, unary]
 
 
-def _config(name: str, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Any:
-    # A batch dimension of 1, as TensorRT-LLM's clients send. The engine batches across requests.
+def _config(name: str, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> pb.ModelConfig:
+    # A batch dimension of 1, as TensorRT-LLM's clients send. The engine does the batching across requests.
     config = pb.ModelConfig(name=name, max_batch_size=1)
-    for tensors, side, extra in (
-        (inputs, config.input, {"optional": inputs is _INPUTS}),
-        (outputs, config.output, {}),
-    ):
+    for entries, tensors in ((config.input, inputs), (config.output, outputs)):
         for tensor_name, tensor in tensors.items():
-            side.add(
-                name=tensor_name,
-                data_type=f"TYPE_{tensor.datatype}",
-                dims=[-1 if tensor.many else 1],
-                **extra,
-            )
+            entries.add(name=tensor_name, data_type=f"TYPE_{tensor.datatype}", dims=[-1 if tensor.many else 1])
+    for entry in config.input:
+        entry.optional = entry.name in _INPUTS
     return config
 
 
-def _python(config: Any, parameters: Mapping[str, str]) -> Any:
+def _use_python_backend(config: pb.ModelConfig, parameters: Mapping[str, str]) -> None:
     config.backend = "python"
     # One instance on the CPU, even for `llm`: its engine processes pick their own GPUs.
     config.instance_group.add(count=1, kind=pb.ModelInstanceGroup.KIND_CPU)
     for name, value in parameters.items():
         config.parameters[name].string_value = value
-    return config
 
 
-def _spell_out_batch(config: Any, size: int) -> None:
-    """For a model that batches, Triton refuses a request with no known input before we can name the typo."""
+def _spell_out_batch(config: pb.ModelConfig, size: int) -> None:
+    """Turns Triton's batching off, and puts the batch dimension into each tensor's shape instead.
+
+    With batching on, Triton itself refuses a request whose only input is misspelt, before we can name the typo.
+    """
     config.max_batch_size = 0
     for tensor in (*config.input, *config.output):
         tensor.dims.insert(0, size)

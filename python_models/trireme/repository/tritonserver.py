@@ -27,13 +27,8 @@ class Command:
 
 
 def tritonserver_command(arguments: Sequence[str]) -> Command:
-    """Also raises this process's stack limit, for the server to inherit."""
-    # Triton parses a form-encoded body, which is what plain `curl -d` sends, on its stack: 4 MB would crash it.
-    soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
-    if soft == resource.RLIM_INFINITY or soft < _STACK_BYTES:  # With no limit, threads get the smallest stack.
-        resource.setrlimit(
-            resource.RLIMIT_STACK, (_STACK_BYTES if hard == resource.RLIM_INFINITY else min(_STACK_BYTES, hard), hard)
-        )
+    """How to run tritonserver with these arguments. Also raises this process's stack limit, for it to inherit."""
+    _raise_stack_limit()
     # Triton's Python takes its packages from the environment of the first python3 on PATH.
     environment = prepend(os.environ, "PATH", [Path(sys.executable).parent])
     environment[host.PYTHON_VARIABLE] = sys.executable
@@ -41,11 +36,11 @@ def tritonserver_command(arguments: Sequence[str]) -> Command:
         return Command([installed, *arguments], environment)
     root = embedded_root() / "pytriton/tritonserver"
     _check_numpy()
-    own = [f"--backend-directory={_backend_folder(root)}"]
+    backends = [f"--backend-directory={_backend_folder(root)}"]
     if any(argument.startswith("--backend-directory") for argument in arguments):
-        own = []
+        backends = []
     environment = prepend(environment, "LD_LIBRARY_PATH", [_libpython_folder()])
-    return Command([str(root / "bin/tritonserver"), *own, *arguments], environment)
+    return Command([str(root / "bin/tritonserver"), *backends, *arguments], environment)
 
 
 def embedded_root() -> Path:
@@ -58,12 +53,13 @@ def embedded_root() -> Path:
 
 
 def prepend(environment: Mapping[str, str], variable: str, folders: Sequence[Path]) -> dict[str, str]:
+    """A copy of the environment, with these folders first in a search path."""
     paths = [*map(str, folders), environment.get(variable, "")]
     return {**environment, variable: os.pathsep.join(filter(None, paths))}
 
 
 def link_farm(kind: str, targets: Mapping[str, Path]) -> Path:
-    """A lasting folder of symbolic links, as the program that needs it may replace this process."""
+    """A folder of symbolic links, by name. It is in the cache, as exec() leaves no one to remove a temporary one."""
     folder = host.cache_folder(kind) / hashlib.sha256(repr(targets).encode()).hexdigest()[:16]
     for name, target in targets.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -72,8 +68,16 @@ def link_farm(kind: str, targets: Mapping[str, Path]) -> Path:
     return folder
 
 
+def _raise_stack_limit() -> None:
+    """Triton parses a form-encoded body, which plain `curl -d` sends, on its stack. One of 4 MB would crash it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+    if soft == resource.RLIM_INFINITY or soft < _STACK_BYTES:  # With no limit, threads get the smallest stack.
+        wanted = _STACK_BYTES if hard == resource.RLIM_INFINITY else min(_STACK_BYTES, hard)
+        resource.setrlimit(resource.RLIMIT_STACK, (wanted, hard))
+
+
 def _backend_folder(root: Path) -> Path:
-    """The wheel keeps a stub for each Python apart from the backend, which looks for one beside itself."""
+    """Puts this Python's stub beside the Python backend, which looks for it there. The wheel keeps them apart."""
     stub = root / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub"
     if not stub.exists():
         raise LoadError(f"The embedded tritonserver does not support Python {_PYTHON}. {_OTHER_PYTHON}")

@@ -1,0 +1,1 @@
+"""`trireme bench`: load generation against a running server, its peers and transformers."""

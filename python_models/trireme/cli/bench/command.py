@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,6 +21,15 @@ if TYPE_CHECKING:
     from trireme.cli.bench.run import Figures
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class BenchReport:
+    """What --json writes."""
+
+    model_id: str
+    repeats: int
+    results: list["Figures"]
 
 
 def bench(
@@ -50,11 +59,7 @@ def bench(
     for flag, path in (("--json", output), ("--plot", image)):
         if path and not os.access(path if path.exists() else path.parent, os.W_OK):
             raise LoadError(f"Cannot write {path}. Give {flag} a file in a folder that exists and is yours.")
-    peers = dict(each.partition("=")[::2] for each in peer or ())
-    if len(peers.keys() - {"trireme", ""}) < len(peer or ()) or not all(
-        url.startswith("http") for url in peers.values()
-    ):
-        raise LoadError("Each --peer needs a name of its own and a URL, as in --peer vllm=http://127.0.0.1:8080.")
+    peers = _peer_urls(peer or [])
     chosen = [WORKLOADS[name] for name in _choices("--workloads", workloads, list(WORKLOADS))]
     dtypes = [] if baseline == "none" else _choices("--baseline", baseline, ["bfloat16", "float16", "float32"])
     address = str(Address(hostname, grpc_port))
@@ -70,12 +75,11 @@ def bench(
     figures = []
     for workload in chosen:
         if workload.total_tokens > setup.limits.max_total_tokens:
-            limit = setup.limits.max_total_tokens
             log.warning(
                 "Skipping %s: it needs %d tokens, and the server allows %d.",
                 workload.name,
                 workload.total_tokens,
-                limit,
+                setup.limits.max_total_tokens,
             )
             continue
         figures += measure(workload, targets, ids, repeats)
@@ -83,11 +87,22 @@ def bench(
     if image:
         image.write_text(plot(options.model_id, figures))
     if output:
-        results = {"model_id": options.model_id, "repeats": repeats, "results": [*map(asdict, figures)]}
-        output.write_text(json.dumps(results, indent=2))
+        output.write_text(json.dumps(asdict(BenchReport(options.model_id, repeats, figures)), indent=2))
+
+
+def _peer_urls(given: list[str]) -> dict[str, str]:
+    """Parses each NAME=URL of --peer."""
+    urls: dict[str, str] = {}
+    for entry in given:
+        name, _, url = entry.partition("=")
+        if name in ("", "trireme", *urls) or not url.startswith("http"):
+            raise LoadError("Each --peer needs a name of its own and a URL, as in --peer vllm=http://127.0.0.1:8080.")
+        urls[name] = url
+    return urls
 
 
 def _choices(flag: str, given: str, known: list[str]) -> list[str]:
+    """Parses a list with commas, without repeats."""
     names = list(dict.fromkeys(name.strip() for name in given.split(",")))
     for name in names:
         if name not in known:

@@ -1,36 +1,35 @@
-"""How much memory the server behind a local port takes, with all of its processes."""
+"""Measures the memory of a server on this machine, with all of its processes."""
 
-import os
-import re
-from collections import defaultdict
 from contextlib import suppress
-from pathlib import Path
+
+import psutil
 
 
 def processes_behind(port: int) -> list[int]:
-    """The one that listens, and its descendants. None if it is another user's."""
-    rows = [line.split() for name in ("tcp", "tcp6") for line in _read(f"net/{name}").splitlines()[1:]]
-    sockets = {f"socket:[{row[9]}]" for row in rows if row[1].endswith(f":{port:04X}") and row[3] == "0A"}
-    found, children = [], defaultdict(list)
-    for process in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        with suppress(OSError, IndexError):
-            parent = int(_read(f"{process}/stat").rpartition(")")[2].split()[1])
-            children[parent].append(process)
-            if any(os.readlink(link) in sockets for link in Path(f"/proc/{process}/fd").iterdir()):
-                found.append(parent if "trireme\0serve" in _read(f"{parent}/cmdline") else process)
-    for process in found:
-        found += [child for child in children[process] if child not in found]
-    return found
+    """The ids of the process that listens on this port, and of its descendants. Empty if it is another user's."""
+    found: list[int] = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            sockets = process.net_connections("tcp")
+            if any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in sockets):
+                root = _launcher_of(process) or process
+                found += [each.pid for each in (root, *root.children(recursive=True))]
+    return list(dict.fromkeys(found))
 
 
 def resident_bytes(processes: list[int]) -> int:
-    """Pages that several processes map are counted once."""
-    sizes = (re.findall(r"^Pss:\s+(\d+)", _read(f"{process}/smaps_rollup"), re.MULTILINE) for process in processes)
-    return 1024 * sum(int(size) for own in sizes for size in own)
+    """The sum of their proportional set sizes, in which a page that several of them map counts once."""
+    total = 0
+    for process in processes:
+        with suppress(psutil.Error):
+            total += psutil.Process(process).memory_full_info().pss
+    return total
 
 
-def _read(name: str) -> str:
-    try:
-        return Path("/proc", name).read_text(errors="replace")
-    except OSError:
-        return ""
+def _launcher_of(process: psutil.Process) -> psutil.Process | None:
+    """The `trireme serve` that started this tritonserver. It runs the gateway, so it counts too."""
+    with suppress(psutil.Error):
+        parent = process.parent()
+        if parent and "trireme serve" in " ".join(parent.cmdline()):
+            return parent
+    return None

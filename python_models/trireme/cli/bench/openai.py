@@ -1,11 +1,10 @@
-"""Any server with OpenAI's completions route, as a target."""
+"""Benchmarks any server that has OpenAI's /v1/completions, such as vLLM or llama.cpp."""
 
 import json
 import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 from urllib.parse import urlsplit
 
 from trireme.cli.bench.memory import processes_behind
@@ -15,7 +14,8 @@ from trireme.config.errors import EngineError, LoadError
 
 class OpenAITarget:
     def __init__(self, name: str, url: str) -> None:
-        self.name, self._url = name, url.rstrip("/").removesuffix("/v1") + "/v1"
+        self.name = name
+        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
         try:
             with urllib.request.urlopen(f"{self._url}/models", timeout=30) as response:
                 self._model = json.load(response)["data"][0]["id"]
@@ -29,11 +29,20 @@ class OpenAITarget:
             return list(threads.map(lambda prompt: self._request(prompt, new_tokens), prompts))
 
     def _request(self, prompt: list[int], new_tokens: int) -> Timing:
-        body = {"model": self._model, "prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body = {
+            "model": self._model,
+            "prompt": prompt,
+            "max_tokens": new_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(f"{self._url}/completions", json.dumps(body).encode(), headers)
-        times, usage, sent = [], dict[str, Any](), time.perf_counter()
+        arrivals: list[float] = []  # Of the events with text, in seconds after sending.
+        prompt_tokens, completion_tokens = None, 0
+        sent = time.perf_counter()
         try:
             with urllib.request.urlopen(request, timeout=3600) as response:
                 for line in response:
@@ -41,11 +50,14 @@ class OpenAITarget:
                         event = json.loads(line.removeprefix(b"data: ").decode(errors="replace"))
                         if "error" in event:
                             raise ValueError(event["error"])
-                        times += [time.perf_counter() - sent] * bool(event.get("choices"))
-                        usage = event.get("usage") or usage
+                        if event.get("choices"):
+                            arrivals.append(time.perf_counter() - sent)
+                        if usage := event.get("usage"):
+                            prompt_tokens = usage.get("prompt_tokens")
+                            completion_tokens = usage.get("completion_tokens", 0)
         except (OSError, ValueError) as error:
             detail = error.read()[:300].decode(errors="replace") if isinstance(error, urllib.error.HTTPError) else ""
             raise EngineError(f"A request to {self.name} failed: {error} {detail}") from None
-        if not times or usage.get("prompt_tokens") != len(prompt):
-            raise EngineError(f"{self.name} counted {usage.get('prompt_tokens')} tokens in a prompt of {len(prompt)}.")
-        return Timing(times[0], times[-1], usage["completion_tokens"])
+        if not arrivals or prompt_tokens != len(prompt):
+            raise EngineError(f"{self.name} counted {prompt_tokens} tokens in a prompt of {len(prompt)}.")
+        return Timing(arrivals[0], arrivals[-1], completion_tokens)

@@ -1,4 +1,4 @@
-"""Runs workloads on targets in turn, so that a machine's drift falls on all alike."""
+"""Runs a workload on each target in turn, so that a drift in the machine's speed affects all alike."""
 
 import logging
 import threading
@@ -15,12 +15,12 @@ from trireme.config.errors import EngineError
 
 log = logging.getLogger(__name__)
 
-_SAMPLING_SECONDS = 3  # Reading a process's memory takes milliseconds from it.
+_SAMPLING_SECONDS = 3  # Reading a process's memory use stalls it for milliseconds.
 
 
 @dataclass(frozen=True)
 class Figures:
-    """Speed is the median of the runs. Latencies are over all runs' requests."""
+    """One target's results on one workload. Speed is the median of the runs; latencies are over all requests."""
 
     workload: str
     target: str
@@ -34,41 +34,53 @@ class Figures:
 
 @dataclass
 class _Runs:
+    """The raw measurements of one target."""
+
     rates: list[float] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     memory: list[int] = field(default_factory=list)
 
 
 def measure(workload: Workload, targets: list[Target], ids: list[int], repeats: int) -> list[Figures]:
+    """Prompts are drawn from the token `ids`. In each repeat, all targets get the same ones."""
     runs = {target.name: _Runs() for target in targets}
     for target in targets:
         target.run([ids[:16]] * workload.clients, 4, workload.clients)  # Warms up.
     for repeat in range(1, repeats + 1):
         prompts = workload.prompts(ids, seed=time.time_ns())
         for target in targets:
-            _run(workload, target, prompts, own := runs[target.name])
+            own = runs[target.name]
+            _run(workload, target, prompts, own)
             log.info("%s, run %d, %s: %.1f tokens/s", workload.name, repeat, target.name, own.rates[-1])
     return [_figures(workload, name, own) for name, own in runs.items()]
 
 
 def _figures(workload: Workload, target: str, runs: _Runs) -> Figures:
-    def spread(seconds: list[float]) -> tuple[float, float]:
-        return 1e3 * median(seconds), 1e3 * float(np.percentile(seconds, 99))
-
+    first_tokens = [1e3 * timing.first_token for timing in runs.timings]
     gaps = [
-        (timing.last_token - timing.first_token) / (timing.tokens - 1) for timing in runs.timings if timing.tokens > 1
+        1e3 * (timing.last_token - timing.first_token) / (timing.tokens - 1)
+        for timing in runs.timings
+        if timing.tokens > 1
     ]
-    first, gap = spread([timing.first_token for timing in runs.timings]), spread(gaps) if gaps else (None, None)
-    return Figures(workload.name, target, median(runs.rates), *first, gap[0], gap[1], max(runs.memory) or None)
+    return Figures(
+        workload=workload.name,
+        target=target,
+        tokens_per_second=median(runs.rates),
+        first_token_ms=median(first_tokens),
+        first_token_p99_ms=float(np.percentile(first_tokens, 99)),
+        per_token_ms=median(gaps) if gaps else None,
+        per_token_p99_ms=float(np.percentile(gaps, 99)) if gaps else None,
+        peak_bytes=max(runs.memory) or None,
+    )
 
 
 def _run(workload: Workload, target: Target, prompts: list[list[int]], runs: _Runs) -> None:
-    def watch() -> None:
+    def sample_memory() -> None:
         while not ended.wait(_SAMPLING_SECONDS):
             runs.memory.append(resident_bytes(target.processes))
 
     ended = threading.Event()
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=sample_memory, daemon=True).start()
     start = time.perf_counter()
     try:
         timings = target.run(prompts, workload.new_tokens, workload.clients)

@@ -17,14 +17,14 @@ from trireme.preflight.setup import Setup
 
 class Target(Protocol):
     name: str
-    processes: list[int]  # Whose memory counts as its own.
+    processes: list[int]  # The ids of the processes whose memory is measured.
 
     def run(self, prompts: list[list[int]], new_tokens: int, clients: int) -> list[Timing]:
-        """Generates greedily, ignoring EOS."""
+        """Generates greedily and ignores EOS, with `clients` requests in flight at a time."""
 
 
 def ordinary_ids(setup: Setup) -> list[int]:
-    """Some servers refuse a prompt whose ids are not whole characters."""
+    """The tokens that decode to whole characters. Some servers refuse a prompt with any others."""
     tokenizer = setup.tokenizer()
     texts = {id: tokenizer.decode([id], skip_special_tokens=True) for id in range(setup.spec.vocab_size)}
     return [id for id, text in texts.items() if text and "\ufffd" not in text]
@@ -60,7 +60,7 @@ class ServerTarget:
 
 
 class TransformersTarget:
-    """`generate` on one batch of `clients` prompts after another: its best case, as none needs padding."""
+    """transformers' `generate`, on static batches of `clients` prompts. It is its best case, as none needs padding."""
 
     def __init__(self, setup: Setup, dtype: str) -> None:
         self.name = f"transformers {dtype}"
@@ -73,7 +73,8 @@ class TransformersTarget:
 
         timings = []
         for start in range(0, len(prompts), clients):
-            ids, clock = torch.tensor(prompts[start : start + clients], device=self._model.device), _Clock()
+            ids = torch.tensor(prompts[start : start + clients], device=self._model.device)
+            clock = _Clock()
             self._model.generate(
                 ids,
                 attention_mask=torch.ones_like(ids),
@@ -86,7 +87,7 @@ class TransformersTarget:
 
 
 class _Clock:
-    """A streamer, which `generate` calls with the prompt and then with each step's tokens."""
+    """A streamer that notes when `generate` calls it: first with the prompt, then with each step's tokens."""
 
     def __init__(self) -> None:
         self._start = time.perf_counter()

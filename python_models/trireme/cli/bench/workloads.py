@@ -15,7 +15,7 @@ class Workload:
     shared_tokens: int = 0  # A prefix before each prompt, the same for all.
 
     def prompts(self, ids: list[int], seed: int) -> list[list[int]]:
-        """Random, so that a run can reuse nothing from a run with another seed."""
+        """Random tokens among `ids`, so that a prefix cache can reuse nothing from a run with another seed."""
         generator = random.Random(f"{self.name} {seed}")
         prefix = generator.choices(ids, k=self.shared_tokens)
         return [prefix + generator.choices(ids, k=self.prompt_tokens) for _ in range(self.requests)]
@@ -38,7 +38,7 @@ WORKLOADS = {
 
 @dataclass(frozen=True)
 class Timing:
-    """One request, in seconds from when it was sent."""
+    """When a request's tokens arrived, in seconds after it was sent, and how many there were."""
 
     first_token: float
     last_token: float
