@@ -1,7 +1,7 @@
 from queue import SimpleQueue
 
-from trireme.engine import outbox
 from trireme.engine.messages import Load, Update
+from trireme.runtime import outbox
 from trireme.text.answer import Token
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from trireme.config.errors import EngineError
 from trireme.config.request import Limits, Request, SamplingParams
-from trireme.engine import supervisor
 from trireme.engine.messages import Load, Update
+from trireme.runtime import supervisor
 from trireme.runtime.messages import Failed, Step
 from trireme.text.answer import Token
 

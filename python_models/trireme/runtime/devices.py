@@ -1,4 +1,4 @@
-"""Gives a rank its device, and says in plain words what is wrong with one."""
+"""Chooses a rank's device, and turns the errors of devices and drivers into a cause and a fix."""
 
 import logging
 import re
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def take_device(options: ModelOptions, rank: int, ranks: int) -> torch.device:
-    """torch numbers only the GPUs in CUDA_VISIBLE_DEVICES."""
+    """The GPU numbered `rank` among those in CUDA_VISIBLE_DEVICES, or the CPU. `ranks` counts this host's."""
     if not options.may_use_gpus:
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -23,7 +23,9 @@ def take_device(options: ModelOptions, rank: int, ranks: int) -> torch.device:
     if ranks > (gpus := torch.cuda.device_count()):
         raise host.too_few_gpus(ranks, gpus)
     device = torch.device("cuda", rank)
-    capability, name = torch.cuda.get_device_capability(device), torch.cuda.get_device_name(device)
+    capability = torch.cuda.get_device_capability(device)
+    name = torch.cuda.get_device_name(device)
+    # The capabilities that torch was built for: sm_80 is (8, 0).
     built = [divmod(int(number), 10) for number in re.findall(r"_(\d+)", " ".join(torch.cuda.get_arch_list()))]
     described = f"GPU {rank} ({name}) has compute capability {capability[0]}.{capability[1]}"
     if built and capability < min(built):
@@ -47,7 +49,7 @@ def _why_unusable() -> str:
 
 
 def explain(error: BaseException) -> str | None:
-    """The cause and the fix, for a failure that is the machine's and not ours."""
+    """The cause and the fix if the machine is at fault, as when memory runs out. None for any other error."""
     text = " ".join(str(error).split())
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in text or "Cannot allocate memory" in text:
         return f"Memory ran out ({text[:200] or 'MemoryError'}). {host.MORE_MEMORY}"

@@ -1,4 +1,4 @@
-"""What passes between an engine's processes and its client."""
+"""The messages between the engine's processes, one for each rank, and the parent process that supervises them."""
 
 import pickle
 import threading
@@ -17,17 +17,17 @@ from trireme.preflight.setup import Setup
 
 @dataclass
 class Launch:
-    """The first message to each rank."""
+    """The first message to each rank: what to load, and how to reach the other ranks."""
 
     options: ModelOptions
     limits: Limits
     bundle: Bundle
     tokenizer: Path
     ranks: int = 1
-    rendezvous: str = ""
-    shared_memory: int = -1  # A file descriptor that all ranks have.
-    peers: list[int] = field(default_factory=list)  # Descriptors: rank 0's lead to the others, and theirs to rank 0.
-    restart: bool = False
+    rendezvous: str = ""  # The path of torch.distributed's file store, for ranks on one host.
+    shared_memory: int = -1  # A file descriptor that all ranks have, for all-reduce on a CPU.
+    peers: list[int] = field(default_factory=list)  # Sockets: rank 0's lead to the others, and theirs to rank 0.
+    restart: bool = False  # Whether an earlier engine has died.
 
     @classmethod
     def of(cls, setup: Setup, ranks: int = 1) -> Self:
@@ -35,29 +35,38 @@ class Launch:
 
     @property
     def local_ranks(self) -> int:
+        """How many ranks each host runs."""
         return self.ranks // self.options.nnodes
 
 
 @dataclass
 class Abort:
+    """Cancels a request."""
+
     id: str
 
 
 @dataclass
 class Log:
+    """A log record, for the parent to emit."""
+
     level: int
     text: str
 
 
 @dataclass
 class Ready:
+    """The rank has loaded its weights and made its cache."""
+
     limits: Limits  # Lower than those asked for if memory is short.
 
 
 @dataclass
 class Failed:
+    """Why a rank, or the whole engine, has stopped."""
+
     cause: str
-    # Only a mistake is the user's. A broken link is most often the effect of another rank's end.
+    # A mistake is the user's, and a fault is the engine's. A broken link most often follows from another rank's death.
     kind: Literal["mistake", "fault", "link"] = "fault"
 
     def error(self) -> TriremeError:
@@ -66,20 +75,22 @@ class Failed:
 
 @dataclass
 class Beat:
-    """A sign of life."""
+    """A heartbeat."""
 
-    in_step: float  # Seconds so far.
+    in_step: float  # For how many seconds the current step has run, or 0 between steps.
 
 
 @dataclass
 class Step:
+    """The results of one or more engine steps."""
+
     updates: list[Update]
     load: Load
-    alone: str = ""  # The request on probation that is about to be computed, by itself.
+    alone: str = ""  # A request suspected of killing the engine, which the next step computes by itself.
 
 
-Command = Submit | Abort
-Report = Log | Ready | Failed | Beat | Step
+Command = Submit | Abort  # To rank 0.
+Report = Log | Ready | Failed | Beat | Step  # From any rank.
 Incoming = TypeVar("Incoming")
 
 
@@ -88,7 +99,7 @@ class Disconnected(Exception):
 
 
 class Channel(Generic[Incoming]):
-    """One end of a socket pair.
+    """One end of a socket pair that carries pickled messages. Any thread may send.
 
     The pair has no address, and only a parent and its children hold its ends. That is why pickles are safe on it.
     """

@@ -1,6 +1,7 @@
-"""Gathers the engine's updates into few messages.
+"""Batches the engine's updates into few messages.
 
-Each message wakes the relay, and each response costs Triton about a millisecond, on cores that the kernels need.
+Each message wakes the parent process, and each response costs Triton about a millisecond, on cores that the kernels
+need.
 """
 
 import threading
@@ -10,38 +11,47 @@ from collections.abc import Callable
 from trireme.engine.messages import Load, Update
 from trireme.runtime.messages import Step
 
-_HOLD_SECONDS = 0.045
+_HOLD_SECONDS = 0.045  # The longest that a token waits for others to share its message.
 
 
 class Outbox:
     def __init__(self, send: Callable[[Step], None]) -> None:
         self._send = send
         self._held: list[Update] = []
-        self._load, self._due, self._last = Load(), 0.0, 0.0
+        self._load = Load()
+        self._due = 0.0  # When the held updates must be sent.
+        self._last_put = 0.0
         self._alone = ""
         self._changed = threading.Condition()
         threading.Thread(target=self._send_when_due, daemon=True).start()
 
     def put(self, updates: list[Update], load: Load) -> None:
-        """A request's first and last updates go at once. So do all, if steps are too slow for company to come."""
+        """Takes one step's updates.
+
+        A request's first and last updates are sent at once. So is everything, if the next step would come too late.
+        """
         with self._changed:
-            now, waiting = time.monotonic(), bool(self._held)
-            step, self._last = now - self._last, now
-            self._due = self._due if waiting else now + _HOLD_SECONDS
+            now = time.monotonic()
+            step_seconds = now - self._last_put
+            self._last_put = now
+            was_holding = bool(self._held)
+            if not was_holding:
+                self._due = now + _HOLD_SECONDS
             self._held += updates
-            urgent = {u.id for u in updates if u.queue_seconds is not None or u.finish_reason or u.error}
-            news, self._load = load.running != self._load.running or load.waiting != self._load.waiting, load
-            if now + step > self._due or self._alone:
+            urgent = {update.id for update in updates if _is_first_or_last(update)}
+            load_changed = (load.running, load.waiting) != (self._load.running, self._load.waiting)
+            self._load = load
+            if now + step_seconds > self._due or self._alone:
                 self._alone = ""
                 self._flush()
-            elif urgent or news:
+            elif urgent or load_changed:
                 self._send(Step([update for update in self._held if update.id in urgent], load))
                 self._held = [update for update in self._held if update.id not in urgent]
-            if self._held and not waiting:
+            if self._held and not was_holding:
                 self._changed.notify()
 
     def announce(self, id: str) -> None:
-        """If the engine dies before the next `put`, the client knows on which request, and at which token."""
+        """Says that the next step computes only this request, so that the supervisor can blame it for a crash."""
         with self._changed:
             self._alone = id
             self._flush()
@@ -51,9 +61,13 @@ class Outbox:
         self._held = []
 
     def _send_when_due(self) -> None:
-        """For a step that takes longer than the last."""
+        """Sends the held updates in time even if a step takes longer than the one before it."""
         with self._changed:
             while True:
                 if self._held and time.monotonic() >= self._due:
                     self._flush()
                 self._changed.wait(self._due - time.monotonic() if self._held else None)
+
+
+def _is_first_or_last(update: Update) -> bool:
+    return update.queue_seconds is not None or bool(update.finish_reason or update.error)

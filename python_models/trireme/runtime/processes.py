@@ -1,4 +1,4 @@
-"""Starts, hears and ends one host's engine processes, and says why they failed."""
+"""Starts, listens to and stops one host's engine processes, and finds out why they failed."""
 
 import logging
 import os
@@ -22,8 +22,8 @@ from trireme.runtime.messages import Beat, Channel, Command, Disconnected, Faile
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
-_LOADING_PATIENCE = 12  # Times --shard-timeout: imports from a slow disk hold the interpreter's lock.
-_BLAME = ("mistake", "fault", "link")
+_LOADING_PATIENCE = 12  # Times --shard-timeout. Imports from a slow disk hold the GIL, which stops heartbeats.
+_LIKELIEST_CAUSE_FIRST = ("mistake", "fault", "link")
 
 
 @dataclass
@@ -32,17 +32,19 @@ class _Rank:
     process: "subprocess.Popen[bytes]"
     channel: Channel[Report]
     limits: Limits | None = None  # Once it is ready.
-    silence: float = 0.0
+    silence: float = 0.0  # Seconds since its last message.
 
 
 class EngineProcesses:
+    """One process for each of this host's ranks. Once `failure` is set, all that is left to do is `close`."""
+
     def __init__(self, setup: Setup, node: int = 0, restart: bool = False) -> None:
-        """Returns at once. The processes are heard, while they load too, only through `steps`."""
+        """Returns at once. Keep calling `steps`, also while they load, to receive their messages."""
         self._options = setup.options
         self._ranks: list[_Rank] = []
         self._folder: tempfile.TemporaryDirectory[str] | None = tempfile.TemporaryDirectory(prefix="trireme-")
         self._memory_kills = host.memory_kills()
-        self._heard = time.monotonic()
+        self._polled_at = time.monotonic()
         self._failures: list[Failed] = []
         self.failure: Failed | None = None
         try:
@@ -60,6 +62,7 @@ class EngineProcesses:
         return self._ranks[0].limits if self._ranks and all(rank.limits for rank in self._ranks) else None
 
     def send(self, command: Command) -> None:
+        """Sends to rank 0, which runs the scheduler. The next `steps` reports a failure to do so."""
         if not self._failures:
             try:
                 self._ranks[0].channel.send(command)
@@ -67,23 +70,29 @@ class EngineProcesses:
                 self._failures.append(self._frozen(self._ranks[0]))
 
     def steps(self, timeout: float | None, also: Sequence[Any] = ()) -> list[Step]:
-        """Waits a short while for news, the timeout, or one of `also` to be readable. May set `failure`."""
+        """Receives the ranks' messages, and returns the steps among them. May set `failure`.
+
+        It waits until a message comes, one of the files in `also` is readable or the timeout ends, and at most for
+        half a second.
+        """
         if self.failure:
             return []
-        waiting = 0 if self._failures else _TICK_SECONDS if timeout is None else min(timeout, _TICK_SECONDS)
-        readable = wait([*(rank.channel.connection for rank in self._ranks), *also], waiting)
-        # Time in which this process did not run, or did not listen, is no rank's silence.
-        now, steps = time.monotonic(), list[Step]()
-        passed, self._heard = min(now - self._heard, 2 * _TICK_SECONDS), now
+        seconds = _TICK_SECONDS if timeout is None else min(timeout, _TICK_SECONDS)
+        readable = wait([*(rank.channel.connection for rank in self._ranks), *also], 0 if self._failures else seconds)
+        now = time.monotonic()
+        # Capped, because time in which this process was suspended or busy is not a rank's silence.
+        elapsed = min(now - self._polled_at, 2 * _TICK_SECONDS)
+        self._polled_at = now
+        steps: list[Step] = []
         for rank in self._ranks:
-            rank.silence += passed
+            rank.silence += elapsed
             if rank.channel.connection in readable:
-                self._hear(rank, steps)
+                self._receive(rank, steps)
             elif rank.silence > self._options.shard_timeout * (1 if rank.limits else _LOADING_PATIENCE):
                 self._failures.append(self._frozen(rank))
         if self._failures:
             self.failure = self._diagnose(steps)
-        elif self.limits and self._folder:
+        elif self.limits and self._folder:  # The ranks have met, and need their rendezvous file no more.
             self._folder.cleanup()
             self._folder = None
         return steps
@@ -104,12 +113,13 @@ class EngineProcesses:
         launch.rendezvous = f"{self._folder.name}/rendezvous"
         launch.restart = restart
         launch.shared_memory = memory
-        links = [socket.socketpair() for _ in range(1, launch.ranks if self._options.nnodes == 1 else 1)]
-        patience = struct.pack("ll", int(self._options.shard_timeout) + 1, 0)
+        # Rank 0 sends each step's batch to the others: over a socket pair on one host, else by a broadcast.
+        links = [socket.socketpair() for _ in range(1, launch.ranks)] if self._options.nnodes == 1 else []
+        timeval = struct.pack("ll", int(self._options.shard_timeout) + 1, 0)
         for number in range(node * launch.local_ranks, (node + 1) * launch.local_ranks):
             ours, theirs = socket.socketpair()
             for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):  # A rank may freeze in the middle of a message.
-                ours.setsockopt(socket.SOL_SOCKET, option, patience)
+                ours.setsockopt(socket.SOL_SOCKET, option, timeval)
             ends = [link[0] for link in links] if number == 0 else [link[1] for link in links[number - 1 : number]]
             launch.peers = [end.fileno() for end in ends]
             arguments = ["--rank", str(number), "--channel", str(theirs.fileno())]
@@ -121,8 +131,8 @@ class EngineProcesses:
             for end in (theirs, *ends):
                 end.close()
 
-    def _hear(self, rank: _Rank, steps: list[Step]) -> bool:
-        """Takes one message. Returns False if there will be no more."""
+    def _receive(self, rank: _Rank, steps: list[Step]) -> bool:
+        """Handles one message, adding to `steps` if it is one. Returns False if the rank will send no more."""
         rank.silence = 0
         try:
             report = rank.channel.receive()
@@ -144,12 +154,12 @@ class EngineProcesses:
         return not isinstance(report, Failed)
 
     def _diagnose(self, steps: list[Step]) -> Failed:
-        """When one rank ends, the others fail on their broken links. Hears their last words, and finds the first."""
+        """Finds the root cause among the ranks' last messages. When one dies, the others fail on their links to it."""
         time.sleep(0.2)
         for rank in self._ranks:
-            while rank.channel.connection.poll() and self._hear(rank, steps):
+            while rank.channel.connection.poll() and self._receive(rank, steps):
                 pass
-        return min(self._failures, key=lambda failure: _BLAME.index(failure.kind))
+        return min(self._failures, key=lambda failure: _LIKELIEST_CAUSE_FIRST.index(failure.kind))
 
     def _frozen(self, rank: _Rank) -> Failed:
         if rank.process.poll() is not None:
@@ -157,11 +167,12 @@ class EngineProcesses:
         return Failed(f"Shard {rank.number} froze: it gave no sign of life within --shard-timeout.")
 
     def _ended(self, rank: _Rank) -> Failed:
+        """Explains a rank's exit code or signal."""
         try:
             code = rank.process.wait(2)
         except subprocess.TimeoutExpired:
             return self._frozen(rank)
-        if code >= 0:  # 1 is how a rank leaves once it has said why.
+        if code >= 0:  # A rank exits with 1 after it has sent a Failed, which is the better explanation.
             cause = f"Shard {rank.number} exited with code {code}; see its output above."
             return Failed(cause, "link" if code == 1 else "fault")
         cause = f"Shard {rank.number} was ended by signal {-code} ({signal.strsignal(-code)})."

@@ -1,4 +1,8 @@
-"""The engine as its clients see it: requests go on even if its processes must be restarted."""
+"""The engine's interface for Triton's `llm` model and the LLM class. It restarts the engine's processes if they die.
+
+It keeps each live request's prompt and generated tokens, and submits them to the new engine, which continues from
+there. A request that keeps killing the engine is failed, so that it cannot take the others with it.
+"""
 
 import logging
 import time
@@ -16,23 +20,26 @@ from trireme.runtime.processes import EngineProcesses
 log = logging.getLogger(__name__)
 
 _MOST_FAILED_RESTARTS = 3  # In a row.
-_MOST_FRUITLESS_RESTARTS = 10  # With work to do, and no token between them.
-_RELOAD_PATIENCE, _LEAST_RELOAD_SECONDS = 3, 300  # The former is times the first load.
+_MOST_FRUITLESS_RESTARTS = 10  # With requests to serve, and no token generated between them.
+# A restart has failed once it has taken longer than both of these.
+_RELOAD_PATIENCE = 3  # Times the first load.
+_LEAST_RELOAD_SECONDS = 300
 
 
 @dataclass
-class _Live:
-    message: Submit
-    deaths: int = 0  # That it may have caused.
-    died_alone_at: int | None = None  # A count of generated tokens.
+class _LiveRequest:
+    message: Submit  # With the tokens generated so far.
+    deaths: int = 0  # Crashes of the engine that it may have caused.
+    died_alone_at: int | None = None  # Its count of generated tokens when the engine last died computing only it.
 
 
 class Supervisor:
-    """For one thread."""
+    """Not thread-safe: one thread submits requests and polls for their updates."""
 
     def __init__(self, setup: Setup) -> None:
         """Returns when every rank is ready. Raises LoadError or EngineError, leaving no process."""
-        self._setup, self._began = setup, time.monotonic()
+        self._setup = setup
+        self._load_began = time.monotonic()
         self._processes = EngineProcesses(setup)
         try:
             while not (limits := self._processes.limits):
@@ -42,23 +49,24 @@ class Supervisor:
         except BaseException:
             self.close()
             raise
-        self._live: dict[str, _Live] = {}
-        self._alone = ""
-        self._reload_seconds = max(_RELOAD_PATIENCE * (time.monotonic() - self._began), _LEAST_RELOAD_SECONDS)
-        self._has_worked = False
-        self._failed_restarts = self._fruitless_restarts = 0
+        self._live: dict[str, _LiveRequest] = {}
+        self._alone = ""  # The request that the engine is computing by itself, if it has announced one.
+        self._reload_seconds = max(_RELOAD_PATIENCE * (time.monotonic() - self._load_began), _LEAST_RELOAD_SECONDS)
+        self._has_worked = False  # Whether any request has ever had an update.
+        self._failed_restarts = 0
+        self._fruitless_restarts = 0
         self.limits = limits
         self.load = Load()
         self.restarts = 0
         self.restarting = False
-        self.failure = ""  # Why it has given up.
+        self.failure = ""  # Why it has given up restarting.
 
     def admit(self, request: Request) -> Request:
         """Checks a request against the running engine's limits."""
         return request.admit(self.limits)
 
     def submit(self, id: str, admitted: Request) -> None:
-        self._live[id] = _Live(Submit(id, admitted))
+        self._live[id] = _LiveRequest(Submit(id, admitted))
         if not self.restarting:
             self._processes.send(self._live[id].message)
 
@@ -67,10 +75,11 @@ class Supervisor:
             self._processes.send(Abort(id))
 
     def poll(self, timeout: float | None = None, also: Sequence[Any] = ()) -> list[Update]:
-        """Waits as EngineProcesses.steps does. Raises EngineError if the engine cannot be restarted."""
+        """Returns new updates, waiting as EngineProcesses.steps does. Raises EngineError once restarts are given up."""
         if self._processes.failure:  # From the last call, whose updates have now been delivered.
             return self._restart(self._processes.failure)
-        if self.restarting and time.monotonic() - self._began > self._reload_seconds:  # A stuck read still beats.
+        if self.restarting and time.monotonic() - self._load_began > self._reload_seconds:
+            # A rank that is stuck reading its weights still sends heartbeats, so --shard-timeout misses it.
             return self._restart(Failed(f"The shards did not load again within {self._reload_seconds:.0f} s."))
         updates = [update for step in self._processes.steps(timeout, also) for update in self._record(step)]
         if self.restarting and self._processes.limits and not self._processes.failure:
@@ -82,10 +91,13 @@ class Supervisor:
         self._processes.close()
 
     def _record(self, step: Step) -> list[Update]:
-        self.load, self._alone = step.load, step.alone
-        updates = [update for update in step.updates if update.id in self._live]  # Else it crossed with an abort.
+        """Notes each request's new tokens, and forgets the requests that have ended."""
+        self.load = step.load
+        self._alone = step.alone
+        updates = [update for update in step.updates if update.id in self._live]  # The others have been aborted.
         for update in updates:
-            self._fruitless_restarts, self._has_worked = 0, True
+            self._fruitless_restarts = 0
+            self._has_worked = True
             if update.token and not update.finish_reason:
                 self._live[update.id].message.generated.append(update.token.id)
             else:
@@ -93,11 +105,13 @@ class Supervisor:
         return updates
 
     def _restart(self, failure: Failed) -> list[Update]:
+        """Starts new processes, or gives up. Returns the error of a request that is to blame."""
         self._processes.close()
         self.load = Load()
         if not self.failure:
             self._failed_restarts = self._failed_restarts + 1 if self.restarting else 0
-            self._fruitless_restarts += bool(self._live) and not self.restarting
+            if self._live and not self.restarting:
+                self._fruitless_restarts += 1
         if self._failed_restarts == _MOST_FAILED_RESTARTS:
             self.failure = f"The engine failed to restart {self._failed_restarts} times. {failure.cause}"
         elif self._fruitless_restarts == _MOST_FRUITLESS_RESTARTS:
@@ -106,12 +120,14 @@ class Supervisor:
             raise EngineError(self.failure)
         log.warning("%s Restarting the engine.", failure.cause)
         failed = [] if self.restarting else self._blame(failure)
-        self.restarting, self._alone, self._began = True, "", time.monotonic()
+        self.restarting = True
+        self._alone = ""
+        self._load_began = time.monotonic()
         self._processes = EngineProcesses(self._setup, restart=True)
         return failed
 
     def _blame(self, failure: Failed) -> list[Update]:
-        """A request is failed once the engine has died twice at the same token of it, with no other in the step."""
+        """Fails a request once the engine has died twice at the same token of it, with no other in the batch."""
         if suspect := self._live.get(self._alone):
             if suspect.died_alone_at == len(suspect.message.generated):
                 del self._live[self._alone]
@@ -120,15 +136,19 @@ class Supervisor:
                 return [Update(self._alone, error=f"This request keeps killing the engine. {failure.cause}")]
             suspect.died_alone_at = len(suspect.message.generated)
         for live in self._live.values():
-            live.deaths += not self._alone or live is suspect
+            if not self._alone or live is suspect:
+                live.deaths += 1
         return []
 
     def _resume(self) -> list[Update]:
+        """Submits the live requests to the new engine. Returns errors for those that no longer fit."""
         log.info("The engine is back; %d requests go on.", len(self._live))
         self.restarts += 1
-        self.restarting, failed = False, []
+        self.restarting = False
+        failed = []
         for id, live in list(self._live.items()):
-            # The last tokens before a death may have been lost with it, so the fatal one can lie further on.
+            # A suspect's next tokens are computed in steps of their own. Their number grows with each death, because
+            # the last tokens before a death may have been lost with it, so the fatal one can lie further on.
             live.message.probation = 4 ** min(live.deaths, 5) if live.deaths else 0
             try:
                 live.message.request = self._fitted(live.message)
@@ -140,7 +160,7 @@ class Supervisor:
         return failed
 
     def _fitted(self, message: Submit) -> Request:
-        """The new engine may have found less memory. An answer then ends where the room does."""
+        """Lowers max_tokens if the new engine found less memory. Raises RequestError if that is not enough."""
         request = message.request
         room = self.limits.max_total_tokens - len(request.prompt)
         if len(message.generated) < room < (request.params.max_tokens or 0):
