@@ -1,5 +1,6 @@
 """Quantized checkpoints, each written by its format's own library. `.model` has the dequantized weights."""
 
+import copy
 import importlib
 import json
 import sys
@@ -128,7 +129,10 @@ def bitsandbytes(checkpoint, save=True, **settings):
         if config.load_in_8bit:
             weight.copy_(functional.int8_vectorwise_dequant(stored.data, stored.SCB))
         else:
-            weight.copy_(functional.dequantize_4bit(stored.data, stored.quant_state))
+            # As one long row: with AVX-512, bitsandbytes misplaces the scales of blocks that span two rows.
+            state = copy.copy(stored.quant_state)
+            state.shape = torch.Size([1, weight.numel()])
+            weight.copy_(functional.dequantize_4bit(stored.data, state).view(weight.shape))
     if save:
         loaded.save_pretrained(checkpoint.folder)
     return checkpoint
