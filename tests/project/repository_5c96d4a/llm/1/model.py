@@ -1,0 +1,1 @@
+from trireme.backend.llm import TritonPythonModel

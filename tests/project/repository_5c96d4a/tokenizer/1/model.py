@@ -1,0 +1,1 @@
+from trireme.backend.tokenizer import TritonPythonModel
