@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 import threading
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlparse
 
@@ -59,8 +61,8 @@ def digest(data):
     return hashlib.sha1(data).hexdigest()
 
 
-@pytest.fixture
-def hub(tmp_path):
+@contextmanager
+def serve_hub(tmp_path):
     checkpoint = tiny.llama(tmp_path / "hub")
     torch.save(checkpoint.model.state_dict(), checkpoint.folder / "pytorch_model.bin")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
@@ -70,9 +72,31 @@ def hub(tmp_path):
         server.environment = environment
         server.run = lambda *arguments, **more: run(*arguments, env=environment | more)
         server.downloaded = lambda: {path.name for path in tmp_path.glob("home/hub/*/snapshots/*/*")}
-        threading.Thread(target=server.serve_forever).start()
+        server.home = tmp_path / "home"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with serve_hub(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def verified(tmp_path_factory):
+    """Gives a Hub whose model `verify` has downloaded in this form, and that run. Each form is run once."""
+    with ExitStack() as stack:
+
+        @cache
+        def verify(form):
+            hub = stack.enter_context(serve_hub(tmp_path_factory.mktemp("verified")))
+            if form.endswith(".bin"):
+                (hub.folder / "model.safetensors").unlink()
+            return hub, hub.run("verify", "--model-id", "org/model", "--max-tokens", 3)
+
+        yield verify
 
 
 def test_check_reads_a_hub_model_s_headers_without_its_weights(hub):
@@ -88,10 +112,8 @@ def test_a_bad_hub_model_is_refused_before_its_download(hub):
 
 
 @pytest.mark.parametrize("form", ["model.safetensors", "pytorch_model.bin"])
-def test_one_format_is_downloaded_and_then_works_offline(hub, form):
-    if form.endswith(".bin"):
-        (hub.folder / "model.safetensors").unlink()
-    result = hub.run("verify", "--model-id", "org/model", "--max-tokens", 3)
+def test_one_format_is_downloaded_and_then_works_offline(verified, form):
+    hub, result = verified(form)
     assert (result.returncode, "12 of 12 tokens agree" in result.stdout) == (0, True), result
     assert hub.downloaded() & {"model.safetensors", "pytorch_model.bin"} == {form}
     hub.requests.clear()
@@ -100,13 +122,16 @@ def test_one_format_is_downloaded_and_then_works_offline(hub, form):
     assert hub.requests == []
 
 
-def test_a_volume_that_cannot_be_written_is_still_read(hub, tmp_path):
+def test_a_volume_that_cannot_be_written_is_still_read(verified, tmp_path):
+    hub, download = verified("model.safetensors")
+
     def check(model_id, cache):
         return run(
             "check", "--model-id", model_id, env=hub.environment | {"HF_HUB_CACHE": cache}, preexec_fn=obey_modes
         )
 
-    assert hub.run("verify", "--model-id", "org/model", "--max-tokens", 1).returncode == 0
+    assert download.returncode == 0
+    shutil.copytree(hub.home, tmp_path / "home", symlinks=True)
     for path in (tmp_path / "home", *(tmp_path / "home").rglob("*")):
         path.chmod(0o555)
     hub.requests.clear()
