@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import socket
 import threading
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -29,6 +30,8 @@ class Hub(BaseHTTPRequestHandler):
             next((part for part in parts if part in ("gated", "unknown", "v9")), None)
         ):
             return self.reply(404 if "v9" in parts else 401, b"", {"X-Error-Code": refused})
+        if parts[0] == "api" and COMMIT in parts:  # As a mirror does that lists only branches.
+            return self.reply(404, b"")
         if "tree" in parts:
             listing = [
                 {"type": "file", "path": name, "size": len(data), "oid": digest(data)} for name, data in files.items()
@@ -140,6 +143,21 @@ def test_a_volume_that_cannot_be_written_is_still_read(verified, tmp_path):
     result = check("org/other", str(tmp_path / "home"))
     assert (result.returncode, "cannot write to" in result.stderr, "--user" in result.stderr) == (2, True, True)
     assert hub.requests == []
+
+
+def test_a_cached_model_is_checked_while_the_hub_is_down(verified):
+    hub, _ = verified("model.safetensors")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        down = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        assert hub.run("check", "--model-id", "org/model", HF_ENDPOINT=down).returncode == 0
+        assert "cannot be fetched" in hub.run("check", "--model-id", "org/other", HF_ENDPOINT=down).stderr
+
+
+def test_a_repository_without_a_config_is_refused(hub):
+    (hub.folder / "config.json").unlink()
+    result = hub.run("check", "--model-id", "org/model")
+    assert (result.returncode, "org/model has no config.json" in result.stderr) == (2, True), result
 
 
 def test_a_folder_that_cannot_be_read(tmp_path):

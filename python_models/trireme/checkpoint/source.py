@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import product
@@ -15,6 +16,7 @@ from trireme.config.errors import LoadError
 
 log = logging.getLogger(__name__)
 
+_PARALLEL_DOWNLOADS = 8
 _CONFIGS = ("config.json", files.ADAPTER_CONFIG)
 _SMALL_FILES = [*_CONFIGS, "generation_config.json", *files.QUANTIZATION_FILES, *files.TOKENIZER_FILES]
 
@@ -26,6 +28,7 @@ class Source:
     folder: Path
     repo: str | None = None  # Its Hub id. The folder is then a snapshot in the cache, named after its commit.
     forms: tuple[str, ...] = files.WEIGHT_FORMS  # The files that its weights may be found by.
+    revision: str | None = None  # The branch, tag or commit that was asked for.
 
     @classmethod
     def find(cls, name: str, revision: str | None = None, *, refresh: bool = False, code: bool = False) -> Self:
@@ -36,20 +39,32 @@ class Source:
         """
         if files.is_local(name):
             return cls(files.local_folder(name, revision))
-        from huggingface_hub import constants, try_to_load_from_cache
+        from huggingface_hub import constants
 
         # TGI's newer images keep their cache one folder further down in the volume.
         own = Path(constants.HF_HUB_CACHE)
         caches = [own / "hub"] if (refresh or code) and _writable(own) else [own, own / "hub"]
-        for cache, config in product(caches, _CONFIGS):
-            if os.path.isdir(cache) and isinstance(path := try_to_load_from_cache(name, config, cache, revision), str):
-                folder = Path(path).parent
-                # Weights are downloaded last, so if they are there, no other process is still fetching small files.
-                full = files.has_tokenizer(folder) and files.has_weights(folder)
-                if full or files.has_weights(folder, files.ADAPTER_FORMS):
-                    return cls(folder, name)
-        patterns = [*_SMALL_FILES, "*.py"] if code else _SMALL_FILES
-        return cls(_download(name, revision, patterns, quiet=True), name)
+        for folder in _cached_snapshots(name, revision, caches):
+            # Weights are downloaded last, so if they are there, no other process is still fetching small files.
+            full = files.has_tokenizer(folder) and files.has_weights(folder)
+            if full or files.has_weights(folder, files.ADAPTER_FORMS):
+                return cls(folder, name, revision=revision)
+
+        _require_writable_cache(name)
+        try:
+            listed = _list_files(name, revision)
+        except LoadError:
+            if cached := next(_cached_snapshots(name, revision, [own]), None):  # The Hub may be out of reach.
+                return cls(cached, name, revision=revision)
+            raise
+        wanted = [file for file in listed if file in _SMALL_FILES or (code and file.endswith(".py"))]
+        config = next((file for file in _CONFIGS if file in wanted), None)
+        if config is None:
+            raise LoadError(f"{name} has no config.json. Give the Hub id of a model in transformers' format.")
+        # The first file settles the commit, so that a push meanwhile cannot mix two versions.
+        folder = _download(name, revision, [config], quiet=True)[0].parent
+        _download(name, folder.name, wanted, quiet=True)
+        return cls(folder, name, revision=revision)
 
     @property
     def name(self) -> str:
@@ -63,7 +78,7 @@ class Source:
 
         if files.weight_form(self.folder) or not self.repo or constants.HF_HUB_OFFLINE:
             return bool(files.weight_form(self.folder))
-        return bool(files.choose_form(self._remote_names(self.repo), self.forms))
+        return bool(files.choose_form(_list_files(self.repo, self.revision), self.forms))
 
     def as_adapter(self) -> Self:
         """The LoRA adapter in it. Its tensors are downloaded now: they are small, and may resize the vocabulary."""
@@ -103,14 +118,8 @@ class Source:
             "Copy or download the whole checkpoint, or save the model with save_pretrained()."
         )
 
-    def _remote_names(self, repo: str) -> list[str]:
-        from huggingface_hub import list_repo_files
-
-        with _explained_hub_errors(repo):
-            return list_repo_files(repo, revision=self.folder.name)
-
     def _remote_form(self, repo: str) -> str:
-        form = files.choose_form(self._remote_names(repo), self.forms)
+        form = files.choose_form(_list_files(repo, self.revision), self.forms)
         if form is None:
             raise self._no_weights()
         if form.endswith(".json"):
@@ -143,17 +152,42 @@ def _writable(folder: Path) -> bool:
     return os.access(next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path)), os.W_OK)
 
 
-def _download(repo: str, revision: str | None, names: list[str], quiet: bool) -> Path:
-    from huggingface_hub import constants, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+def _cached_snapshots(repo: str, revision: str | None, caches: list[Path]) -> Iterator[Path]:
+    """Those that have at least a config."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for cache, config in product(caches, _CONFIGS):
+        if os.path.isdir(cache) and isinstance(path := try_to_load_from_cache(repo, config, cache, revision), str):
+            yield Path(path).parent
+
+
+def _require_writable_cache(repo: str) -> None:
+    from huggingface_hub import constants
 
     if not constants.HF_HUB_OFFLINE and not _writable(cache := Path(constants.HF_HUB_CACHE)):
         raise LoadError(
             f"{repo} must be downloaded, and user {os.getuid()} cannot write to {cache}. Make that writable (in "
             "Docker: mount the volume without :ro, and pass --user $(id -u) -e HOME=/tmp), or set HF_HUB_CACHE."
         )
-    with _explained_hub_errors(repo), disable_progress_bars() if quiet else nullcontext():
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=names))
+
+
+def _list_files(repo: str, revision: str | None) -> list[str]:
+    from huggingface_hub import model_info
+
+    with _explained_hub_errors(repo):
+        # Not list_repo_files, which goes on retrying for half a minute if the Hub is down.
+        return [file.rfilename for file in model_info(repo, revision=revision or "main").siblings or ()]
+
+
+def _download(repo: str, revision: str | None, names: list[str], quiet: bool) -> list[Path]:
+    """File by file, as transformers does. snapshot_download lists a commit, and some mirrors list only branches."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    _require_writable_cache(repo)
+    progress_bars = disable_progress_bars() if quiet else nullcontext()
+    with _explained_hub_errors(repo), progress_bars, ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        return list(pool.map(lambda name: Path(hf_hub_download(repo, name, revision=revision)), names))
 
 
 @contextmanager
