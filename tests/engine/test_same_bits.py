@@ -6,27 +6,13 @@ from tests.support import tiny
 from tests.support.adapters import adapt
 from tests.support.engine import LocalEngine
 from tests.support.forms import FORMS
+from tests.support.same_bits import computed, draft_from
 from trireme.sampling.ngram import NgramProposer
 
 FIELDS = {"max_tokens": 50, "ignore_eos": True, "top_logprobs": 2}
 [PREFIX, *ENDINGS] = tiny.prompts(100, 1, 28, 5, 40, 3, 60)
 PROMPTS = [PREFIX + ending for ending in ENDINGS] + [PREFIX[:64], PREFIX[:33], [7]]
 EACH = [{"temperature": n % 3 * 0.4, "seed": n, "repetition_penalty": 1 + n % 2 / 5} for n in range(len(PROMPTS))]
-
-
-def computed(engine):
-    return sum(count for step in engine.steps for _, count in step)
-
-
-def guess_well(monkeypatch, prompts, outputs):
-    """A random model copies nothing, so the guesses come from its known answers, with mistakes among them."""
-    wholes = [prompt + output.token_ids for prompt, output in zip(prompts, outputs, strict=True)]
-
-    def guess(_, tokens, most):
-        whole = next((whole for whole in wholes if whole[: len(tokens)] == tokens), [])
-        return [token if place % 7 else 3 for place, token in enumerate(whole)][len(tokens) :][: max(most, 0)]
-
-    monkeypatch.setattr(NgramProposer, "propose", guess)
 
 
 @pytest.mark.parametrize("shards", [1, 2])
@@ -44,7 +30,7 @@ def test_alone_batched_chunked_cached_preempted_and_speculated(llama, monkeypatc
     tight = engine(max_batch_total_tokens=256, max_batch_prefill_tokens=13, prefix_cache_tokens=32)
     assert tight.generate(PROMPTS, EACH, **FIELDS) == alone
     assert computed(tight) > sum(map(len, PROMPTS)) + 49 * len(PROMPTS) - 5 * 96 - 64, "nothing was computed again"
-    guess_well(monkeypatch, PROMPTS, alone)
+    draft_from(monkeypatch, PROMPTS, alone)
     for flags in ({}, {"max_batch_total_tokens": 256}):
         guessing = engine(speculate=5, **flags)
         assert guessing.generate(PROMPTS, EACH, **FIELDS) == alone
@@ -71,7 +57,7 @@ def test_other_kinds_of_state(tmp_path, monkeypatch, form):
         FIELDS | {"max_tokens": 20},
     )
     expected = LocalEngine(folder, prefix_cache_tokens=0).generate(prompts, **fields)
-    guess_well(monkeypatch, [p + [1] * (form == "flan") for p in prompts], expected)
+    draft_from(monkeypatch, [p + [1] * (form == "flan") for p in prompts], expected)
     engine = LocalEngine(folder, speculate=3)
     assert engine.generate(prompts, **fields) == engine.generate(prompts, **fields) == expected
     assert (len(engine.steps) < 30) == (form not in ("mamba", "phi3 longrope"))
@@ -79,7 +65,7 @@ def test_other_kinds_of_state(tmp_path, monkeypatch, form):
 
 def test_a_stop_among_accepted_guesses_ends_the_answer(llama, monkeypatch):
     [whole] = LocalEngine(llama.folder).generate([PREFIX], max_tokens=12)
-    guess_well(monkeypatch, [PREFIX], [whole])
+    draft_from(monkeypatch, [PREFIX], [whole])
     [output] = LocalEngine(llama.folder, speculate=8).generate([PREFIX], max_tokens=12, end_id=whole.token_ids[2])
     assert (output.token_ids, output.finish_reason) == (whole.token_ids[:3], "eos_token")
 

@@ -138,6 +138,16 @@ def test_the_report_says_what_was_done(tmp_path):
     assert answer["memory"]["cache_for_one_request"] == 2048 * 2 * 2 * 72 * 4
 
 
+def test_the_largest_shard_is_sized_where_heads_split_unevenly(tmp_path):
+    """Of 12 shards, 4 hold a whole group of 8 query heads. The last is one of those that hold half a group."""
+    hidden, head_dim, layers = 24, 16, 2
+    sizes = {"hidden_size": hidden, "head_dim": head_dim, "intermediate_size": 120, "vocab_size": 360}
+    tiny.model(tmp_path, "mistral", num_attention_heads=64, num_key_value_heads=8, sliding_window=None, **sizes)
+    attention = (8 + 1 + 1 + 8) * head_dim * hidden
+    mlp, norms, vocabulary = 3 * 10 * hidden, (2 * layers + 1) * hidden, 2 * 30 * hidden
+    assert report(tmp_path, num_shard=12).memory.weights == 4 * (layers * (attention + mlp) + norms + vocabulary)
+
+
 def test_t5_s_stray_embeddings_get_a_warning(tmp_path, caplog):
     report(FORMS["t5 from FSDP"](tmp_path).folder)
     assert "Using shared.weight and ignoring encoder.embed_tokens.weight" in caplog.text

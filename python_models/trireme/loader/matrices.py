@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trireme.checkpoint.headers import Stored
-from trireme.checkpoint.quantized.codes import Codes
+from trireme.checkpoint.quantized.codes import Codes, as_slice
 from trireme.checkpoint.quantized.formats import Quantized
 from trireme.checkpoint.quantized.rounding import quantize
 from trireme.checkpoint.quantized.unpack import unpack
@@ -55,7 +55,7 @@ class MatrixMaker:
 
     def _lora_bias(self, part: Part) -> Tensor:
         if part.lora and part.lora.bias:
-            return self._view(part.lora.bias)[_slice(part.rows)].float() * part.lora.scale
+            return self._view(part.lora.bias)[as_slice(part.rows)].float() * part.lora.scale
         return torch.zeros(len(part.rows))
 
     def _pieces(self, parts: Sequence[Part], spare_inputs: int) -> list[Tensor | Packed]:
@@ -77,7 +77,7 @@ class MatrixMaker:
         return [Packed.stack(stack) if isinstance(stack, list) else stack for stack in stacks]
 
     def _divided(self, weight: Tensor, part: Part) -> Tensor:
-        return weight / self._view(part.divisors)[_slice(part.inputs)].float() if part.divisors else weight
+        return weight / self._view(part.divisors)[as_slice(part.inputs)].float() if part.divisors else weight
 
     def _whole(self, part: Part) -> Tensor:
         return self._view(part.stored).T if part.transposed else self._view(part.stored)
@@ -92,8 +92,8 @@ class MatrixMaker:
         """The values that the base computes with: after quantization, and without the LoRA."""
         if part.scheme or isinstance(part.stored, Quantized):
             return self._codes(part).dequantized()
-        rows = self._whole(part)[_slice(part.rows)]
-        return rows if part.columns is None else rows[:, _slice(part.columns)]
+        rows = self._whole(part)[as_slice(part.rows)]
+        return rows if part.columns is None else rows[:, as_slice(part.columns)]
 
     def _lora_factors(self, part: Part) -> tuple[Tensor, Tensor]:
         """`up` and `down`. The LoRA adds up @ down to the part."""
@@ -101,7 +101,7 @@ class MatrixMaker:
         assert lora
         a, b = self._view(lora.a), self._view(lora.b)
         up, down = (a.T, b.T) if lora.embedding else (b, a)
-        return up[_slice(part.rows)].float() * lora.scale, down[:, _slice(part.inputs)].float()
+        return up[as_slice(part.rows)].float() * lora.scale, down[:, as_slice(part.inputs)].float()
 
     def _with_lora(self, part: Part) -> Tensor:
         return torch.addmm(self._dense(part).float(), *self._lora_factors(part))
@@ -120,7 +120,7 @@ class MatrixMaker:
             squares = torch.stack([self._with_lora(band).square().sum(0) for band in _bands(every_row)]).sum(0)
             return (magnitude / squares.sqrt()).expand(len(part.rows), -1)
         norms = torch.cat([self._with_lora(band).norm(dim=1) for band in _bands(replace(part, columns=None))])
-        return (magnitude[_slice(part.rows)] / norms)[:, None]
+        return (magnitude[as_slice(part.rows)] / norms)[:, None]
 
     def _merged(self, part: Part) -> Tensor:
         merged = torch.empty(len(part.rows), len(part.inputs), dtype=self._kernels.dtype)
@@ -153,10 +153,6 @@ class MatrixMaker:
         down = F.pad(torch.cat(list(downs.values())), (0, plan.spare_inputs))
         up = torch.cat(list(ups.values()), dim=1)
         return ops.LoraDelta(self.bias(plan), down, up, None if bool((gain == 1).all()) else gain)
-
-
-def _slice(numbers: range) -> slice:
-    return slice(numbers.start, numbers.stop, numbers.step)
 
 
 def _bands(part: Part) -> Iterator[Part]:

@@ -32,7 +32,7 @@ class Placeholder(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: object, *_: object, **__: object) -> NoReturn:  # type: ignore[override]
-        raise TypeError(f"A block may only call kernels, or a replay would skip the call. This one calls {function}.")
+        raise RuntimeError(f"A block may only call kernels, as a replay would skip anything else. It calls {function}.")
 
 
 @dataclass(frozen=True)
