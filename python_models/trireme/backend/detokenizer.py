@@ -14,7 +14,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from trireme.backend.cancel import cancel
-from trireme.backend.common import FINAL, error_response, input_bytes, options_of, send, starting
+from trireme.backend.tensors import FINAL, error_response, input_bytes, options_of, send, starting
 from trireme.backend.wire import Progress, Tokenized
 from trireme.config.request import OUTPUTS, Request
 from trireme.preflight.setup import prepare

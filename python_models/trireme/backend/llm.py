@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 import triton_python_backend_utils as pb_utils
 
-from trireme.backend.common import FINAL, error_response, input_bytes, options_of, starting
 from trireme.backend.drain import Drain
 from trireme.backend.metrics import Metrics
 from trireme.backend.relay import Relay
+from trireme.backend.tensors import FINAL, error_response, input_bytes, options_of, starting
 from trireme.backend.wire import Question, Tokenized
 from trireme.config.errors import RequestError
 from trireme.config.options import DRAIN_FILE

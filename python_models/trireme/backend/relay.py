@@ -14,9 +14,9 @@ from typing import Any
 import msgspec
 
 from trireme.backend.cancel import CancelInbox
-from trireme.backend.common import FINAL, bytes_response, send
 from trireme.backend.drain import Drain
 from trireme.backend.metrics import Metrics
+from trireme.backend.tensors import FINAL, bytes_response, send
 from trireme.backend.wire import Progress, Question, Tokenized
 from trireme.config import callers
 from trireme.config.errors import EngineError, RequestError

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from trireme.backend.common import (
+from trireme.backend.tensors import (
     FINAL,
     bytes_response,
     error_response,

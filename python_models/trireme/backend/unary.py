@@ -6,7 +6,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from trireme.backend.cancel import cancel
-from trireme.backend.common import FINAL, error_response, parameters_of, request_parameters, starting
+from trireme.backend.tensors import FINAL, error_response, parameters_of, request_parameters, starting
 from trireme.config import callers
 from trireme.config.request import OUTPUTS
 

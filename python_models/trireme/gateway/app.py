@@ -11,14 +11,15 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
 
-from trireme.gateway import openai, tgi
-from trireme.gateway.chat import ChatRequest, chat, chat_tokenize
-from trireme.gateway.choices import Service
-from trireme.gateway.completions import CompletionRequest, completions
+from trireme.gateway.dialects.openai import common as openai
+from trireme.gateway.dialects.openai.chat import ChatRequest, chat, chat_tokenize
+from trireme.gateway.dialects.openai.completions import CompletionRequest, completions
+from trireme.gateway.dialects.tgi import generate as tgi
 from trireme.gateway.errors import Refusal
 from trireme.gateway.guard import HEALTH_PATHS, Guard
 from trireme.gateway.http import Body, json_response, parse
 from trireme.gateway.metrics import Metrics
+from trireme.gateway.service import Service
 from trireme.gateway.settings import Settings
 from trireme.gateway.triton import Ensemble
 

@@ -11,10 +11,10 @@ from typing import Any
 from fastapi import Response
 from pydantic import Field
 
-from trireme.gateway.choices import Choice, Service
+from trireme.gateway.dialects.formats import Format
 from trireme.gateway.errors import Refusal
-from trireme.gateway.formats import Format
 from trireme.gateway.http import Body, as_json, json_response
+from trireme.gateway.service import Choice, Service
 from trireme.gateway.triton import Piece
 
 NAMES = {"text_input": "prompt", "input_ids": "prompt", "stop_words": "stop", "adapter_id": "model"}

@@ -6,10 +6,10 @@ from typing import Any
 from fastapi import Response
 from pydantic import Field, StrictInt
 
-from trireme.gateway import openai
-from trireme.gateway.choices import Choice, Service, seeded
+from trireme.gateway.dialects.openai import common as openai
 from trireme.gateway.errors import Refusal
 from trireme.gateway.http import EventStream, json_response
+from trireme.gateway.service import Choice, Service, seeded
 from trireme.gateway.triton import Piece
 
 _KIND = "text_completion"

@@ -10,10 +10,10 @@ from fastapi import Response
 from pydantic import Field
 
 from trireme.config import limits
-from trireme.gateway.choices import Choice, Service, seeded
+from trireme.gateway.dialects.formats import Format
 from trireme.gateway.errors import Refusal
-from trireme.gateway.formats import Format
 from trireme.gateway.http import Body, EventStream, json_response
+from trireme.gateway.service import Choice, Service, seeded
 
 _NAMES = {"text_input": "inputs", "max_tokens": "max_new_tokens", "stop_words": "stop", "top_logprobs": "top_n_tokens"}
 _NAMES |= {"guided_decoding_guide": "grammar", "guided_decoding_guide_type": "type"}

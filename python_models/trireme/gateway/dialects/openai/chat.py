@@ -5,10 +5,11 @@ from typing import Any, Literal
 from fastapi import Response
 from pydantic import AliasChoices, Field
 
-from trireme.gateway import openai, tgi
-from trireme.gateway.choices import Choice, Service, seeded
+from trireme.gateway.dialects.openai import common as openai
+from trireme.gateway.dialects.tgi import generate as tgi
 from trireme.gateway.errors import Refusal
 from trireme.gateway.http import Body, EventStream, as_json, json_response
+from trireme.gateway.service import Choice, Service, seeded
 from trireme.gateway.tools import Delta, ForcedCall, FreeCalls, call_grammar
 from trireme.gateway.triton import Piece
 
