@@ -1,4 +1,4 @@
-"""The engine as a Python class, without Triton."""
+"""Offline inference: the engine as a Python class, without Triton."""
 
 import json
 import os
@@ -17,20 +17,22 @@ from trireme.preflight.check import fetch
 from trireme.runtime.supervisor import Supervisor
 from trireme.text.answer import Answer
 
-Prompt = str | Sequence[int] | Sequence[dict[str, Any]]
+Prompt = str | Sequence[int] | Sequence[dict[str, Any]]  # Text, token ids, or a chat's messages.
 
 
 @dataclass(frozen=True)
 class Generation:
+    """The answer to one prompt."""
+
     text: str
     token_ids: list[int]
     logprobs: list[float]
-    finish_reason: str
-    token_details: dict[str, Any] | None
+    finish_reason: str  # "length", "eos_token" or "stop_sequence".
+    token_details: dict[str, Any] | None  # Triton's `token_details` output, decoded. None unless asked for.
 
 
 class LLM:
-    """Starts engine processes, which live until close(). Keywords are the model flags."""
+    """A loaded model. Keywords are the model flags. The engine runs in child processes, which live until close()."""
 
     def __init__(self, model_id: str | os.PathLike[str] = DEFAULT_MODEL, **flags: Any) -> None:
         setup = fetch(ModelOptions.parse({"model_id": model_id, **flags}), refresh=True)
@@ -38,7 +40,7 @@ class LLM:
         self._limits = setup.limits
         self._engine = Supervisor(setup)
         self._close = weakref.finalize(self, self._engine.close)
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # The supervisor is not thread-safe.
 
     def generate(self, prompts: str | Sequence[Prompt], **fields: Any) -> list[Generation]:
         """Answers a batch of prompts: strings, lists of ids, or chats. Keywords are the request fields."""
@@ -53,7 +55,7 @@ class LLM:
         return [self._generation(request, updates[id]) for id, request in requests.items()]
 
     def close(self) -> None:
-        """Waits for a generate() that another thread has begun."""
+        """Ends the engine's processes, after any generate() that another thread has begun."""
         with self._lock:
             self._close()
 
@@ -64,19 +66,11 @@ class LLM:
         self.close()
 
     def _request(self, prompt: Prompt, fields: dict[str, Any]) -> Request:
-        given: dict[str, Any]
-        if isinstance(prompt, str):
-            given = {"text_input": prompt}
-        elif not hasattr(prompt, "__getitem__") or isinstance(prompt, dict):
-            raise RequestError("Each prompt must be a string, a list of ids or a list of messages.")
-        elif len(prompt) and isinstance(prompt[0], dict):
-            given = {"messages": json.dumps(prompt)}
-        else:
-            given = {"input_ids": prompt}
-        parsed = SamplingParams.parse({"return_log_probs": True, **fields, **given})
-        return self._engine.admit(self._tokenizer.tokenize(parsed, self._limits))
+        params = SamplingParams.parse({"return_log_probs": True, **fields, **_prompt_field(prompt)})
+        return self._engine.admit(self._tokenizer.tokenize(params, self._limits))
 
     def _run(self, requests: dict[str, Request]) -> dict[str, list[Update]]:
+        """Collects each request's updates until all have finished. An error or an interrupt aborts the rest."""
         updates: dict[str, list[Update]] = {id: [] for id in requests}
         unfinished = set(requests)
         try:
@@ -96,5 +90,17 @@ class LLM:
 
     def _generation(self, request: Request, updates: list[Update]) -> Generation:
         tokens = [update.token for update in updates if update.token]
-        piece = Answer(self._tokenizer, request).extend(tokens, updates[0].prompt_logprobs, finished=True)
-        return Generation(piece.text, piece.token_ids, piece.logprobs, updates[-1].finish_reason, piece.details)
+        answer = Answer(self._tokenizer, request).extend(tokens, updates[0].prompt_logprobs, finished=True)
+        details = answer.details.to_dict() if answer.details else None
+        return Generation(answer.text, answer.token_ids, answer.logprobs, updates[-1].finish_reason, details)
+
+
+def _prompt_field(prompt: Prompt) -> dict[str, Any]:
+    """The request field that takes this kind of prompt."""
+    if isinstance(prompt, str):
+        return {"text_input": prompt}
+    if not hasattr(prompt, "__getitem__") or isinstance(prompt, dict):  # A NumPy array is no Sequence, but will do.
+        raise RequestError("Each prompt must be a string, a list of ids or a list of messages.")
+    if len(prompt) and isinstance(prompt[0], dict):
+        return {"messages": json.dumps(prompt)}
+    return {"input_ids": prompt}

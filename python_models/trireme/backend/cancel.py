@@ -1,9 +1,10 @@
-"""A way back to `llm` for the news that a client has left.
+"""Cancellation: how `llm` learns that a client has left.
 
-Triton does not cancel an ensemble's step that is already running, but it does mark the requests
-of later steps. These tell `llm` through a datagram socket, whose name is part of each request's
-id. The socket is abstract, so nothing is left on disk. It hears only this user, as the kernel
-vouches, and ids are secret.
+Triton does not cancel an ensemble's step that is already running. It does mark the requests of later steps, and those
+steps tell `llm` through a datagram socket, whose name is part of each request's id.
+
+The socket is in Linux's abstract namespace, so it leaves no file. Datagrams from other users are ignored, and ids
+cannot be guessed.
 """
 
 import os
@@ -12,8 +13,14 @@ import socket
 import struct
 from contextlib import suppress
 
+_CREDENTIALS = struct.Struct("iII")  # The sender's pid, uid and gid, which the kernel attaches.
+_MAX_ID_BYTES = 64
+_MAX_READS = 256  # In one call, so that a flood cannot keep the caller from its other work.
+
 
 class CancelInbox:
+    """The receiving end, in `llm`."""
+
     def __init__(self) -> None:
         self._name = secrets.token_hex(8)
         self._socket = _socket()
@@ -24,14 +31,18 @@ class CancelInbox:
         return self._socket.fileno()
 
     def new_id(self) -> str:
+        """A request id from which cancel() can find this inbox."""
         return f"{self._name}:{secrets.token_hex(16)}"
 
-    def drain(self) -> list[str]:
+    def receive(self) -> list[str]:
+        """The ids that have been cancelled since the last call. Does not block."""
         ids = []
         with suppress(BlockingIOError):
-            for _ in range(256):
-                data, [(_, _, credentials)], _, _ = self._socket.recvmsg(64, socket.CMSG_SPACE(12))
-                if struct.unpack("iII", credentials)[1] == os.getuid():
+            for _ in range(_MAX_READS):
+                data, ancillary, _, _ = self._socket.recvmsg(_MAX_ID_BYTES, socket.CMSG_SPACE(_CREDENTIALS.size))
+                [(_, _, credentials)] = ancillary
+                _, uid, _ = _CREDENTIALS.unpack(credentials)
+                if uid == os.getuid():
                     ids.append(data.decode(errors="replace"))
         return ids
 
@@ -40,10 +51,11 @@ class CancelInbox:
 
 
 def cancel(id: str) -> None:
-    """If this is lost, the request's next heartbeat brings the caller here again."""
+    """Asks `llm` to abort a request. If the datagram is lost, the request's next heartbeat leads to another."""
+    inbox = id.partition(":")[0]
     with _socket() as sender, suppress(OSError):
-        sender.settimeout(0.05)  # A socket queues only a few datagrams, and clients can leave in crowds.
-        sender.sendto(id.encode(), _address(id.partition(":")[0]))
+        sender.settimeout(0.05)  # A socket queues only a few datagrams, and many clients can leave at once.
+        sender.sendto(id.encode(), _address(inbox))
 
 
 def _socket() -> socket.socket:

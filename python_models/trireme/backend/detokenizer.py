@@ -1,137 +1,164 @@
-"""The `detokenizer` model: turns each request's tokens into text, and notices clients that left.
+"""The ensemble's last step, `detokenizer`: turns each request's tokens into text, and notices clients that have left.
 
-It keeps state between a request's responses, so it needs them in order: one instance, and no
-dynamic batching. It is decoupled so that it can swallow heartbeats.
+Each Progress from `llm` arrives here as a Triton request of its own. State is kept between them, so they must come in
+order: the model has one instance and no dynamic batching. It is decoupled so that it can answer a heartbeat with
+nothing.
 """
+
+from __future__ import annotations  # Triton adds its classes to pb_utils only after it has imported this module.
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
 
 import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from trireme.backend.cancel import cancel
-from trireme.backend.tensors import FINAL, error_response, input_bytes, options_of, send, starting
+from trireme.backend.startup import InitializeArgs, model_options, starting
+from trireme.backend.tensors import FINAL, ResponseSender, error_response, input_bytes, send
 from trireme.backend.wire import Progress, Tokenized
 from trireme.config.request import OUTPUTS, Request
 from trireme.preflight.setup import prepare
-from trireme.text.answer import Answer, Piece
+from trireme.text.answer import Answer, AnswerDelta
+from trireme.text.details import Timings, TokenDetails
 
-_DTYPES: dict[str, Any] = {"STRING": np.object_, "INT32": np.int32, "FP32": np.float32}
-_FEW_TOKENS = 1024  # A request that has more described at once is worked on in a thread, so that others flow on.
+_DECODER = msgspec.msgpack.Decoder(Progress)
+_DTYPES: dict[str, type[np.generic]] = {"STRING": np.object_, "INT32": np.int32, "FP32": np.float32}
+_QUICK_TOKENS = 1024
 
 
 @dataclass(frozen=True)
 class _Stream:
+    """A client's request that is being answered."""
+
     answer: Answer
     start: Tokenized
-    heavy: bool
+    slow: bool  # It is detokenized in a thread, so that other streams do not wait for it.
 
 
 class TritonPythonModel:
-    def initialize(self, args: dict[str, str]) -> None:
+    def initialize(self, args: InitializeArgs) -> None:
         with starting(args):
-            self._tokenizer = prepare(options_of(args)).tokenizer()
+            self._tokenizer = prepare(model_options(args)).tokenizer()
         self._streams: dict[str, _Stream] = {}
-        self._thread = ThreadPoolExecutor(1)
+        self._thread = ThreadPoolExecutor(1)  # Only one, which keeps a stream's responses in order.
 
-    def execute(self, requests: list[Any]) -> None:
+    def execute(self, requests: list[pb_utils.InferenceRequest]) -> None:
         for request in requests:
             sender = request.get_response_sender()
             try:
-                progress = msgspec.msgpack.decode(input_bytes(request, "progress"), type=Progress)
-                stream = self._stream(progress, request)
+                progress = _DECODER.decode(input_bytes(request, "progress"))
+                stream = self._find_stream(progress, request)
             except (ValueError, OverflowError, RecursionError, msgspec.DecodeError) as error:
-                sender.send(_not_progress(error), flags=FINAL)
+                sender.send(_bad_input_response(error), flags=FINAL)
                 continue
-            if progress.answer:
-                send(sender, _response(Piece(progress.answer.decode(errors="replace"), [], [], None)), FINAL, "status")
-            elif stream and stream.heavy:
-                self._thread.submit(_answer, sender, stream, progress)
+            if progress.reply:
+                text = progress.reply.text_output.decode(errors="replace")
+                send(sender, _response(AnswerDelta(text)), FINAL, "status")
+            elif stream is None:
+                send(sender, None, FINAL)
+            elif stream.slow:
+                self._thread.submit(_respond, sender, stream, progress)
             else:
-                _answer(sender, stream, progress)
+                _respond(sender, stream, progress)
 
     def finalize(self) -> None:
         self._thread.shutdown()
-        _usual.cache_clear()  # While their shared memory still exists.
+        _cached_tensor.cache_clear()  # The tensors must be freed while their shared memory still exists.
 
-    def _stream(self, progress: Progress, request: Any) -> _Stream | None:
-        """None if no one is listening."""
-        id, start = progress.id, progress.start
-        if start:
-            self._streams[id] = _Stream(Answer(self._tokenizer, start.request), start, _heavy(start.request))
-        if progress.finish_reason or progress.error or progress.answer:
-            return self._streams.pop(id, None)
-        if id not in self._streams or request.is_cancelled():
-            self._streams.pop(id, None)
-            cancel(id)
-        return self._streams.get(id)
-
-
-def _heavy(request: Request) -> bool:
-    fields = request.params
-    described = len(request.prompt) * (fields.return_prompt_log_probs or not fields.exclude_input_in_output)
-    described += (fields.max_tokens or _FEW_TOKENS + 1) * (not fields.stream)
-    return described * (1 + fields.top_logprobs) > _FEW_TOKENS
+    def _find_stream(self, progress: Progress, request: pb_utils.InferenceRequest) -> _Stream | None:
+        """Opens, finds or closes the stream that a message belongs to. None if its client has left."""
+        if start := progress.start:
+            answer = Answer(self._tokenizer, start.request)
+            self._streams[progress.id] = _Stream(answer, start, _is_slow(start.request))
+        if progress.is_last:
+            return self._streams.pop(progress.id, None)
+        if progress.id not in self._streams or request.is_cancelled():
+            self._streams.pop(progress.id, None)
+            cancel(progress.id)
+            return None
+        return self._streams[progress.id]
 
 
-def _answer(sender: Any, stream: _Stream | None, progress: Progress) -> None:
-    caller = stream.start.caller if stream else ""
+def _is_slow(request: Request) -> bool:
+    """Whether one response may have to describe many tokens, alternatives included."""
+    params = request.params
+    tokens = 0
+    if params.return_prompt_log_probs or not params.exclude_input_in_output:
+        tokens += len(request.prompt)
+    if not params.stream:
+        if params.max_tokens is None:
+            return True
+        tokens += params.max_tokens
+    return tokens * (1 + params.top_logprobs) > _QUICK_TOKENS
+
+
+def _respond(sender: ResponseSender, stream: _Stream, progress: Progress) -> None:
+    caller = stream.start.caller
     try:
-        responses = _responses(stream, progress) if stream else []
+        responses = _responses(stream, progress)
     except (ValueError, OverflowError, IndexError) as error:
-        responses = [_not_progress(error)]
-    except BaseException as error:  # Rust's panics too. In a thread, any would leave its request unanswered.
+        responses = [_bad_input_response(error)]
+    except BaseException as error:  # A Rust panic is no Exception. In a thread, it would leave the client waiting.
         responses = [error_response(f"The detokenizer failed: {type(error).__name__}: {error}", "INTERNAL", caller)]
-    *earlier, last = responses or [None]
-    large = bool(stream and stream.heavy)
-    sent = all(send(sender, each, 0, caller) for each in earlier) and send(sender, last, FINAL, caller, large)
-    failed = not sent or (last and last.has_error())
-    if failed and not (progress.finish_reason or progress.error):  # Triton would let `llm` go on, and tell it nothing.
+    last = responses.pop() if responses else None
+    sent = all(send(sender, response, caller=caller) for response in responses)
+    sent = sent and send(sender, last, FINAL, caller, may_be_large=stream.slow)
+    failed = not sent or (last is not None and last.has_error())
+    if failed and not progress.is_last:  # Triton would not tell `llm`, which would go on generating.
         cancel(progress.id)
 
 
-def _responses(stream: _Stream, progress: Progress) -> list[Any]:
-    start, ended, responses = stream.start, bool(progress.finish_reason or progress.error), []
+def _responses(stream: _Stream, progress: Progress) -> list[pb_utils.InferenceResponse]:
+    """What the client gets for one message: any new text, and then any error."""
+    start = stream.start
+    responses = []
+    # A request that is not streamed gets exactly one response, so it gets no partial text before an error.
     if progress.tokens and (start.request.params.stream or not progress.error):
-        piece = stream.answer.extend(progress.tokens, progress.prompt_logprobs, ended)
+        delta = stream.answer.extend(progress.tokens, progress.prompt_logprobs, finished=progress.is_last)
         if start.caller == "gateway" and progress.queue_seconds is not None:
-            timings = {"validation": start.seconds, "queue": progress.queue_seconds}
-            piece = replace(piece, details=(piece.details or {}) | {"timings": timings})
-        responses.append(_response(piece, progress.finish_reason, len(start.request.prompt)))
-    elif start.caller == "unary" and not ended:
-        responses.append(_response(Piece(progress.id, [], [], None)))
+            details = delta.details or TokenDetails()
+            details.timings = Timings(start.validation_seconds, progress.queue_seconds)
+            delta = replace(delta, details=details)
+        responses.append(_response(delta, progress.finish_reason, len(start.request.prompt)))
+    elif start.caller == "unary" and not progress.is_last:
+        # Only ensemble_unary can see that its client has left. So it gets the heartbeats, with the id to cancel.
+        responses.append(_response(AnswerDelta(text=progress.id)))
     if progress.error:
         responses.append(error_response(progress.error, progress.error_code, start.caller))
     return responses
 
 
-def _not_progress(error: Exception) -> Any:
+def _bad_input_response(error: Exception) -> pb_utils.InferenceResponse:
     return error_response(f"progress is not llm's output ({error}). Call the model ensemble instead.", "INVALID_ARG")
 
 
-def _response(piece: Piece, finish_reason: str = "", prompt_length: int = 0) -> Any:
+def _response(delta: AnswerDelta, finish_reason: str = "", prompt_length: int = 0) -> pb_utils.InferenceResponse:
+    logprobs = _tensor("output_log_probs", *delta.logprobs) if delta.logprobs else _cached_tensor("output_log_probs")
+    details = _tensor("token_details", _json(delta.details)) if delta.details else _cached_tensor("token_details", b"")
     return pb_utils.InferenceResponse(
         [
-            _tensor("text_output", piece.text.encode()),
-            _tensor("output_ids", *piece.token_ids),
-            _tensor("output_log_probs", *piece.logprobs) if piece.logprobs else _usual("output_log_probs"),
-            _tensor("token_details", msgspec.json.encode(piece.details))
-            if piece.details
-            else _usual("token_details", b""),
-            _usual("finish_reason", finish_reason.encode()),
-            _usual("num_input_tokens", prompt_length),
-            _usual("num_output_tokens", len(piece.token_ids)),
+            _tensor("text_output", delta.text.encode()),
+            _tensor("output_ids", *delta.token_ids),
+            logprobs,
+            details,
+            _cached_tensor("finish_reason", finish_reason.encode()),
+            _cached_tensor("num_input_tokens", prompt_length),
+            _cached_tensor("num_output_tokens", len(delta.token_ids)),
         ]
     )
 
 
-def _tensor(name: str, *values: Any) -> Any:
+def _json(details: TokenDetails) -> bytes:
+    return msgspec.json.encode({name: part for name, part in vars(details).items() if part is not None})
+
+
+def _tensor(name: str, *values: bytes | float) -> pb_utils.Tensor:
+    """An output of shape [1, len(values)]."""
     return pb_utils.Tensor(name, np.array([values], _DTYPES[OUTPUTS[name].datatype]))
 
 
-# Making tensors is most of a response's cost here, and one that has been sent stays in shared memory for the next.
-_usual = lru_cache(1024)(_tensor)
+# For values that recur. Making tensors is most of a response's cost, and one that was sent stays in shared memory.
+_cached_tensor = lru_cache(1024)(_tensor)

@@ -1,9 +1,10 @@
-"""The decoupled `llm` model: a thin front for the engine, which runs in processes of its own."""
+"""The ensemble's second step, `llm`: a decoupled model that starts the engine's processes and relays to them."""
+
+from __future__ import annotations  # Triton adds its classes to pb_utils only after it has imported this module.
 
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import triton_python_backend_utils as pb_utils
@@ -11,34 +12,36 @@ import triton_python_backend_utils as pb_utils
 from trireme.backend.drain import Drain
 from trireme.backend.metrics import Metrics
 from trireme.backend.relay import Relay
-from trireme.backend.tensors import FINAL, error_response, input_bytes, options_of, starting
-from trireme.backend.wire import Question, Tokenized
+from trireme.backend.startup import InitializeArgs, model_options, starting
+from trireme.backend.tensors import FINAL, error_response, input_bytes
+from trireme.backend.wire import Tokenized, ToLlm
 from trireme.config.errors import RequestError
 from trireme.config.options import DRAIN_FILE
 from trireme.config.request import SamplingParams
 from trireme.preflight.check import fetch
 from trireme.runtime.supervisor import Supervisor
 
-_DECODER = msgspec.msgpack.Decoder(Tokenized | Question)
+_DECODER = msgspec.msgpack.Decoder(ToLlm)
 
 
 class TritonPythonModel:
-    def initialize(self, args: dict[str, str]) -> None:
+    def initialize(self, args: InitializeArgs) -> None:
         with starting(args):
-            setup = fetch(options_of(args))
+            setup = fetch(model_options(args))
             engine = Supervisor(setup)
         self._name = args["model_name"]
         drain = Drain(Path(args["model_repository"], DRAIN_FILE))
-        withdraw = threading.Thread(target=self._withdraw, daemon=True).start
-        self._relay = Relay(engine, setup, Metrics(self._name), drain, on_failure=withdraw)
+        # In a thread of its own, because unloading calls finalize(), which waits for the relay's thread.
+        unloading = threading.Thread(target=self._unload, daemon=True)
+        self._relay = Relay(engine, setup, Metrics(self._name), drain, on_failure=unloading.start)
 
-    def execute(self, requests: list[Any]) -> None:
+    def execute(self, requests: list[pb_utils.InferenceRequest]) -> None:
         for request in requests:
             sender = request.get_response_sender()
             try:
-                # Triton lets any client call this model, so the tokenizer's checks cannot be assumed.
                 message = _DECODER.decode(input_bytes(request, "request"))
                 if isinstance(message, Tokenized):
+                    # Triton lets any client call this model directly, so the fields are checked again.
                     SamplingParams.parse(vars(message.request.params))
             except (msgspec.DecodeError, RequestError, UnicodeError, RecursionError) as error:
                 text = f"request is not the tokenizer's output ({error}). Call the model ensemble instead."
@@ -47,14 +50,14 @@ class TritonPythonModel:
                 self._relay.add(sender, message)
 
     def is_ready(self) -> bool:
-        """Triton asks from 26.03 on."""
+        """Triton 26.03 and later call this for the model's readiness."""
         return not self._relay.failure
 
     def finalize(self) -> None:
         self._relay.close()
-        del self._relay  # Its metrics must go while Triton still listens.
+        del self._relay  # Its metrics must be deleted while tritonserver still answers this process.
 
-    def _withdraw(self) -> None:
-        """An older Triton stops calling a model ready only once it is unloaded, which needs explicit model control."""
+    def _unload(self) -> None:
+        """An older Triton calls a model ready until it is unloaded. This works only under explicit model control."""
         with suppress(pb_utils.TritonModelException):
             pb_utils.unload_model(self._name)

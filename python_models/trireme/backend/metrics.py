@@ -1,40 +1,44 @@
-"""Trireme's series on Triton's metrics port."""
+"""The engine's Prometheus metrics, which Triton serves on its metrics port."""
 
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-_WAITS = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
-_TOKEN_TIMES = [0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5]
+_WAIT_BUCKETS = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
+_TOKEN_TIME_BUCKETS = [0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5]
 
 
 class Metrics:
-    """An update is a round trip to the server, so callers gather theirs, and repeats are skipped."""
+    """Each update is a round trip to tritonserver. So callers batch theirs, and an unchanged value is not sent."""
 
     def __init__(self, model: str) -> None:
         self._labels = {"model": model}
-        self._families: list[Any] = []  # Triton removes a series whose family is collected.
-        self._shown: dict[Any, float] = {}
+        self._families: list[Any] = []  # Triton removes a metric once its family is garbage-collected.
+        self._published: dict[Any, float] = {}
         self.up = self._add("GAUGE", "engine_up", "1 if every shard is ready")
         self.running = self._add("GAUGE", "requests_running", "Requests that hold cache and get tokens")
         self.waiting = self._add("GAUGE", "requests_waiting", "Requests queued or preempted")
         self.cache_usage = self._add("GAUGE", "cache_usage_ratio", "Share of the KV cache held by live requests")
         self.tokens = self._add("COUNTER", "generated_tokens_total", "Tokens generated")
         self.restarts = self._add("COUNTER", "engine_restarts_total", "Restarts after a shard died")
-        self.queue_time = self._add("HISTOGRAM", "queue_time_seconds", "Wait for a first step", _WAITS)
-        self.first_token = self._add("HISTOGRAM", "time_to_first_token_seconds", "Wait for a first token", _WAITS)
+        self.queue_time = self._add("HISTOGRAM", "queue_time_seconds", "Wait for a first step", _WAIT_BUCKETS)
+        self.first_token = self._add(
+            "HISTOGRAM", "time_to_first_token_seconds", "Wait for a first token", _WAIT_BUCKETS
+        )
         self.per_token = self._add(
-            "HISTOGRAM", "time_per_output_token_seconds", "A request's mean gap between tokens", _TOKEN_TIMES
+            "HISTOGRAM", "time_per_output_token_seconds", "A request's mean gap between tokens", _TOKEN_TIME_BUCKETS
         )
 
-    def show(self, metric: Any, value: float) -> None:
-        """Brings a gauge or a counter to this value."""
-        if value != (shown := self._shown.get(metric, 0)):
-            if metric in (self.tokens, self.restarts):
-                metric.increment(value - shown)
-            else:
-                metric.set(value)
-            self._shown[metric] = value
+    def publish(self, metric: Any, value: float) -> None:
+        """Sets a gauge, or raises a counter, to this value."""
+        previous = self._published.get(metric, 0)
+        if value == previous:
+            return
+        if metric in (self.tokens, self.restarts):
+            metric.increment(value - previous)
+        else:
+            metric.set(value)
+        self._published[metric] = value
 
     def _add(self, kind: str, name: str, description: str, buckets: list[float] | None = None) -> Any:
         family = pb_utils.MetricFamily(f"trireme_{name}", description, getattr(pb_utils.MetricFamily, kind))

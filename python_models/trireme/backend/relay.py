@@ -1,4 +1,4 @@
-"""Carries requests to the engine and its tokens back to Triton, on a thread of its own."""
+"""The event loop of `llm`: submits Triton's requests to the engine, and sends the engine's tokens back as responses."""
 
 import logging
 import os
@@ -9,16 +9,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import Any
 
 import msgspec
 
 from trireme.backend.cancel import CancelInbox
 from trireme.backend.drain import Drain
 from trireme.backend.metrics import Metrics
-from trireme.backend.tensors import FINAL, bytes_response, send
-from trireme.backend.wire import Progress, Question, Tokenized
-from trireme.config import callers
+from trireme.backend.tensors import FINAL, ResponseSender, bytes_response, send
+from trireme.backend.wire import Progress, Reply, StatusQuery, Tokenized, ToLlm
+from trireme.config.callers import Caller, ErrorCode, Status, overloaded
 from trireme.config.errors import EngineError, RequestError
 from trireme.engine.messages import Update
 from trireme.preflight.setup import Setup
@@ -26,205 +25,268 @@ from trireme.runtime.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-# Only by responding do we learn that a client has left. Each response costs, so a crowd's are spaced out.
-_HEARTBEAT_SECONDS, _HEARTBEATS_A_SECOND = 0.25, 64
-_UPKEEP_SECONDS = 0.05
+# Only a response reveals that a client has left (see cancel.py). So a request that has had none for this long gets an
+# empty one, a heartbeat.
+_HEARTBEAT_SECONDS = 0.25
+_MAX_HEARTBEATS_PER_SECOND = 64  # Over all requests, because each response costs CPU time.
+_HOUSEKEEPING_SECONDS = 0.05  # How often a busy relay publishes its metrics and looks at the shutdown's deadline.
 _STOPPING = "The server is shutting down. Send the request again later."
 
 
 @dataclass
 class _Stream:
-    sender: Any
+    """A request that the engine is working on. Times are time.monotonic()'s."""
+
+    sender: ResponseSender
     tokenized: Tokenized
-    unsent: Progress
-    arrived: float = field(default_factory=time.monotonic)
-    responded: float = field(default_factory=time.monotonic)
-    first_token: float = 0.0
-    tokens: int = 0
+    unsent: Progress  # What `detokenizer` has not been told yet.
+    arrived_at: float = field(default_factory=time.monotonic)
+    responded_at: float = field(default_factory=time.monotonic)
+    first_token_at: float = 0.0
+    generated_tokens: int = 0
+
+    @property
+    def id(self) -> str:
+        return self.unsent.id
+
+    @property
+    def is_streamed(self) -> bool:
+        """If not, its tokens are kept for a single response at the end."""
+        return self.tokenized.request.params.stream
 
 
 class Relay:
+    """Runs on a thread of its own, which alone touches the engine. Other threads call only add() and close()."""
+
     def __init__(
         self, engine: Supervisor, setup: Setup, metrics: Metrics, drain: Drain, on_failure: Callable[[], None]
     ) -> None:
-        self._engine, self._setup, self._metrics, self._drain = engine, setup, metrics, drain
-        self._on_failure = on_failure
-        self._streams: OrderedDict[str, _Stream] = OrderedDict()  # The longest without a response first.
-        self._arrivals: SimpleQueue[tuple[Any, Tokenized | Question] | None] = SimpleQueue()
-        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._cancels = CancelInbox()
-        self._tokens = 0
-        self._upkeep_due: float | None = None
-        self._heartbeat = 0.0
+        """`on_failure` is called once, if the engine is down for good."""
         self.failure = ""  # Why no more requests can be served.
-        self._show_metrics()
+        self._engine = engine
+        self._setup = setup
+        self._metrics = metrics
+        self._drain = drain
+        self._on_failure = on_failure
+        self._streams: OrderedDict[str, _Stream] = OrderedDict()  # The one longest without a response comes first.
+        self._arrivals: SimpleQueue[tuple[ResponseSender, ToLlm] | None] = SimpleQueue()  # None means "close".
+        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)  # Interrupts the wait for the engine.
+        self._cancellations = CancelInbox()
+        self._generated_tokens = 0
+        self._housekeeping_due: float | None = None
+        self._last_heartbeat_at = 0.0
+        self._publish_metrics()
         self._thread = threading.Thread(target=self._run, name="relay", daemon=True)
         self._thread.start()
 
-    def add(self, sender: Any, message: Tokenized | Question) -> None:
+    def add(self, sender: ResponseSender, message: ToLlm) -> None:
         self._arrivals.put((sender, message))
         os.eventfd_write(self._wakeup, 1)
 
     def close(self) -> None:
+        """Fails the live requests, and ends the engine."""
         self._arrivals.put(None)
         os.eventfd_write(self._wakeup, 1)
         self._thread.join()
-        self._cancels.close()
+        self._cancellations.close()
         os.close(self._wakeup)
+
+    # The loop.
 
     def _run(self) -> None:
         try:
-            while self._turn():
+            while self._run_once():
                 pass
-            self._give_up(_STOPPING)
+            self._shut_down(_STOPPING)
         except Exception as error:
-            self._give_up(f"The engine is down, and the server must be restarted. {error}")
+            self._shut_down(f"The engine is down, and the server must be restarted. {error}")
             log.critical("%s", error, exc_info=not isinstance(error, EngineError))
             self._on_failure()
-            while arrival := self._arrivals.get():
-                self._take(*arrival)
+            while arrival := self._arrivals.get():  # Each is now refused, with the reason.
+                self._accept(*arrival)
 
-    def _turn(self) -> bool:
-        """Waits for anything to happen, and deals with it. Returns False when closed."""
-        due = min(filter(None, (self._upkeep_due, self._heartbeat_due())), default=None)
-        updates = self._engine.poll(due and max(due - time.monotonic(), 0), [self._wakeup, self._cancels])
-        for update in updates:
-            self._record(update)
-        for id in dict.fromkeys(update.id for update in updates):  # The engine has already let them wait for company.
-            if id in self._streams and self._streams[id].tokenized.request.params.stream:
-                self._send(self._streams[id])
-        for id in self._cancels.drain():
+    def _run_once(self) -> bool:
+        """Waits for tokens, a request, a cancellation or a timer, and handles it. Returns False once closed."""
+        updates = self._engine.poll(self._seconds_to_next_timer(), [self._wakeup, self._cancellations])
+        self._forward(updates)
+        for id in self._cancellations.receive():
             if id in self._streams:
-                self._abort(id, "The request was cancelled.", "CANCELLED")
+                self._abort(self._streams[id], "The request was cancelled.", "CANCELLED")
         with suppress(BlockingIOError):
             os.eventfd_read(self._wakeup)
         for _ in range(self._arrivals.qsize()):
-            if (arrival := self._arrivals.get()) is None:
+            arrival = self._arrivals.get()
+            if arrival is None:
                 return False
-            self._take(*arrival)
-        now = time.monotonic()
-        if (due := self._heartbeat_due()) and due <= now:
-            self._heartbeat = now
-            self._send(next(iter(self._streams.values())))
-        if not self._streams or (self._upkeep_due and now >= self._upkeep_due):
-            self._keep_up()
-        elif not self._upkeep_due:
-            self._upkeep_due = now + _UPKEEP_SECONDS
+            self._accept(*arrival)
+        self._run_timers()
         return True
 
+    def _seconds_to_next_timer(self) -> float | None:
+        timers = [due for due in (self._housekeeping_due, self._heartbeat_due()) if due is not None]
+        return max(min(timers) - time.monotonic(), 0) if timers else None
+
+    def _run_timers(self) -> None:
+        now = time.monotonic()
+        heartbeat_due = self._heartbeat_due()
+        if heartbeat_due is not None and heartbeat_due <= now:
+            self._last_heartbeat_at = now
+            self._send_progress(self._quietest_stream())
+        if not self._streams or (self._housekeeping_due is not None and self._housekeeping_due <= now):
+            self._abort_if_drained()
+            self._publish_metrics()
+            self._housekeeping_due = None
+        elif self._housekeeping_due is None:
+            self._housekeeping_due = now + _HOUSEKEEPING_SECONDS
+
     def _heartbeat_due(self) -> float | None:
-        if oldest := next(iter(self._streams.values()), None):
-            return max(oldest.responded + _HEARTBEAT_SECONDS, self._heartbeat + 1 / _HEARTBEATS_A_SECOND)
-        return None
+        if not self._streams:
+            return None
+        needed_at = self._quietest_stream().responded_at + _HEARTBEAT_SECONDS
+        allowed_at = self._last_heartbeat_at + 1 / _MAX_HEARTBEATS_PER_SECOND
+        return max(needed_at, allowed_at)
 
-    def _keep_up(self) -> None:
-        if self._streams and (left := self._drain.seconds_left()) is not None and left <= 0:
-            for id in list(self._streams):
-                self._abort(id, _STOPPING, "UNAVAILABLE")
-        self._show_metrics()
-        self._upkeep_due = None
+    def _quietest_stream(self) -> _Stream:
+        return next(iter(self._streams.values()))
 
-    def _take(self, sender: Any, message: Tokenized | Question) -> None:
+    # From Triton to the engine.
+
+    def _accept(self, sender: ResponseSender, message: ToLlm) -> None:
         if isinstance(message, Tokenized):
-            return self._admit(_Stream(sender, message, Progress(self._cancels.new_id(), message)))
-        answer = Progress("", answer=message.answer or msgspec.json.encode(self._status()))
-        send(sender, _response(answer), FINAL, "status")
+            self._submit(_Stream(sender, message, Progress(self._cancellations.new_id(), start=message)))
+            return
+        reply = Reply(msgspec.json.encode(self._status())) if isinstance(message, StatusQuery) else message
+        _send(sender, Progress("", reply=reply), FINAL, "status")
 
-    def _status(self) -> dict[str, Any]:
-        base, options = self._setup.bundle.base, self._setup.options
-        trouble = "The engine is restarting." if self._engine.restarting else ""
-        return {
-            "trouble": self._refusal() or trouble,
-            "model_id": options.model_id,
-            "model_sha": base.folder.name if base.repo else None,
-            "max_concurrent_requests": options.max_concurrent_requests,
-            "limits": self._engine.limits,
-            "running": self._running(),
-            "waiting": len(self._streams) - self._running(),
-        }
-
-    def _refusal(self) -> str:
-        return self.failure or ("" if self._drain.seconds_left() is None else _STOPPING)
-
-    def _admit(self, stream: _Stream) -> None:
-        if refusal := self._refusal():
-            return self._fail(stream, refusal, "UNAVAILABLE")
-        if len(self._streams) >= (capacity := self._setup.options.max_concurrent_requests):
-            return self._fail(stream, callers.overloaded(capacity), "UNAVAILABLE")
+    def _submit(self, stream: _Stream) -> None:
+        if reason := self._reason_to_refuse():
+            return self._fail(stream, reason, "UNAVAILABLE")
+        capacity = self._setup.options.max_concurrent_requests
+        if len(self._streams) >= capacity:
+            return self._fail(stream, overloaded(capacity), "UNAVAILABLE")
         try:
             request = self._engine.admit(stream.tokenized.request)
         except RequestError as error:
             return self._fail(stream, str(error), "INVALID_ARG")
-        self._streams[stream.unsent.id] = stream
-        self._engine.submit(stream.unsent.id, request)
+        self._streams[stream.id] = stream
+        self._engine.submit(stream.id, request)
         if stream.tokenized.caller == "unary":
-            self._send(stream)  # Until its first response, a call between models holds one of Triton's threads.
+            # A call between models holds one of Triton's threads until its first response.
+            self._send_progress(stream)
+
+    def _reason_to_refuse(self) -> str:
+        """Empty while new requests are taken."""
+        if self.failure:
+            return self.failure
+        return "" if self._drain.seconds_left() is None else _STOPPING
+
+    # From the engine to Triton.
+
+    def _forward(self, updates: list[Update]) -> None:
+        """Sends each streamed request one response. The engine has already held tokens back to group them."""
+        for update in updates:
+            self._record(update)
+        for id in dict.fromkeys(update.id for update in updates):
+            stream = self._streams.get(id)
+            if stream is not None and stream.is_streamed:
+                self._send_progress(stream)
 
     def _record(self, update: Update) -> None:
-        stream, now = self._streams[update.id], time.monotonic()
+        stream = self._streams[update.id]
         if update.token is None:
             return self._fail(stream, update.error, "INVALID_ARG" if update.mistake else "INTERNAL")
         stream.unsent.tokens.append(update.token)
         stream.unsent.prompt_logprobs += update.prompt_logprobs
-        stream.tokens += 1
-        self._tokens += 1
-        if update.queue_seconds is not None:
-            stream.first_token, stream.unsent.queue_seconds = now, update.queue_seconds
+        stream.generated_tokens += 1
+        self._generated_tokens += 1
+        if update.queue_seconds is not None:  # It is the first token.
+            stream.first_token_at = time.monotonic()
+            stream.unsent.queue_seconds = update.queue_seconds
             self._metrics.queue_time.observe(update.queue_seconds)
-            self._metrics.first_token.observe(now - stream.arrived)
+            self._metrics.first_token.observe(stream.first_token_at - stream.arrived_at)
         if update.finish_reason:
-            if stream.tokens > 1:
-                self._metrics.per_token.observe((now - stream.first_token) / (stream.tokens - 1))
-            del self._streams[update.id]
-            self._show_metrics()  # So that a client that has its answer finds it counted.
-            stream.unsent.finish_reason = update.finish_reason
-            _respond(stream, stream.unsent, FINAL)
+            self._finish(stream, update.finish_reason)
 
-    def _send(self, stream: _Stream) -> None:
-        progress, id = stream.unsent, stream.unsent.id
-        if stream.tokenized.request.params.stream:
-            stream.unsent = Progress(id)
+    def _send_progress(self, stream: _Stream) -> None:
+        """Sends a response that is not the last: the new tokens if the request is streamed, else a heartbeat."""
+        if stream.is_streamed:
+            progress = stream.unsent
+            stream.unsent = Progress(stream.id)
         else:
-            progress, stream.unsent.start = Progress(id, progress.start), None
-        if _respond(stream, progress):
-            stream.responded = time.monotonic()
-            self._streams.move_to_end(id)
-        else:
-            self._engine.abort(id)
-            del self._streams[id]
+            progress = Progress(stream.id, start=stream.unsent.start)
+            stream.unsent.start = None
+        if _send(stream.sender, progress, 0, stream.tokenized.caller):
+            stream.responded_at = time.monotonic()
+            self._streams.move_to_end(stream.id)
+        else:  # Its client has been sent an error instead.
+            self._engine.abort(stream.id)
+            del self._streams[stream.id]
 
-    def _abort(self, id: str, message: str, code: str) -> None:
-        self._engine.abort(id)
-        self._fail(self._streams[id], message, code)
+    # The ways in which a request ends.
 
-    def _fail(self, stream: _Stream, message: str, code: Any) -> None:
-        self._streams.pop(stream.unsent.id, None)
-        stream.unsent.error, stream.unsent.error_code = message, code
-        _respond(stream, stream.unsent, FINAL)
+    def _finish(self, stream: _Stream, finish_reason: str) -> None:
+        if stream.generated_tokens > 1:
+            decode_seconds = time.monotonic() - stream.first_token_at
+            self._metrics.per_token.observe(decode_seconds / (stream.generated_tokens - 1))
+        del self._streams[stream.id]
+        self._publish_metrics()  # Before the response, so that a client that has its answer finds it counted.
+        stream.unsent.finish_reason = finish_reason
+        _send(stream.sender, stream.unsent, FINAL, stream.tokenized.caller)
 
-    def _give_up(self, failure: str) -> None:
-        self.failure = failure
+    def _fail(self, stream: _Stream, message: str, code: ErrorCode) -> None:
+        """Sends the error for a request that the engine does not hold, or no longer holds."""
+        self._streams.pop(stream.id, None)
+        stream.unsent.error = message
+        stream.unsent.error_code = code
+        _send(stream.sender, stream.unsent, FINAL, stream.tokenized.caller)
+
+    def _abort(self, stream: _Stream, message: str, code: ErrorCode) -> None:
+        self._engine.abort(stream.id)
+        self._fail(stream, message, code)
+
+    def _abort_if_drained(self) -> None:
+        """Ends the requests that are still live when a graceful shutdown's time is up."""
+        seconds_left = self._drain.seconds_left() if self._streams else None
+        if seconds_left is not None and seconds_left <= 0:
+            for stream in list(self._streams.values()):
+                self._abort(stream, _STOPPING, "UNAVAILABLE")
+
+    def _shut_down(self, reason: str) -> None:
+        self.failure = reason
         self._engine.close()
         for stream in list(self._streams.values()):
-            self._fail(stream, failure, "UNAVAILABLE")
-        self._show_metrics()
+            self._fail(stream, reason, "UNAVAILABLE")
+        self._publish_metrics()
 
-    def _running(self) -> int:
+    # Status and metrics.
+
+    def _status(self) -> Status:
+        source = self._setup.bundle.base
+        running = self._running_count()
+        return Status(
+            trouble=self._reason_to_refuse() or ("The engine is restarting." if self._engine.restarting else ""),
+            model_id=self._setup.options.model_id,
+            model_sha=source.folder.name if source.repo else None,  # The Hub's cache names a snapshot by its commit.
+            max_concurrent_requests=self._setup.options.max_concurrent_requests,
+            limits=self._engine.limits,
+            running=running,
+            waiting=len(self._streams) - running,
+        )
+
+    def _running_count(self) -> int:
+        """The engine's count is from its last step, and may include requests that have been aborted since."""
         return min(self._engine.load.running, len(self._streams))
 
-    def _show_metrics(self) -> None:
+    def _publish_metrics(self) -> None:
         metrics = self._metrics
-        metrics.show(metrics.up, not (self.failure or self._engine.restarting))
-        metrics.show(metrics.waiting, len(self._streams) - self._running())
-        metrics.show(metrics.running, self._running())
-        metrics.show(metrics.cache_usage, self._engine.load.cache_usage)
-        metrics.show(metrics.tokens, self._tokens)
-        metrics.show(metrics.restarts, self._engine.restarts)
+        running = self._running_count()
+        metrics.publish(metrics.up, not (self.failure or self._engine.restarting))
+        metrics.publish(metrics.waiting, len(self._streams) - running)
+        metrics.publish(metrics.running, running)
+        metrics.publish(metrics.cache_usage, self._engine.load.cache_usage)
+        metrics.publish(metrics.tokens, self._generated_tokens)
+        metrics.publish(metrics.restarts, self._engine.restarts)
 
 
-def _respond(stream: _Stream, progress: Progress, flags: int = 0) -> bool:
-    return send(stream.sender, _response(progress), flags, stream.tokenized.caller)
-
-
-def _response(progress: Progress) -> Any:
-    return bytes_response("progress", msgspec.msgpack.encode(progress))
+def _send(sender: ResponseSender, progress: Progress, flags: int, caller: Caller) -> bool:
+    return send(sender, bytes_response("progress", msgspec.msgpack.encode(progress)), flags, caller)

@@ -1,89 +1,115 @@
-"""The `tokenizer` model: validates a request, applies the chat template and encodes."""
+"""The ensemble's first step, `tokenizer`: validates a request, applies the chat template and encodes the prompt."""
+
+from __future__ import annotations  # Triton adds its classes to pb_utils only after it has imported this module.
 
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
+import triton_python_backend_utils as pb_utils
+from numpy.typing import NDArray
 
+from trireme.backend.startup import InitializeArgs, model_options, starting
 from trireme.backend.tensors import (
     FINAL,
+    ResponseSender,
     bytes_response,
     error_response,
-    options_of,
     request_parameters,
     send,
-    starting,
-    tensor_bytes,
+    size_in_bytes,
 )
-from trireme.backend.wire import Question, Tokenized
+from trireme.backend.wire import Reply, StatusQuery, Tokenized, ToLlm
 from trireme.config import callers
 from trireme.config.errors import RequestError
 from trireme.config.request import INPUTS, SamplingParams, tensor_of
 from trireme.preflight.setup import prepare
 
-_SMALL_BYTES = 16 << 10  # A larger request is worked on in a thread, so that others can pass it.
+_QUICK_BYTES = 16 << 10
+
+
+class _RawRequest:
+    """A request as Triton delivered it, not yet validated."""
+
+    def __init__(self, request: pb_utils.InferenceRequest) -> None:
+        self.arrived = time.monotonic()
+        self._parameters = request_parameters(request)
+        self._arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+        self.caller: callers.Caller = self._parameters.pop(callers.PARAMETER, "")
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether it is small and has no grammar to translate."""
+        size = sum(map(size_in_bytes, self._arrays.values()))
+        return size <= _QUICK_BYTES and "guided_decoding_guide" not in self._arrays
+
+    def validate(self) -> SamplingParams:
+        for name in self._parameters.keys() & INPUTS.keys():
+            raise RequestError(f"{name} was sent as a request parameter. Send it as an input tensor.")
+        # Any other parameter is a misspelt field, which parse() refuses with a suggestion.
+        values = self._parameters | {name: _field_value(name, array) for name, array in self._arrays.items()}
+        if self.caller == "unary":
+            values["stream"] = False
+        params = SamplingParams.parse(values)
+        if self.caller not in get_args(callers.Caller):
+            raise RequestError(f"Unknown field {callers.PARAMETER}.")
+        return params
 
 
 class TritonPythonModel:
-    def initialize(self, args: dict[str, str]) -> None:
+    def initialize(self, args: InitializeArgs) -> None:
         with starting(args):
-            setup = prepare(options_of(args))
+            setup = prepare(model_options(args))
             self._tokenizer = setup.tokenizer()
             self._limits = setup.limits
-        self._threads, self._capacity = ThreadPoolExecutor(2), setup.options.max_concurrent_requests
-        self._places = threading.Semaphore(self._capacity)
+        self._threads = ThreadPoolExecutor(2)
+        self._capacity = setup.options.max_concurrent_requests
+        self._queue_slots = threading.Semaphore(self._capacity)  # Bounds the requests that wait for a thread.
 
-    def execute(self, requests: list[Any]) -> list[Any]:
-        return [self._take(request) for request in requests]
+    def execute(self, requests: list[pb_utils.InferenceRequest]) -> list[pb_utils.InferenceResponse | None]:
+        return [self._dispatch(request) for request in requests]
 
     def finalize(self) -> None:
         self._threads.shutdown()
 
-    def _take(self, request: Any) -> Any:
-        began, parameters = time.monotonic(), request_parameters(request)
-        caller = parameters.pop(callers.PARAMETER, "")
-        arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-        if sum(map(tensor_bytes, arrays.values())) <= _SMALL_BYTES and "guided_decoding_guide" not in arrays:
-            return self._answer(arrays, parameters, caller, began)
-        if not self._places.acquire(blocking=False):
-            return error_response(callers.overloaded(self._capacity), "UNAVAILABLE", caller)
-        sender = request.get_response_sender()
-
-        def work() -> None:
-            response = self._answer(arrays, parameters, caller, began)
-            self._places.release()
-            send(sender, response, FINAL, caller)
-
-        self._threads.submit(work)
+    def _dispatch(self, request: pb_utils.InferenceRequest) -> pb_utils.InferenceResponse | None:
+        """Answers a quick request at once. A slow one goes to a thread, so that others can overtake it."""
+        raw = _RawRequest(request)
+        if raw.is_quick:
+            return self._response(raw)
+        if not self._queue_slots.acquire(blocking=False):
+            return error_response(callers.overloaded(self._capacity), "UNAVAILABLE", raw.caller)
+        self._threads.submit(self._respond_from_thread, raw, request.get_response_sender())
         return None
 
-    def _answer(self, arrays: dict[str, Any], parameters: dict[str, Any], caller: Any, began: float) -> Any:
+    def _respond_from_thread(self, raw: _RawRequest, sender: ResponseSender) -> None:
+        response = self._response(raw)
+        self._queue_slots.release()
+        send(sender, response, FINAL, raw.caller)
+
+    def _response(self, raw: _RawRequest) -> pb_utils.InferenceResponse:
         try:
-            for name in parameters.keys() & INPUTS.keys():
-                raise RequestError(f"{name} was sent as a request parameter. Send it as an input tensor.")
-            values = parameters | {name: _value(name, array) for name, array in arrays.items()}
-            fields = SamplingParams.parse(values | ({"stream": False} if caller == "unary" else {}))
-            return bytes_response("request", msgspec.msgpack.encode(self._message(fields, caller, began)))
+            return bytes_response("request", msgspec.msgpack.encode(self._message_for_llm(raw)))
         except RequestError as error:
-            return error_response(str(error), "INVALID_ARG", caller)
-        except BaseException as error:  # Rust's panics too. In a thread, any would leave its request unanswered.
-            return error_response(f"The tokenizer failed: {type(error).__name__}: {error}", "INTERNAL", caller)
+            return error_response(str(error), "INVALID_ARG", raw.caller)
+        except BaseException as error:  # A Rust panic is no Exception. In a thread, it would leave the client waiting.
+            return error_response(f"The tokenizer failed: {type(error).__name__}: {error}", "INTERNAL", raw.caller)
 
-    def _message(self, fields: SamplingParams, caller: Any, began: float) -> Tokenized | Question:
-        if caller == "status":
-            return Question()
-        if caller == "tokens":
-            return Question(msgspec.json.encode(self._tokenizer.spans(fields)))
-        if caller not in ("", "unary", "gateway"):
-            raise RequestError(f"Unknown field {callers.PARAMETER}.")
-        request = self._tokenizer.tokenize(fields, self._limits)
+    def _message_for_llm(self, raw: _RawRequest) -> ToLlm:
+        params = raw.validate()
+        if raw.caller == "status":
+            return StatusQuery()
+        if raw.caller == "tokens":
+            return Reply(msgspec.json.encode(self._tokenizer.spans(params)))
+        request = self._tokenizer.tokenize(params, self._limits)
         request.check(self._limits)
-        return Tokenized(request, caller, time.monotonic() - began)
+        return Tokenized(request, raw.caller, validation_seconds=time.monotonic() - raw.arrived)
 
 
-def _value(name: str, array: Any) -> Any:
+def _field_value(name: str, array: NDArray[Any]) -> Any:
+    """The Python value of an input tensor, whose shape is [1, 1] for a scalar and [1, n] for a list."""
     if len(array) != 1:
         raise RequestError(f"{name} has the shape {list(array.shape)}. Send one request at a time, with a leading 1.")
     values = array.ravel().tolist()

@@ -1,25 +1,27 @@
-"""The `ensemble_unary` model: a front for clients that cannot call a decoupled model."""
+"""The `ensemble_unary` model: calls the ensemble and returns one response, for clients that cannot stream."""
+
+from __future__ import annotations  # Triton adds its classes to pb_utils only after it has imported this module.
 
 import threading
-from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
 from trireme.backend.cancel import cancel
-from trireme.backend.tensors import FINAL, error_response, parameters_of, request_parameters, starting
+from trireme.backend.startup import InitializeArgs, config_parameters, starting
+from trireme.backend.tensors import FINAL, ResponseSender, error_response, request_parameters
 from trireme.config import callers
 from trireme.config.request import OUTPUTS
 
 
 class TritonPythonModel:
-    def initialize(self, args: dict[str, str]) -> None:
+    def initialize(self, args: InitializeArgs) -> None:
         with starting(args):
-            self._ensemble = parameters_of(args)["ensemble"]
+            self._ensemble = config_parameters(args)["ensemble"]
 
-    def execute(self, requests: list[Any]) -> list[None]:
-        """Answers from threads: waiting here would leave the engine one request at a time."""
+    def execute(self, requests: list[pb_utils.InferenceRequest]) -> list[None]:
+        """Answers each request from a thread. Waiting here would give the engine only one request at a time."""
         for request in requests:
-            # Only the parameters' names matter, for the tokenizer to refuse; and a float could not be passed on.
+            # The tokenizer refuses any parameter by its name. Values are dropped, as Triton cannot pass on a float.
             parameters = dict.fromkeys(request_parameters(request), "") | {callers.PARAMETER: "unary"}
             call = pb_utils.InferenceRequest(
                 model_name=self._ensemble,
@@ -27,27 +29,28 @@ class TritonPythonModel:
                 requested_output_names=list(OUTPUTS),
                 parameters=parameters,
             )
-            threading.Thread(target=_answer, args=(call, request.get_response_sender()), daemon=True).start()
+            threading.Thread(target=_forward, args=(call, request.get_response_sender()), daemon=True).start()
         return [None] * len(requests)
 
 
-def _answer(call: Any, sender: Any) -> None:
+def _forward(call: pb_utils.InferenceRequest, sender: ResponseSender) -> None:
+    """Makes the call to the ensemble, and sends the client its last response."""
     answer = error_response("The ensemble ended without an answer. Send the request again.", "UNAVAILABLE")
     try:
         for response in call.exec(decoupled=True):
             if response.has_error():
                 message, code = callers.split_code(response.error().message())
                 answer = error_response(message, code or "INTERNAL")
-            elif not response.output_tensors():
+            elif not response.output_tensors():  # It carries only the FINAL flag.
                 continue
-            elif _text(response, "finish_reason"):
+            elif _string_output(response, "finish_reason"):
                 answer = pb_utils.InferenceResponse(response.output_tensors())
             elif sender.is_cancelled():
-                cancel(_text(response, "text_output"))  # A heartbeat's text is the request's id.
+                cancel(_string_output(response, "text_output"))  # This is a heartbeat, whose text is the request's id.
     finally:
         sender.send(answer, flags=FINAL)
 
 
-def _text(response: Any, name: str) -> str:
+def _string_output(response: pb_utils.InferenceResponse, name: str) -> str:
     text: str = pb_utils.get_output_tensor_by_name(response, name).as_numpy().item().decode()
     return text

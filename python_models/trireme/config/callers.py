@@ -1,22 +1,55 @@
-"""How Trireme's own callers of the ensemble, `ensemble_unary` and the gateway, ask it for more than others get."""
+"""The private protocol between the ensemble and Trireme's own clients of it: `ensemble_unary` and the gateway.
+
+They name themselves in a request parameter, and get more than other clients do.
+"""
 
 import re
+from dataclasses import dataclass
+from typing import Literal, cast, get_args
 
-# A request parameter. "unary" gets one response, after heartbeats; "gateway" gets timings among the token details.
-# "status" and "tokens" get JSON in text_output, and generate nothing. All get an error's code in its text, because
-# neither a call between models nor a gRPC stream keeps the code itself.
+from trireme.config.request import Limits
+
 PARAMETER = "trireme_caller"
+
+Caller = Literal[
+    "",  # Any other client.
+    "unary",  # Gets heartbeats, and then the whole answer in one response.
+    "gateway",  # Gets timings among the token details.
+    "status",  # Generates nothing. text_output is a Status, as JSON.
+    "tokens",  # Generates nothing. text_output is a PromptSpans, as JSON.
+]
+ErrorCode = Literal["INVALID_ARG", "UNAVAILABLE", "INTERNAL", "CANCELLED"]  # As Triton names them.
+
 OVERLOADED = "The server is at its max_concurrent_requests"
+_CODE_TAG = re.compile(f"<({'|'.join(get_args(ErrorCode))})>")
+
+
+@dataclass(frozen=True)
+class Status:
+    """The served model, its limits, and its health and load at this moment."""
+
+    trouble: str  # Why requests cannot be served now. Empty when healthy.
+    model_id: str
+    model_sha: str | None  # The commit, if the model came from the Hub.
+    max_concurrent_requests: int
+    limits: Limits
+    running: int
+    waiting: int
 
 
 def overloaded(capacity: int) -> str:
+    """The message for a request beyond --max-concurrent-requests."""
     return f"{OVERLOADED} of {capacity}. Try again later."
 
 
-def with_code(message: str, code: str) -> str:
+def with_code(message: str, code: ErrorCode) -> str:
+    """Puts an error's code in its text, because neither a gRPC stream nor a call between models keeps the code."""
     return f"<{code}>{message}"
 
 
-def split_code(text: str) -> tuple[str, str | None]:
-    match = re.search("<(INVALID_ARG|UNAVAILABLE|INTERNAL|CANCELLED)>", text)
-    return (text[match.end() :], match[1]) if match else (text, None)
+def split_code(text: str) -> tuple[str, ErrorCode | None]:
+    """Undoes with_code(), and drops the prefix that Triton adds. Triton's own errors have no code."""
+    match = _CODE_TAG.search(text)
+    if match is None:
+        return text, None
+    return text[match.end() :], cast(ErrorCode, match[1])

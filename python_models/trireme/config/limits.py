@@ -1,31 +1,38 @@
-"""How large a request's parts may be. They are checked before anything is tokenized."""
+"""The largest sizes that a request's fields may have. They are checked before anything is tokenized."""
 
 import json
 from typing import Any
 
 from trireme.config.errors import RequestError
 
-PROMPT_BYTES = 16 << 20  # Also of `tools` and `logit_bias`.
+PROMPT_BYTES = 16 << 20  # Also applies to `tools` and `logit_bias`.
 PROMPT_IDS = 4 << 20
-GUIDE_BYTES = 256 << 10
-WORDS, WORD_LENGTH = 256, 1024
+GRAMMAR_BYTES = 256 << 10
+WORDS = 256  # Strings in `stop_words` or `bad_words`.
+WORD_LENGTH = 1024  # Characters in each of them.
 MESSAGES = 10_000
 JSON_DEPTH = 64
 
 
 def parse_json(name: str, text: str, example: str) -> Any:
+    """Decodes the request field `name`. If it is not valid JSON, the error shows `example`."""
     too_deep = RequestError(f"The JSON in {name} may be nested {JSON_DEPTH} deep, and this is deeper. Flatten it.")
     try:
         value = json.loads(text)
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # Python reads NaN, and half a surrogate pair.
+        # Python's decoder accepts NaN and lone surrogates. Encoding the value again rejects both.
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except ValueError as error:
         raise RequestError(f"{name} must be JSON like {example}: {error}.") from None
     except RecursionError:
         raise too_deep from None
-    level = [value]
-    for _ in range(JSON_DEPTH):
-        nests = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
-        level = [inner for nest in nests for inner in nest]
-    if any(isinstance(each, dict | list) for each in level):
+    if _is_too_deep(value):
         raise too_deep
     return value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(JSON_DEPTH):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        level = [child for each in containers for child in (each.values() if isinstance(each, dict) else each)]
+    return any(isinstance(item, dict | list) for item in level)

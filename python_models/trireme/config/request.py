@@ -97,7 +97,7 @@ class SamplingParams:
         choices=("", "json", "json_schema", "regex", "ebnf_grammar", "grammar"),
     )
     guided_decoding_guide: str = _field(
-        "STRING", "", "The schema, pattern or grammar.", most_bytes=size_limits.GUIDE_BYTES
+        "STRING", "", "The schema, pattern or grammar.", most_bytes=size_limits.GRAMMAR_BYTES
     )
 
     stream: bool = _field("BOOL", False, "Send the answer as it grows. No effect on `ensemble_unary`.")

@@ -1,7 +1,6 @@
-"""Renders a chat template in a sandbox, with the settings and helpers that transformers gives it."""
+"""Chat templates, rendered in Jinja's sandbox with the settings and helpers that transformers gives them."""
 
 import json
-import re
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -9,54 +8,68 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
 from trireme.config import limits
 from trireme.config.errors import LoadError, RequestError
-from trireme.text.messages import parse_messages, parse_tools, with_tools_as_text
+from trireme.text.messages import Message, Tool, parse_messages, parse_tools, with_tools_as_text
 
-_END_MARK = "TRIREME_CONTINUES_HERE"
+_CONTINUE_MARK = "TRIREME_CONTINUES_HERE"
+_MAX_CHARACTERS = 2 * limits.PROMPT_BYTES
 
 
 class ChatTemplate:
+    """The counterpart of transformers' `apply_chat_template`."""
+
     def __init__(self, source: str | None, special_tokens: dict[str, Any], tool_source: str | None = None) -> None:
-        """Some checkpoints have a second template, for chats with tools."""
-        self._source, self._tool_source = source, tool_source or source
+        """`tool_source` is the second template that some checkpoints have, for chats with tools."""
+        self._source = source
+        self._tool_source = tool_source or source
         self._special_tokens = special_tokens
 
     def render(self, messages: str, tools: str | None = None) -> str:
-        """Takes JSON, and returns the text that asks for the assistant's next turn, or the rest of its last."""
-        chat, functions = parse_messages(messages), parse_tools(tools)
-        begun = chat[-1]["role"] == "assistant" and chat[-1].get("content") and "tool_calls" not in chat[-1]
-        if (source := self._tool_source if functions else self._source) is None:
+        """Takes the request's JSON fields, and returns the prompt for the assistant's next turn.
+
+        If the last message is the assistant's own, the prompt continues that message instead.
+        """
+        chat = parse_messages(messages)
+        functions = parse_tools(tools)
+        source = self._tool_source if functions else self._source
+        if source is None:
             raise RequestError(
                 "messages needs a chat template, and this model has none. Start the server with --chat-template, "
                 "or send text_input."
             )
-        uses_tools = functions or any(message["role"] == "tool" for message in chat)
-        if uses_tools and not re.search(r"\btools\b" if functions else "tool", source):
-            chat = with_tools_as_text(chat, functions)
-        if "developer" not in source:  # OpenAI's newer name for it.
-            chat = [message | {"role": "system"} if message["role"] == "developer" else message for message in chat]
-        if begun:  # Searching for the message's own text could find the template's instead.
-            chat[-1] = chat[-1] | {"content": chat[-1]["content"] + _END_MARK}
-        values = {"messages": chat, "tools": functions or None, "documents": None, "add_generation_prompt": True}
-        parts, size = [], 0
+        last = chat[-1]
+        continues = last["role"] == "assistant" and last.get("content") and "tool_calls" not in last
+        if continues:  # A mark shows where to cut. A search for the message's text could find the template's own.
+            chat[-1] = last | {"content": last["content"] + _CONTINUE_MARK}
         try:
-            for part in _compile(source).generate(**values, **self._special_tokens):
-                parts.append(part)
-                if (size := size + len(part)) > 2 * limits.PROMPT_BYTES:
-                    raise OverflowError(f"it makes more than {2 * limits.PROMPT_BYTES} characters of them")
+            text = self._fill(source, _adapt(chat, functions, source), functions)
         except Exception as error:  # A template is the checkpoint's code, and may raise anything.
             raise RequestError(f"The model's chat template refused these messages: {error}") from None
-        text = "".join(parts)
-        return text.rsplit(_END_MARK, 1)[0] if begun else text
+        return text.rsplit(_CONTINUE_MARK, 1)[0] if continues else text
+
+    def _fill(self, source: str, chat: list[Message], tools: list[Tool]) -> str:
+        """Renders part by part, so that a template cannot use up the memory."""
+        template = _compile(source)
+        parts = []
+        size = 0
+        for part in template.generate(
+            messages=chat, tools=tools or None, documents=None, add_generation_prompt=True, **self._special_tokens
+        ):
+            parts.append(part)
+            size += len(part)
+            if size > _MAX_CHARACTERS:
+                raise OverflowError(f"it makes more than {_MAX_CHARACTERS} characters of them")
+        return "".join(parts)
 
 
 def read_template(given: str) -> str:
-    """The template that --chat-template names, or is."""
+    """The template that --chat-template gives: a Jinja file, a tokenizer_config.json, or the template's own text."""
     try:
         source = given if "{" in given else Path(given).read_text()
         if given.endswith(".json"):
@@ -72,14 +85,36 @@ def read_template(given: str) -> str:
     return source
 
 
+def _adapt(chat: list[Message], tools: list[Tool], source: str) -> list[Message]:
+    """Rewrites what this template does not support. A role is not a variable, so it is looked for in the source."""
+    ignores_tools = bool(tools) and "tools" not in _variables(source)
+    ignores_results = "tool" not in source and any(message["role"] == "tool" for message in chat)
+    if ignores_tools or ignores_results:
+        chat = with_tools_as_text(chat, tools)
+    if "developer" not in source:  # OpenAI's newer name for the system role.
+        chat = [message | {"role": "system"} if message["role"] == "developer" else message for message in chat]
+    return chat
+
+
+@cache
+def _variables(source: str) -> set[str]:
+    """The variables that a template reads from its caller."""
+    return jinja2.meta.find_undeclared_variables(_environment().parse(source))
+
+
 @cache
 def _compile(source: str) -> jinja2.Template:
+    return _environment().from_string(source)
+
+
+@cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
-    helpers = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-    return environment.from_string(source, globals=helpers)
+    environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+    return environment
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -97,5 +132,9 @@ def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

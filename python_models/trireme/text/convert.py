@@ -1,49 +1,58 @@
-"""Turns any tokenizer that transformers can load into a file that `tokenizers` alone can use. Run by helper.py.
+"""Converts any tokenizer that transformers can load into a file that the `tokenizers` library can use alone.
 
-transformers rebuilds parts of a tokenizer from its class, so a checkpoint's tokenizer.json does
-not always give transformers' tokens.
+A checkpoint's tokenizer.json does not always give transformers' tokens, because transformers rebuilds parts of a
+tokenizer from its class. Importing transformers takes seconds, so `text.tokenizer.converted` runs this module in a
+child process, and caches the result.
 """
 
 import json
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from trireme.checkpoint.ask_transformers import answer
 from trireme.checkpoint.files import clean_view
+from trireme.text.converted_file import ConvertedTokenizer
 
 
-def convert(source: Path, family: str, trust_remote_code: str, *names: str) -> dict[str, Any]:
+def convert(source: Path, family: str, trust_remote_code: str, *names: str) -> ConvertedTokenizer:
+    """`names` are the tokenizer's files in `source`. All arguments come from the child's command line."""
     if trust_remote_code != "True":  # transformers starts seconds sooner if it finds no torch.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     from transformers import AutoTokenizer
 
-    with clean_view(source, names) as clean:
-        # Without the model's own config, which may be one that transformers cannot read.
-        (clean / "config.json").write_text(json.dumps({"model_type": family}))
+    with clean_view(source, names) as folder:
+        # The model's own config.json is left out, as transformers may be unable to read it.
+        (folder / "config.json").write_text(json.dumps({"model_type": family}))
         trusted = trust_remote_code == "True" and any(name.endswith(".py") for name in names)
-        tokenizer: Any = AutoTokenizer.from_pretrained(clean, trust_remote_code=trusted, local_files_only=True)
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, local_files_only=True)
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
-    pipeline, template = json.loads(backend.to_str()), tokenizer.chat_template
-    return {
-        "chat_template": template.get("default") if isinstance(template, dict) else template,
-        "tool_template": template.get("tool_use") if isinstance(template, dict) else None,
-        "special_tokens": tokenizer.special_tokens_map,
-        "eos_token_id": tokenizer.eos_token_id,
-        "split_special_tokens": tokenizer.split_special_tokens,
-        "longest_token": max(map(len, backend.get_vocab())),
-        "separator_ids": [] if "tokenizer.json" in names or "vocab.json" in names else _keep_whitespace(pipeline),
-        "tokenizer": json.dumps(pipeline),
-    }
+    pipeline = json.loads(backend.to_str())
+    from_sentencepiece = "tokenizer.json" not in names and "vocab.json" not in names
+    separator_ids = _keep_whitespace(pipeline) if from_sentencepiece else []
+    templates = tokenizer.chat_template
+    if not isinstance(templates, dict):
+        templates = {"default": templates}
+    return ConvertedTokenizer(
+        tokenizer=json.dumps(pipeline),
+        chat_template=templates.get("default"),
+        tool_template=templates.get("tool_use"),
+        special_tokens=tokenizer.special_tokens_map,
+        eos_token_id=tokenizer.eos_token_id,
+        split_special_tokens=tokenizer.split_special_tokens,
+        longest_token=max(map(len, backend.get_vocab())),
+        separator_ids=separator_ids,
+    )
 
 
 def _keep_whitespace(pipeline: dict[str, Any]) -> list[int]:
-    """Some SentencePiece tokenizers, such as fastchat-t5's, have whitespace among their added tokens.
+    """Edits the pipeline of a SentencePiece tokenizer that has whitespace among its added tokens, as fastchat-t5's has.
 
-    They were trained with the text cut at those tokens and each part encoded alone, so the tokens
-    must be matched before the normaliser folds them into spaces. Returns the ids to cut at when decoding.
+    Such a model was trained with the text cut at the added tokens and each part encoded alone. So those tokens must be
+    matched before the normalizer folds them into spaces. Returns their ids, at which decoding must cut too.
     """
     added = [token for token in pipeline["added_tokens"] if not token["special"]]
     if not any(token["content"].isspace() for token in added):
@@ -54,4 +63,4 @@ def _keep_whitespace(pipeline: dict[str, Any]) -> list[int]:
 
 
 if __name__ == "__main__":
-    answer(convert)
+    answer(lambda *arguments: asdict(convert(*arguments)))

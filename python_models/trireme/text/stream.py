@@ -1,59 +1,71 @@
-"""Turns tokens into text as they come, never showing half a character or the start of a stop string."""
+"""Incremental detokenization and stop strings. A stream never shows half a character or part of a stop string."""
 
 from collections.abc import Sequence
 
 from trireme.text.tokenizer import Tokenizer
 
-_INCOMPLETE = "\ufffd"
+_REPLACEMENT = "\ufffd"  # What bytes decode to when they are not, or not yet, a whole UTF-8 character.
 _CHARACTER_TOKENS = 4  # A character has at most four bytes, so it spans at most four tokens.
 
 
 class Decoder:
-    """A token's text can depend on the one before (a leading space) and on later ones (UTF-8)."""
+    """Turns generated tokens into text, one at a time.
+
+    A token cannot be decoded alone. Its leading space may depend on the token before it, and its last bytes may begin
+    a character that later tokens complete. So the pending tokens are decoded after a short context of earlier ones.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
         self._decode = tokenizer.decode
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
-        prompt = prompt if tokenizer.continues_prompts else []
-        tail = [token for token in prompt[-4 * _CHARACTER_TOKENS :] if token not in self._skipped]
-        endings = (tail[-count:] for count in range(1, len(tail) + 1))
-        self._context = next((ids for ids in endings if _INCOMPLETE not in self._decode(ids)), [])
-        self._pending: list[int] = []
-        self._given = 0  # Characters of the pending tokens' text that were already returned.
+        self._context = self._context_from(prompt) if tokenizer.continues_prompts else []
+        self._pending: list[int] = []  # Tokens whose text may still change.
+        self._emitted = 0  # How many characters of their text have been returned already.
 
     def push(self, token: int) -> str:
+        """Returns the text that this token completes, which may be none."""
         if token in self._skipped:
             return ""
         self._pending.append(token)
-        text = self._text(self._pending)
-        settled = len(text.rstrip(_INCOMPLETE))
-        if settled == len(text):
-            return self._settle(len(self._pending), text)
+        text = self._text_of(self._pending)
+        if not text.endswith(_REPLACEMENT):
+            return self._commit(len(self._pending), text)
         if len(self._pending) > 2 * _CHARACTER_TOKENS:
-            # Bytes this far back stay invalid whatever follows, and must not be decoded for ever.
+            # Bytes this far back stay invalid whatever follows. Commit them, or each push would decode them again.
             count = len(self._pending) - _CHARACTER_TOKENS
-            head = self._text(self._pending[:count])
+            head = self._text_of(self._pending[:count])
             if head + self._decode(self._pending[count:]) == text:
-                return self._settle(count, head) + self._give(self._text(self._pending).rstrip(_INCOMPLETE))
-        return self._give(text[:settled])
+                return self._commit(count, head) + self._emit(self._text_of(self._pending).rstrip(_REPLACEMENT))
+        return self._emit(text.rstrip(_REPLACEMENT))
 
     def flush(self) -> str:
-        return self._give(self._text(self._pending))
+        """Returns what was held back, at the end of the answer."""
+        return self._emit(self._text_of(self._pending))
 
-    def _text(self, tokens: list[int]) -> str:
-        before, after = self._decode(self._context), self._decode(self._context + tokens)
-        # With byte fallback, one invalid byte spoils the whole run of bytes before it.
+    def _context_from(self, prompt: Sequence[int]) -> list[int]:
+        """The shortest ending of the prompt that decodes to whole characters."""
+        tail = [token for token in prompt[-4 * _CHARACTER_TOKENS :] if token not in self._skipped]
+        endings = (tail[-count:] for count in range(1, len(tail) + 1))
+        return next((ending for ending in endings if _REPLACEMENT not in self._decode(ending)), [])
+
+    def _text_of(self, tokens: list[int]) -> str:
+        """The text that these tokens add to the context's."""
+        before = self._decode(self._context)
+        after = self._decode(self._context + tokens)
+        # With byte fallback, one invalid byte spoils the whole run of bytes before it, the context's included.
         return after[len(before) :] if after.startswith(before) else self._decode(tokens)
 
-    def _give(self, text: str) -> str:
-        new = text[self._given :]
-        self._given += len(new)
+    def _emit(self, pending_text: str) -> str:
+        new = pending_text[self._emitted :]
+        self._emitted += len(new)
         return new
 
-    def _settle(self, count: int, text: str) -> str:
-        new = self._give(text)
-        self._context = [] if text.endswith(_INCOMPLETE) else self._pending[:count]
-        self._pending, self._given = self._pending[count:], self._given - len(text)
+    def _commit(self, count: int, text: str) -> str:
+        """Makes the first `count` pending tokens the context, and returns what is new in their `text`."""
+        new = self._emit(text)
+        self._context = [] if text.endswith(_REPLACEMENT) else self._pending[:count]
+        self._pending = self._pending[count:]
+        self._emitted -= len(text)
         return new
 
 
@@ -62,19 +74,28 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stops = stops
-        self._held = ""
         self.stopped = False
+        self._held = ""
 
     def push(self, text: str) -> str:
+        """Returns the text that is now known to come before any stop string."""
         if self.stopped:
             return ""
         text = self._held + text
-        if found := [start for stop in self.stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
-        cut = next((i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self.stops)), len(text))
+        if starts := [start for stop in self.stops if (start := text.find(stop)) >= 0]:
+            self.stopped = True
+            self._held = ""
+            return text[: min(starts)]
+        cut = self._start_of_partial_stop(text)
         self._held = text[cut:]
         return text[:cut]
 
     def flush(self) -> str:
+        """Returns what was held back, at the end of the answer."""
         return self._held
+
+    def _start_of_partial_stop(self, text: str) -> int:
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self.stops):
+                return start
+        return len(text)

@@ -1,13 +1,13 @@
-"""The checkpoint's tokenizer and chat template, without transformers in this process."""
+"""The checkpoint's tokenizer and chat template. They give transformers' tokens without importing transformers."""
 
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby, takewhile
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import tokenizers
 
@@ -16,28 +16,23 @@ from trireme.config.errors import RequestError
 from trireme.config.limits import parse_json
 from trireme.config.request import PROMPT_FIELDS, Limits, Request, SamplingParams
 from trireme.text.chat import ChatTemplate
+from trireme.text.converted_file import ConvertedTokenizer
+from trireme.text.details import PromptSpans, TokenSpan
 from trireme.text.grammar import grammar_of
 
-_CHARACTERS_PER_TOKEN = 16  # Allowed at the least, as a normaliser may drop some.
-Item = TypeVar("Item")
-
-
-@dataclass(frozen=True)
-class _Converted:
-    tokenizer: str
-    chat_template: str | None
-    tool_template: str | None
-    special_tokens: dict[str, Any]
-    eos_token_id: int | None
-    split_special_tokens: bool
-    longest_token: int
-    separator_ids: list[int]
+# A normalizer may drop characters, so a token is allowed at least this many, however short the vocabulary's are.
+_MIN_CHARACTERS_PER_TOKEN = 16
+_Item = TypeVar("_Item")
 
 
 def converted(files: list[Path], family: str, trust_remote_code: bool = False) -> Path:
-    """Converts a tokenizer, once for each content. The family picks its class when the files do not."""
+    """Converts a checkpoint's tokenizer files into the one file that Tokenizer reads. It is cached by their content.
+
+    `family` is the model_type, which picks the tokenizer's class if the files do not name one.
+    """
     folder = files[0].parent
-    files = [*files, *(sorted(folder.glob("*.py")) if trust_remote_code else ())]
+    if trust_remote_code:
+        files = [*files, *sorted(folder.glob("*.py"))]
     return cached_answer(
         "trireme.text.convert",
         files,
@@ -49,17 +44,24 @@ def converted(files: list[Path], family: str, trust_remote_code: bool = False) -
 
 
 class Tokenizer:
+    """Encodes and decodes text, and turns a request's fields into the tokenized Request that the engine takes."""
+
     def __init__(self, path: Path, continues_prompts: bool = True, chat_template: str | None = None) -> None:
-        """`path` comes from converted(). An encoder-decoder model's answer does not continue its prompt."""
+        """`path` comes from converted(), and `chat_template` replaces the checkpoint's templates.
+
+        `continues_prompts` is false for an encoder-decoder model, whose answer is a text of its own.
+        """
+        stored = ConvertedTokenizer(**json.loads(path.read_bytes()))
         self.continues_prompts = continues_prompts
-        stored = _Converted(**json.loads(path.read_bytes()))
+        self.eos_token_id = stored.eos_token_id
         self._backend = tokenizers.Tokenizer.from_str(stored.tokenizer)
         self._backend.encode_special_tokens = stored.split_special_tokens
-        own, for_tools = (chat_template, None) if chat_template else (stored.chat_template, stored.tool_template)
-        self._template = ChatTemplate(own, stored.special_tokens, for_tools)
         self._longest_token = stored.longest_token
         self._separators = frozenset(stored.separator_ids)
-        self.eos_token_id = stored.eos_token_id
+        if chat_template:
+            self._template = ChatTemplate(chat_template, stored.special_tokens)
+        else:
+            self._template = ChatTemplate(stored.chat_template, stored.special_tokens, stored.tool_template)
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
@@ -67,82 +69,98 @@ class Tokenizer:
 
     @property
     def size(self) -> int:
+        """How many tokens it has, added ones included."""
         return int(self._backend.get_vocab_size())
 
     def to_json(self) -> str:
+        """The text of a tokenizer.json."""
         return str(self._backend.to_str())
 
     def undecodable_ids(self, vocab_size: int) -> list[int]:
-        """Models often have more rows than their tokenizer has tokens."""
+        """The model's ids that have no token. An embedding often has more rows than its tokenizer has tokens."""
         return [id for id in range(vocab_size) if self._backend.id_to_token(id) is None]
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # No offsets.
+        # The "fast" variant computes no offsets, and exists only for batches.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         if not self._separators:
             return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
-        # Each run between separators was encoded alone, with a leading space that was not in the text.
+        # Each run between separators was encoded alone, and gained a leading space. Decoding it alone removes that.
         parts = []
-        for separates, run in groupby(ids, self._separators.__contains__):
-            if separates:
+        for is_separator, run in groupby(ids, lambda id: id in self._separators):
+            if is_separator:
                 parts += [self._backend.id_to_token(id) or "" for id in run]
             else:
-                parts.append(self._backend.decode([*run], skip_special_tokens=skip_special_tokens))
+                parts.append(self._backend.decode(list(run), skip_special_tokens=skip_special_tokens))
         return "".join(parts)
 
-    def tokenize(self, fields: SamplingParams, limits: Limits) -> Request:
-        bias, grammar = _bias(fields.logit_bias), grammar_of(fields)
-        if (text := self._text(fields)) is None:
-            prompt = list(fields.input_ids or ())
-        else:
-            prompt = self.encode(self._bounded(text, fields, limits), add_special_tokens=fields.messages is None)
-        prompt = self._truncated(prompt, fields)
-        spellings = sorted(
-            {text for word in fields.bad_words for text in (word, " " + word.lstrip() if word.strip() else word)}
+    def tokenize(self, params: SamplingParams, limits: Limits) -> Request:
+        """Encodes the prompt and the bad words, and parses the logit bias and the grammar."""
+        bias = _parse_logit_bias(params.logit_bias)
+        grammar = grammar_of(params)
+        prompt = self._truncate(self._prompt_ids(params, limits), params)
+        banned = self._bad_word_ids(params.bad_words)
+        # These can be megabytes long, and the engine needs only what was made of them.
+        params = replace(
+            params, text_input=None, messages=None, input_ids=None, tools=None, logit_bias="", guided_decoding_guide=""
         )
-        banned = [ids for text in spellings if (ids := self.encode(text, add_special_tokens=False))]
-        fields = replace(fields, text_input=None, messages=None, input_ids=None, tools=None)
-        return Request(prompt, replace(fields, logit_bias="", guided_decoding_guide=""), banned, bias, grammar)
+        return Request(prompt, params, banned, bias, grammar)
 
-    def spans(self, fields: SamplingParams) -> tuple[str, list[tuple[int, int, int]]]:
-        """The prompt's text, and each token's id with the characters at which it starts and stops."""
-        text = self._text(fields) or ""
-        [encoding] = self._backend.encode_batch([text], add_special_tokens=fields.messages is None)
-        spans = [(id, *span) for id, span in zip(encoding.ids, encoding.offsets, strict=True)]
-        return text, self._truncated(spans, fields)
+    def spans(self, params: SamplingParams) -> PromptSpans:
+        """The prompt's text and its tokens with their offsets, for the gateway's /tokenize."""
+        text = self._prompt_text(params) or ""
+        [encoding] = self._backend.encode_batch([text], add_special_tokens=params.messages is None)
+        spans = [TokenSpan(id, *offsets) for id, offsets in zip(encoding.ids, encoding.offsets, strict=True)]
+        return PromptSpans(text, self._truncate(spans, params))
 
-    def _truncated(self, tokens: list[Item], fields: SamplingParams) -> list[Item]:
-        """A BOS that was added stays, as many models talk nonsense without it."""
-        if not fields.truncate or len(tokens) <= fields.truncate:
-            return tokens
-        added = self._backend.encode("a").special_tokens_mask if fields.text_input is not None else []
-        lead = min(len([*takewhile(bool, added)]), fields.truncate - 1)
-        return tokens[:lead] + tokens[lead - fields.truncate :]
-
-    def _text(self, fields: SamplingParams) -> str | None:
-        given = [name for name in PROMPT_FIELDS if getattr(fields, name) is not None]
+    def _prompt_text(self, params: SamplingParams) -> str | None:
+        """None if the prompt came as ids."""
+        given = [name for name in PROMPT_FIELDS if getattr(params, name) is not None]
         if len(given) != 1:
             raise RequestError(
                 f"Send exactly one of {', '.join(PROMPT_FIELDS)}; this request has {' and '.join(given) or 'none'}."
             )
-        if fields.tools and fields.messages is None:
+        if params.messages is not None:
+            return self._template.render(params.messages, params.tools)
+        if params.tools:
             raise RequestError("tools go into the chat template. Send messages with them.")
-        return fields.text_input if fields.messages is None else self._template.render(fields.messages, fields.tools)
+        return params.text_input
 
-    def _bounded(self, text: str, fields: SamplingParams, limits: Limits) -> str:
-        """Encoding megabytes would hold up every other request, only to show that they cannot fit."""
-        longest = (limits.max_input_tokens + 1) * max(self._longest_token, _CHARACTERS_PER_TOKEN)
-        if len(text) > longest and not fields.truncate:
+    def _prompt_ids(self, params: SamplingParams, limits: Limits) -> list[int]:
+        text = self._prompt_text(params)
+        if text is None:
+            return list(params.input_ids or ())
+        # Encoding megabytes would hold up other requests, only to show that they cannot fit.
+        max_characters = (limits.max_input_tokens + 1) * max(self._longest_token, _MIN_CHARACTERS_PER_TOKEN)
+        if len(text) > max_characters and not params.truncate:
             raise RequestError(
                 f"The prompt (text_input or messages) has {len(text)} characters, more than max_input_tokens "
                 f"{limits.max_input_tokens} can hold. Shorten it, or set truncate."
             )
-        return text[-longest:]
+        # A chat template writes its own special tokens.
+        return self.encode(text[-max_characters:], add_special_tokens=params.messages is None)
+
+    def _truncate(self, tokens: list[_Item], params: SamplingParams) -> list[_Item]:
+        """Drops tokens from the left. A BOS that the tokenizer added stays, as many models need it."""
+        if not params.truncate or len(tokens) <= params.truncate:
+            return tokens
+        leading = 0
+        if params.text_input is not None:
+            is_added = self._backend.encode("a").special_tokens_mask
+            leading = min(len(list(takewhile(bool, is_added))), params.truncate - 1)
+        trailing = params.truncate - leading
+        return tokens[:leading] + tokens[-trailing:]
+
+    def _bad_word_ids(self, words: Sequence[str]) -> list[list[int]]:
+        """Each word as it was given, and after a space, where it has other tokens."""
+        spellings = {*words, *(" " + word.lstrip() for word in words if word.strip())}
+        return [ids for text in sorted(spellings) if (ids := self.encode(text, add_special_tokens=False))]
 
 
-def _bias(text: str) -> dict[int, float]:
+def _parse_logit_bias(text: str) -> dict[int, float]:
     example = '{"42": -100}'
     given = parse_json("logit_bias", text or "{}", example)
     if not isinstance(given, dict) or not all(

@@ -1,0 +1,78 @@
+"""What each Triton model does in initialize(): it sets up logging, and reads its settings from config.pbtxt."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+import triton_python_backend_utils as pb_utils
+
+from trireme.config.errors import LoadError, TriremeError
+from trireme.config.options import LOG_MARK, MODEL_PROCESS, ModelOptions
+
+log = logging.getLogger("trireme")
+
+InitializeArgs = dict[str, str]  # What Triton passes to initialize().
+
+
+class _Parameter(msgspec.Struct):
+    string_value: str
+
+
+class _ModelConfig(msgspec.Struct):
+    """The part of config.pbtxt that the models read. Triton hands it over as JSON."""
+
+    parameters: dict[str, _Parameter] = {}
+
+
+@contextmanager
+def starting(args: InitializeArgs) -> Iterator[None]:
+    """Wraps a model's start. A failure is logged in one line, before Triton buries it in a traceback.
+
+    `trireme serve` reads this log. It learns each model's process id there, and takes an ERROR for the user's mistake
+    and a CRITICAL for a fault.
+    """
+    _set_up_logging()
+    log.info(MODEL_PROCESS, args["model_name"], os.getpid())
+    _unlink_shared_memory()
+    try:
+        yield
+    except TriremeError as error:
+        log.log(logging.ERROR if isinstance(error, LoadError) else logging.CRITICAL, "%s", error)
+        raise pb_utils.TritonModelException(str(error)) from None
+
+
+def config_parameters(args: InitializeArgs) -> dict[str, str]:
+    config = msgspec.json.decode(args["model_config"], type=_ModelConfig)
+    return {name: parameter.string_value for name, parameter in config.parameters.items()}
+
+
+def model_options(args: InitializeArgs) -> ModelOptions:
+    return ModelOptions.from_parameters(config_parameters(args))
+
+
+def _set_up_logging() -> None:
+    if log.handlers:
+        return
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter(f"{LOG_MARK} %(levelname)s %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def _unlink_shared_memory() -> None:
+    """Removes the name of the region that this process shares with tritonserver. Both have mapped it by now.
+
+    Without a name, no other user can open it, and it cannot outlive a server that is killed.
+    """
+    mapped = Path("/proc/self/maps").read_text(errors="replace")
+    arguments = Path("/proc/self/cmdline").read_text(errors="replace").split("\0")[1:]
+    for argument in arguments:  # One of them is the region's name.
+        region = f"/dev/shm/{argument.lstrip('/')}"
+        if f" {region}\n" in mapped:
+            with suppress(OSError):
+                os.unlink(region)

@@ -1,0 +1,61 @@
+"""What a client can be told about single tokens: their text, their log-probabilities and their place in the prompt."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+@dataclass
+class TokenLogprob:
+    """A token with its text and its log-probability."""
+
+    id: int
+    text: str
+    special: bool
+    logprob: float | None  # None for the prompt's first token, which nothing predicts.
+
+
+@dataclass
+class TokenDetail(TokenLogprob):
+    """A token of the prompt or the answer, with the likeliest tokens at its position."""
+
+    top_logprobs: list[TokenLogprob]
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"top_logprobs": [vars(token) for token in self.top_logprobs]}
+
+
+@dataclass
+class Timings:
+    """The seconds that a request spent before its first forward pass."""
+
+    validation: float  # In the tokenizer.
+    queue: float  # Waiting to be scheduled.
+
+
+@dataclass
+class TokenDetails:
+    """The `token_details` output of one response. A part that is None is left out of its JSON."""
+
+    prompt: list[TokenDetail] | None = None  # In the first response only.
+    tokens: list[TokenDetail] | None = None
+    timings: Timings | None = None  # In the first response only, and only for the gateway.
+
+    def to_dict(self) -> dict[str, Any]:
+        """The public form, which `Generation.token_details` has."""
+        parts = {"prompt": self.prompt, "tokens": self.tokens}
+        return {name: [token.to_dict() for token in part] for name, part in parts.items() if part is not None}
+
+
+class TokenSpan(NamedTuple):
+    """A token of the prompt, and the range of characters that it covers."""
+
+    id: int
+    start: int
+    stop: int
+
+
+class PromptSpans(NamedTuple):
+    """A prompt's text, after any chat template, and its tokens."""
+
+    text: str
+    tokens: list[TokenSpan]
