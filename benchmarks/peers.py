@@ -137,8 +137,8 @@ def perplexity(side: str, arguments: argparse.Namespace) -> float:
     with servers.trireme(f"--model-id={arguments.model_id}", f"--quantize={scheme}") as server:
         client = Client(server.address)
         for ids in corpus.windows(fetch(ModelOptions(arguments.model_id))):
-            [details] = client.stream("token_details", input_ids=ids, max_tokens=1, return_prompt_log_probs=True)
-            scores += [token["logprob"] for token in json.loads(details)["prompt"][corpus.WINDOW // 2 + 1 :]]
+            [scored] = client.generate(SamplingParams(input_ids=tuple(ids), max_tokens=1, return_prompt_log_probs=True))
+            scores += [token.logprob or 0.0 for token in (scored.details.prompt or [])[corpus.WINDOW // 2 + 1 :]]
     return math.exp(-sum(scores) / len(scores))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import servers
 
 from trireme.client import Client
+from trireme.config.request import SamplingParams
 
 WORDS = Path(__file__).resolve().with_name("opticks.txt").read_text().split()
 QUESTIONS = ("Why is the sky blue?", "How did people sail before the compass?", "Tell a story about a lighthouse.")
@@ -37,8 +38,9 @@ def main() -> None:
                 answers = []
                 for client, own in zip(clients, rates, strict=True):
                     start = time.perf_counter()
-                    streams = (client.stream("output_ids", max_tokens=128, stream=True, **r) for r in tasks(run)[task])
-                    answers.append([id for stream in streams for ids in stream for id in ids])
+                    requests = [SamplingParams(max_tokens=128, stream=True, **prompt) for prompt in tasks(run)[task]]
+                    outputs = [output for params in requests for output in client.generate(params)]
+                    answers.append([id for output in outputs for id in output.token_ids])
                     own.append(len(answers[-1]) / (time.perf_counter() - start))
                 assert answers[0] == answers[1], "speculation changed an answer"
             plain, guessing = map(median, rates)

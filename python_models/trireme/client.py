@@ -1,55 +1,92 @@
-"""A streaming gRPC client of the ensemble, for the command line."""
+"""Calling the ensemble over gRPC: a request's tensors, and a blocking client for the command line and benchmarks."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
+import msgspec
 import numpy as np
-import tritonclient.grpc as grpc
+from tritonclient.grpc import InferenceServerClient, InferInput, InferRequestedOutput, InferResult
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
 from trireme.config.errors import EngineError, LoadError, RequestError
 from trireme.config.options import DEFAULT_NAME, model_name
-from trireme.config.request import INPUTS, OUTPUTS, SamplingParams, tensor_of
+from trireme.config.request import INPUTS, SamplingParams, tensor_of
+from trireme.text.details import TokenDetails
+
+_OUTPUTS = [InferRequestedOutput(name) for name in ("text_output", "output_ids", "token_details", "finish_reason")]
+
+
+def input_tensors(params: SamplingParams) -> list[InferInput]:
+    """A tensor for each field that differs from its default.
+
+    The values are checked first, because one that does not fit its tensor's type would wrap around or fail to encode.
+    """
+    checked = SamplingParams.parse(_changed_fields(params))
+    tensors = []
+    for name, value in _changed_fields(checked).items():
+        if name == "input_ids" and not value:
+            raise RequestError("The prompt is empty. Send some text.")
+        tensor = tensor_of(INPUTS[name])
+        datatype = "BYTES" if tensor.datatype == "STRING" else tensor.datatype
+        array = np.array([value if tensor.many else [value]], triton_to_np_dtype(datatype))  # [1, values]
+        tensors.append(InferInput(name, array.shape, datatype).set_data_from_numpy(array))
+    return tensors
+
+
+def _changed_fields(params: SamplingParams) -> dict[str, Any]:
+    return {name: value for name, value in vars(params).items() if value != INPUTS[name].default}
+
+
+@dataclass(frozen=True)
+class Output:
+    """One response of the ensemble."""
+
+    text: str
+    token_ids: list[int]
+    details: TokenDetails
+    finish_reason: str  # Empty until the last response.
 
 
 class Client:
-    """Carries one request at a time."""
+    """A connection to a running server. It carries one request at a time."""
 
     def __init__(self, address: str, name: str = DEFAULT_NAME) -> None:
-        self._address, self._name, llm = address, name, model_name(name, "llm")
+        """`address` is the HOST:PORT of Triton's gRPC service, and `name` is the ensemble's."""
+        self._address = address
+        self._name = name
         try:
-            self._triton = grpc.InferenceServerClient(address)
-            parameters = self._triton.get_model_config(llm, client_timeout=10).config.parameters
+            self._triton = InferenceServerClient(address)
+            config = self._triton.get_model_config(model_name(name, "llm"), client_timeout=10).config
         except InferenceServerException as error:
             raise LoadError(
                 f"No Trireme server answers at {address} ({error.message()}). "
                 "Start one with `trireme serve`, or set --hostname, --grpc-port and --name."
             ) from None
-        self.parameters = {name: value.string_value for name, value in parameters.items()}
+        # Those of its config.pbtxt, which hold the model flags.
+        self.parameters = {key: value.string_value for key, value in config.parameters.items()}
 
-    def stream(self, output: str, **values: Any) -> Iterator[Any]:
-        """Takes request fields, and yields this output of each response."""
-        SamplingParams.parse(values)
-        results: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
-        # With this header a failure ends the stream with a status, which tells whose fault it was.
+    def generate(self, params: SamplingParams) -> Iterator[Output]:
+        """Yields the responses to one request. Closing the iterator early cancels the request."""
+        inputs = input_tensors(params)
+        results: SimpleQueue[InferResult | InferenceServerException] = SimpleQueue()
+        # With this header an error keeps its status code, which tells a bad request from a fault of the server.
         self._triton.start_stream(
-            lambda result, error: results.put((result, error)), headers={"triton_grpc_error": "true"}
+            lambda result, error: results.put(error or result), headers={"triton_grpc_error": "true"}
         )
         finished = False
         try:
-            inputs = [_input(name, value) for name, value in values.items() if value is not None]
-            self._triton.async_stream_infer(
-                self._name, inputs, outputs=[*map(grpc.InferRequestedOutput, (output, "finish_reason"))]
-            )
+            self._triton.async_stream_infer(self._name, inputs, outputs=_OUTPUTS)
             while not finished:
-                result, error = results.get()
-                if error:
-                    if "INVALID_ARGUMENT" in str(error.status()):
-                        raise RequestError(error.message())
-                    raise EngineError(f"The request to {self._address} failed: {error.message()}")
-                finished = bool(result.as_numpy("finish_reason").item())
-                yield _output(result.as_numpy(output), OUTPUTS[output].many)
+                result = results.get()
+                if isinstance(result, InferenceServerException):
+                    if "INVALID_ARGUMENT" in str(result.status()):
+                        raise RequestError(result.message())
+                    raise EngineError(f"The request to {self._address} failed: {result.message()}")
+                output = _read_output(result)
+                finished = bool(output.finish_reason)
+                yield output
         finally:
             self._triton.stop_stream(cancel_requests=not finished)
 
@@ -57,15 +94,10 @@ class Client:
         self._triton.close()
 
 
-def _input(name: str, value: Any) -> Any:
-    tensor = tensor_of(INPUTS[name])
-    datatype = "BYTES" if tensor.datatype == "STRING" else tensor.datatype
-    array = np.array([value if tensor.many else [value]], triton_to_np_dtype(datatype))
-    return grpc.InferInput(name, array.shape, datatype).set_data_from_numpy(array)
-
-
-def _output(array: Any, many: bool) -> Any:
-    if many:
-        return array.ravel().tolist()
-    value = array.item()
-    return value.decode() if isinstance(value, bytes) else value
+def _read_output(result: InferResult) -> Output:
+    return Output(
+        text=result.as_numpy("text_output").item().decode(),
+        token_ids=result.as_numpy("output_ids").ravel().tolist(),
+        details=msgspec.json.decode(result.as_numpy("token_details").item() or b"{}", type=TokenDetails),
+        finish_reason=result.as_numpy("finish_reason").item().decode(),
+    )

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trireme.gateway.events import Text
 from trireme.gateway.tools import ForcedCall, FreeCalls
 
 CALL = '{"name": "f", "arguments": {"a": "}"}}'
@@ -15,11 +16,12 @@ F, G = ("f", '{"a":"}"}'), ("g", "{}")
 def read(reader, text, cuts, complete=True):
     edges, content, calls = [0, *sorted(cut % (len(text) + 1) for cut in cuts), len(text)], "", {}
     for number, (start, stop) in enumerate(pairwise(edges), 2):
-        for delta in reader.push(text[start:stop], number == len(edges), complete):
-            content += delta.get("content", "")
-            for call in delta.get("tool_calls", ()):
-                name, arguments = calls.get(call["index"], (call["function"].get("name"), ""))
-                calls[call["index"]] = name, arguments + call["function"]["arguments"]
+        finish_reason = "" if number < len(edges) else "eos_token" if complete else "length"
+        plain, *parts = reader.push(Text(0, text[start:stop]), finish_reason)
+        content += plain.text
+        for part in parts:
+            name, arguments = calls.get(part.index, (part.name, ""))
+            calls[part.index] = name, arguments + part.arguments
     return content, list(calls.values())
 
 

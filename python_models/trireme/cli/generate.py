@@ -25,19 +25,19 @@ def generate(
 ) -> None:
     """Stream an answer from a running server."""
     from trireme.client import Client
+    from trireme.config.request import SamplingParams
 
-    given = {"messages": json.dumps([{"role": "user", "content": prompt}])} if chat else {"text_input": prompt}
+    params = SamplingParams(
+        text_input=None if chat else prompt,
+        messages=json.dumps([{"role": "user", "content": prompt}]) if chat else None,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        stop_words=tuple(stop or ()),
+        stream=True,
+    )
     with closing(Client(str(Address(hostname, grpc_port)), name)) as client:
-        responses = client.stream(
-            "text_output",
-            **given,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_p=top_p,
-            seed=seed,
-            stop_words=stop,
-            stream=True,
-        )
-        for text in responses:
-            print(text, end="", flush=True)
+        for output in client.generate(params):
+            print(output.text, end="", flush=True)
     print()

@@ -1,106 +1,141 @@
-"""The gateway's routes."""
+"""The gateway's FastAPI application: the table of routes, and those routes that belong to no dialect."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from http.client import HTTPConnection, HTTPException
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypeVar
 
+import starlette.exceptions
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
 
-from trireme.gateway.dialects.openai import common as openai
-from trireme.gateway.dialects.openai.chat import ChatRequest, chat, chat_tokenize
-from trireme.gateway.dialects.openai.completions import CompletionRequest, completions
-from trireme.gateway.dialects.tgi import generate as tgi
-from trireme.gateway.errors import Refusal
+from trireme.gateway.dialects.openai.chat import chat_completions
+from trireme.gateway.dialects.openai.completions import completions
+from trireme.gateway.dialects.openai.models import list_models, retrieve_model
+from trireme.gateway.dialects.openai.requests import ChatRequest, CompletionRequest
+from trireme.gateway.dialects.tgi.generate import compat_generate, generate, generate_stream
+from trireme.gateway.dialects.tgi.info import info
+from trireme.gateway.dialects.tgi.schema import GenerateRequest
+from trireme.gateway.dialects.tgi.tokenize import chat_tokenize, tokenize
+from trireme.gateway.errors import ErrorBody, GatewayError
 from trireme.gateway.guard import HEALTH_PATHS, Guard
-from trireme.gateway.http import Body, json_response, parse
+from trireme.gateway.http import Body, error_response, json_response, parse_body
 from trireme.gateway.metrics import Metrics
 from trireme.gateway.service import Service
 from trireme.gateway.settings import Settings
-from trireme.gateway.triton import Ensemble
+from trireme.gateway.triton import EnsembleClient
 
-_POSTS: dict[str, tuple[type[Body], Callable[[Service, Any], Awaitable[Response]]]] = {
-    "/": (tgi.GenerateRequest, tgi.compatible),
-    "/generate": (tgi.GenerateRequest, tgi.generate),
-    "/generate_stream": (tgi.GenerateRequest, tgi.generate_stream),
-    "/tokenize": (tgi.GenerateRequest, tgi.tokenize),
-    "/chat_tokenize": (ChatRequest, chat_tokenize),
-    "/v1/completions": (CompletionRequest, completions),
-    "/v1/chat/completions": (ChatRequest, chat),
-}
-_PAGE_POLICY = "default-src 'none'; connect-src 'self'; script-src 'unsafe-inline'; style-src 'unsafe-inline'"
-
-
-class _Invocation(Body):
-    """SageMaker sends every kind of request to one route."""
-
-    messages: Any = None
-    prompt: Any = None
+# The playground may load nothing, may call only this server, and may not be framed.
+_PLAYGROUND_POLICY = (
+    "default-src 'none'; connect-src 'self'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+    "frame-ancestors 'none'"
+)
+_Body = TypeVar("_Body", bound=Body)
 
 
 def make_app(settings: Settings) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Service]]:
-        ensemble = Ensemble(settings.triton, settings.name)
+        ensemble = EnsembleClient(settings.triton, settings.name)  # It must be made in the loop that will use it.
         yield {"service": Service(settings, ensemble, Metrics())}
         await ensemble.close()
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None, exception_handlers={Refusal: _refuse, 404: _lost, 405: _lost})
-    for path in (*_POSTS, "/invocations"):
-        app.add_route(path, _post, ["POST"])
+    def post(path: str, body: type[_Body], route: Callable[[Service, _Body], Awaitable[Response]]) -> None:
+        """FastAPI's own parsing is not used, as TGI's clients need not send a Content-Type."""
+
+        async def endpoint(request: Request) -> Response:
+            return await route(_service(request), parse_body(body, await request.body()))
+
+        app.add_route(path, endpoint, ["POST"])
+
+    app = FastAPI(
+        lifespan=lifespan,
+        openapi_url=None,
+        exception_handlers={GatewayError: _on_error, 404: _on_unknown_route, 405: _on_unknown_route},
+    )
+    post("/", GenerateRequest, compat_generate)
+    post("/generate", GenerateRequest, generate)
+    post("/generate_stream", GenerateRequest, generate_stream)
+    post("/tokenize", GenerateRequest, tokenize)
+    post("/chat_tokenize", ChatRequest, chat_tokenize)
+    post("/v1/completions", CompletionRequest, completions)
+    post("/v1/chat/completions", ChatRequest, chat_completions)
+    app.add_route("/invocations", _invocations, ["POST"])
     for path in HEALTH_PATHS:
         app.add_route(path, _health)
     app.add_route("/info", _info)
     app.add_route("/metrics", _metrics)
     app.add_route("/playground", _playground)
-    app.add_route("/v1/models", _models)
-    app.add_route("/v1/models/{name:path}", _models)
+    app.add_route("/v1/models", _list_models)
+    app.add_route("/v1/models/{name:path}", _retrieve_model)
+
     app.add_middleware(Guard, settings=settings)
-    if origins := settings.cors_allow_origin:
+    if origins := settings.cors_allow_origin:  # Added last, so it runs first: a preflight request carries no key.
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
         )
     return app
 
 
-async def _post(request: Request) -> Response:
-    path, body = request.scope["path"], await request.body()
-    if path == "/invocations":
-        given = parse(_Invocation, body)
-        path = "/v1/chat/completions" if given.messages else "/v1/completions" if given.prompt else "/"
-    kind, answer = _POSTS[path]
-    return await answer(request.state.service, parse(kind, body))
+def _service(request: Request) -> Service:
+    service: Service = request.state.service
+    return service
+
+
+class _Invocation(Body):
+    """Just enough of a body to tell which route it is meant for."""
+
+    messages: Any = None
+    prompt: Any = None
+
+
+async def _invocations(request: Request) -> Response:
+    """SageMaker sends every kind of request to this one route."""
+    body = await request.body()
+    invocation = parse_body(_Invocation, body)
+    if invocation.messages:
+        return await chat_completions(_service(request), parse_body(ChatRequest, body))
+    if invocation.prompt:
+        return await completions(_service(request), parse_body(CompletionRequest, body))
+    return await compat_generate(_service(request), parse_body(GenerateRequest, body))
 
 
 async def _health(request: Request) -> Response:
-    """It needs no key, so it does not say why."""
-    with suppress(Refusal):
-        if not (await request.state.service.ensemble.status())["trouble"]:
+    """This route needs no key, so it does not say what is wrong."""
+    with suppress(GatewayError):
+        status = await _service(request).ensemble.status()
+        if not status.trouble:
             return Response()
-    return json_response({"error": "unhealthy", "error_type": "healthcheck"}, status=503)
+    return json_response(ErrorBody("unhealthy", "healthcheck"), status=503)
 
 
 async def _info(request: Request) -> Response:
-    return await tgi.info(request.state.service)
+    return await info(_service(request))
 
 
-async def _models(request: Request) -> Response:
-    return await openai.models(request.state.service, request.path_params.get("name"))
+async def _list_models(request: Request) -> Response:
+    return await list_models(_service(request))
+
+
+async def _retrieve_model(request: Request) -> Response:
+    return await retrieve_model(_service(request), request.path_params["name"])
 
 
 async def _metrics(request: Request) -> Response:
-    service, status = request.state.service, {}
-    with suppress(Refusal):
+    """The gateway's metrics, and then Triton's."""
+    service = _service(request)
+    status = None
+    with suppress(GatewayError):
         status = await service.ensemble.status()
-    theirs = await asyncio.to_thread(_triton_metrics, service.settings.metrics) if service.settings.metrics else b""
-    return Response(service.metrics.text(status) + theirs, media_type="text/plain; version=0.0.4")
+    address = service.settings.metrics
+    from_triton = await asyncio.to_thread(_fetch_triton_metrics, address) if address else b""
+    return Response(service.metrics.render(status) + from_triton, media_type="text/plain; version=0.0.4")
 
 
-def _triton_metrics(address: str) -> bytes:
+def _fetch_triton_metrics(address: str) -> bytes:
     with suppress(OSError, HTTPException), closing(HTTPConnection(address, timeout=5)) as connection:
         connection.request("GET", "/metrics")
         return connection.getresponse().read()
@@ -109,15 +144,14 @@ def _triton_metrics(address: str) -> bytes:
 
 async def _playground(request: Request) -> Response:
     page = files("trireme.gateway").joinpath("playground.html").read_bytes()
-    return HTMLResponse(page, headers={"content-security-policy": f"{_PAGE_POLICY}; frame-ancestors 'none'"})
+    return HTMLResponse(page, headers={"content-security-policy": _PLAYGROUND_POLICY})
 
 
-async def _refuse(request: Request, refusal: Refusal) -> Response:
-    status, body = refusal.form(request.scope["path"])
-    return json_response(body, status=status)
+async def _on_error(request: Request, error: GatewayError) -> Response:
+    return error_response(error, request.scope["path"])
 
 
-async def _lost(request: Request, error: Any) -> Response:
-    route = f"{request.method} {request.scope['path'][:100]}"
-    _, body = Refusal("not_found", f"There is no route {route}. Try GET /playground.").form(request.scope["path"])
-    return json_response(body, error.headers, error.status_code)
+async def _on_unknown_route(request: Request, error: starlette.exceptions.HTTPException) -> Response:
+    path = request.scope["path"]
+    not_found = GatewayError("not_found", f"There is no route {request.method} {path[:100]}. Try GET /playground.")
+    return json_response(not_found.body(path), error.headers, error.status_code)  # A wrong method stays a 405.

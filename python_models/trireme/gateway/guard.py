@@ -1,4 +1,4 @@
-"""What stands before every route: the API key, the body's size, and the watch for a client that leaves."""
+"""Middleware before every route: checks the API key and the body's size, and cancels a route whose client has left."""
 
 import asyncio
 import base64
@@ -9,8 +9,8 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from trireme.gateway.errors import Refusal
-from trireme.gateway.http import json_response
+from trireme.gateway.errors import GatewayError
+from trireme.gateway.http import error_response
 from trireme.gateway.settings import Settings
 
 HEALTH_PATHS = ("/health", "/ping", "/")
@@ -18,63 +18,76 @@ HEALTH_PATHS = ("/health", "/ping", "/")
 
 class Guard:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app, self._limit = app, settings.payload_limit
-        self._key = _digest(settings.api_key.encode()) if settings.api_key else None
+        self._app = app
+        self._payload_limit = settings.payload_limit
+        self._key_digest = _digest(settings.api_key.encode()) if settings.api_key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
         try:
-            self._check(scope, Headers(scope=scope))
-            body = await self._read(receive)
-        except Refusal as refusal:
-            status, error = refusal.form(scope["path"])
-            # A browser cannot send a bearer token with a page's address, so it is asked for the key as a password.
-            scheme = (
-                'Basic realm="Trireme: the API key is the password"' if scope["path"] == "/playground" else "Bearer"
-            )
-            response = json_response(error, {"www-authenticate": scheme} if status == 401 else None, status)
-            return await response(scope, receive, send)
+            self._check_key(scope, headers)
+            _check_not_a_form(scope, headers)
+            body = await self._read_body(receive)
+        except GatewayError as error:
+            challenge = _challenge(scope["path"]) if error.kind == "unauthorized" else None
+            return await error_response(error, scope["path"], challenge)(scope, receive, send)
         if body is not None:
-            await self._serve(scope, body, receive, send)
+            await self._serve_until_disconnect(scope, body, receive, send)
 
-    def _check(self, scope: Scope, headers: Headers) -> None:
-        open_to_all = scope["method"] in ("GET", "HEAD") and scope["path"] in HEALTH_PATHS
-        if self._key and not open_to_all and not hmac.compare_digest(_digest(_offered_key(headers)), self._key):
-            raise Refusal("unauthorized", "The API key is missing or wrong. Send the header Authorization: Bearer KEY.")
-        # A page of any site can post a form here, but not JSON.
-        media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
-        if scope["method"] == "POST" and "origin" in headers and media_type != "application/json":
-            raise Refusal("validation", "From a browser, send the header Content-Type: application/json.")
+    def _check_key(self, scope: Scope, headers: Headers) -> None:
+        is_health_check = scope["method"] in ("GET", "HEAD") and scope["path"] in HEALTH_PATHS
+        if self._key_digest is None or is_health_check:
+            return
+        if not hmac.compare_digest(_digest(_offered_key(headers)), self._key_digest):
+            raise GatewayError(
+                "unauthorized", "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
+            )
 
-    async def _read(self, receive: Receive) -> bytes | None:
+    async def _read_body(self, receive: Receive) -> bytes | None:
+        """None if the client leaves before it has sent all of it."""
         body = bytearray()
         while (message := await receive())["type"] == "http.request":
             body += message.get("body", b"")
-            if len(body) > self._limit:
-                raise Refusal(
-                    "too_large", f"The body may have {self._limit} bytes. Shorten it, or raise --payload-limit."
+            if len(body) > self._payload_limit:
+                raise GatewayError(
+                    "too_large", f"The body may have {self._payload_limit} bytes. Shorten it, or raise --payload-limit."
                 )
             if not message.get("more_body"):
                 return bytes(body)
         return None
 
-    async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        async def replay() -> Message:
+    async def _serve_until_disconnect(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        async def receive_body() -> Message:
             return {"type": "http.request", "body": body}
 
-        serving = asyncio.ensure_future(self._app(scope, replay, send))
-        leaving = asyncio.ensure_future(receive())  # With the body read, only a disconnection is left to come.
+        route = asyncio.ensure_future(self._app(scope, receive_body, send))
+        disconnect = asyncio.ensure_future(receive())  # With the body read, no other message can come.
         try:
-            await asyncio.wait([serving, leaving], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([route, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            leaving.cancel()
-            serving.cancel()
+            disconnect.cancel()
+            route.cancel()
         with suppress(asyncio.CancelledError):
-            await serving
+            await route
+
+
+def _check_not_a_form(scope: Scope, headers: Headers) -> None:
+    """Stops cross-site request forgery. A page of any site can post a form here, but needs CORS to post JSON."""
+    media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+    if scope["method"] == "POST" and "origin" in headers and media_type != "application/json":
+        raise GatewayError("validation", "From a browser, send the header Content-Type: application/json.")
+
+
+def _challenge(path: str) -> dict[str, str]:
+    """A browser cannot send a bearer token when it opens a page, so the playground asks for the key as a password."""
+    scheme = 'Basic realm="Trireme: the API key is the password"' if path == "/playground" else "Bearer"
+    return {"www-authenticate": scheme}
 
 
 def _offered_key(headers: Headers) -> bytes:
+    """The bearer token, or the password of basic authentication."""
     scheme, _, value = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "basic":
         with suppress(ValueError):
@@ -83,5 +96,5 @@ def _offered_key(headers: Headers) -> bytes:
 
 
 def _digest(key: bytes) -> bytes:
-    """So that not even the key's length shows in the time that a comparison takes."""
+    """Keys are compared as hashes, so that the time taken does not reveal even their length."""
     return hashlib.sha256(key).digest()

@@ -1,7 +1,7 @@
-"""Bodies in and out: checked JSON, and server-sent events."""
+"""HTTP bodies: requests are validated by pydantic, and responses are msgspec Structs sent as JSON or as SSE."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, TypeVar
 
@@ -10,69 +10,82 @@ from fastapi import Response
 from pydantic import BaseModel, ValidationError, model_validator
 from starlette.types import Receive, Scope, Send
 
-from trireme.gateway.errors import Refusal
+from trireme.gateway.errors import GatewayError
 
 _KEEP_ALIVE_SECONDS = 15  # Proxies drop a silent connection, and a restart of the engine can take minutes.
-Parsed = TypeVar("Parsed", bound=BaseModel)
+_MAX_PROBLEMS = 3  # Named in one error.
+_Parsed = TypeVar("_Parsed", bound=BaseModel)
+
+# The data of server-sent events that are written together. A Raw is sent as it is, and need not be JSON.
+SseBatch = Sequence[msgspec.Struct | msgspec.Raw]
 
 
 class Body(BaseModel):
-    """As in TGI, unknown keys are ignored, and null is the default."""
+    """The base of every JSON object in a request. As in TGI, unknown keys are ignored, and null means the default."""
 
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, values: Any) -> Any:
-        return (
-            {key: value for key, value in values.items() if value is not None} if isinstance(values, dict) else values
-        )
+        if not isinstance(values, dict):
+            return values
+        return {key: value for key, value in values.items() if value is not None}
 
 
-def parse(kind: type[Parsed], body: bytes) -> Parsed:
+def parse_body(model: type[_Parsed], body: bytes) -> _Parsed:
     try:
-        return kind.model_validate_json(body)
+        return model.model_validate_json(body)
     except ValidationError as error:
-        problems = [f"{'.'.join(map(str, each['loc'])) or 'The body'}: {each['msg']}" for each in error.errors()[:3]]
-        raise Refusal("validation", "; ".join(problems) + ".") from None
+        problems = []
+        for problem in error.errors()[:_MAX_PROBLEMS]:
+            where = ".".join(map(str, problem["loc"])) or "The body"
+            problems.append(f"{where}: {problem['msg']}")
+        raise GatewayError("validation", "; ".join(problems) + ".") from None
 
 
 def as_json(value: Any) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def json_response(value: Any, headers: Mapping[str, str] | None = None, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, headers, "application/json")
+def json_response(
+    body: msgspec.Struct | Sequence[msgspec.Struct], headers: Mapping[str, str] | None = None, status: int = 200
+) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
-class EventStream(Response):
-    """The generator yields lists of events. The status waits for the first, so that a refusal keeps its own."""
+def error_response(error: GatewayError, path: str, headers: Mapping[str, str] | None = None) -> Response:
+    return json_response(error.body(path), headers, error.status(path))
 
-    def __init__(self, events: AsyncGenerator[list[Any], None], headers: Mapping[str, str] | None = None) -> None:
-        self._events, self.background = events, None
-        own = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+
+class SseResponse(Response):
+    """Server-sent events. The status line waits for the first batch, so that a bad request still gets its 4xx."""
+
+    def __init__(self, batches: AsyncGenerator[SseBatch, None], headers: Mapping[str, str] | None = None) -> None:
+        self._batches = batches
+        self.background = None
         self.status_code = 200
-        self.init_headers({**own, **(headers or {})})
+        sse_headers = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+        self.init_headers({**sse_headers, **(headers or {})})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write(events: list[Any]) -> None:
-            lines = (b"[DONE]" if event == "[DONE]" else msgspec.json.encode(event) for event in events)
-            if body := b"".join(b"data: " + line + b"\n\n" for line in lines):
+        async def write(batch: SseBatch) -> None:
+            if body := b"".join([b"data: %b\n\n" % msgspec.json.encode(data) for data in batch]):
                 await send({"type": "http.response.body", "body": body, "more_body": True})
 
         async def keep_alive() -> None:
             while True:
                 await asyncio.sleep(_KEEP_ALIVE_SECONDS)
-                await send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
+                await send({"type": "http.response.body", "body": b":\n\n", "more_body": True})  # An SSE comment.
 
-        async with aclosing(self._events):
-            first = await anext(self._events)
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            ticking = asyncio.create_task(keep_alive())
+        async with aclosing(self._batches):
+            first = await anext(self._batches)
+            await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+            keeping_alive = asyncio.create_task(keep_alive())
             try:
                 await write(first)
-                async for events in self._events:
-                    await write(events)
-            except Refusal as refusal:
-                await write([refusal.form(scope["path"])[1]])
+                async for batch in self._batches:
+                    await write(batch)
+            except GatewayError as error:
+                await write([error.body(scope["path"])])
             finally:
-                ticking.cancel()
+                keeping_alive.cancel()
         await send({"type": "http.response.body"})

@@ -1,41 +1,56 @@
-"""The gateway's series, under TGI's names so that dashboards carry over."""
-
-from typing import Any
+"""The gateway's Prometheus metrics. They have TGI's names, so that its dashboards keep working."""
 
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 
+from trireme.config.callers import Status
+from trireme.gateway.errors import Kind
+from trireme.gateway.events import End
+
 _SECONDS = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300]
-_TOKENS = [2**power for power in range(18)]
-_HISTOGRAMS = {
-    "duration": ("A request's whole time", _SECONDS),
-    "validation_duration": ("Its time in the tokenizer", _SECONDS),
-    "queue_duration": ("Its wait for a first step", _SECONDS),
-    "inference_duration": ("The rest of its time", _SECONDS),
-    "mean_time_per_token_duration": ("That time, for each token", _SECONDS),
-    "input_length": ("Tokens in its prompt", _TOKENS),
-    "generated_tokens": ("Tokens in its answer", _TOKENS),
-}
+_TOKENS: list[float] = [2**power for power in range(18)]
 
 
 class Metrics:
+    """Counts generations. An HTTP request with several prompts or samples is several of them."""
+
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
-        # These three only rise. A Counter would have _total added to its name.
-        self.count = Gauge("tgi_request_count", "Generations asked for", registry=registry)
-        self.success = Gauge("tgi_request_success", "Generations finished", registry=registry)
-        self.failure = Gauge("tgi_request_failure", "Generations refused or failed", ["err"], registry=registry)
+
+        def histogram(name: str, description: str, buckets: list[float]) -> Histogram:
+            return Histogram(f"tgi_request_{name}", description, buckets=buckets, registry=registry)
+
+        # These three only rise, but a Counter would have _total added to its name.
+        self._started = Gauge("tgi_request_count", "Generations asked for", registry=registry)
+        self._finished = Gauge("tgi_request_success", "Generations finished", registry=registry)
+        self._failed = Gauge("tgi_request_failure", "Generations refused or failed", ["err"], registry=registry)
         self._waiting = Gauge("tgi_queue_size", "Requests waiting", registry=registry)
         self._running = Gauge("tgi_batch_current_size", "Requests running", registry=registry)
-        self._histograms = {
-            name: Histogram(f"tgi_request_{name}", doc, buckets=buckets, registry=registry)
-            for name, (doc, buckets) in _HISTOGRAMS.items()
-        }
+        self._total = histogram("duration", "A request's whole time", _SECONDS)
+        self._validation = histogram("validation_duration", "Its time in the tokenizer", _SECONDS)
+        self._queue = histogram("queue_duration", "Its wait for a first step", _SECONDS)
+        self._inference = histogram("inference_duration", "The rest of its time", _SECONDS)
+        self._per_token = histogram("mean_time_per_token_duration", "That time, for each token", _SECONDS)
+        self._prompt_tokens = histogram("input_length", "Tokens in its prompt", _TOKENS)
+        self._generated_tokens = histogram("generated_tokens", "Tokens in its answer", _TOKENS)
 
-    def observe(self, **values: float) -> None:
-        for name, value in values.items():
-            self._histograms[name].observe(value)
+    def record_started(self, count: int) -> None:
+        self._started.inc(count)
 
-    def text(self, status: dict[str, Any]) -> bytes:
-        self._waiting.set(status.get("waiting", 0))
-        self._running.set(status.get("running", 0))
+    def record_failed(self, kind: Kind, count: int) -> None:
+        self._failed.labels(kind).inc(count)
+
+    def record_finished(self, end: End) -> None:
+        self._finished.inc()
+        self._total.observe(end.durations.total)
+        self._validation.observe(end.durations.validation)
+        self._queue.observe(end.durations.queue)
+        self._inference.observe(end.durations.inference)
+        self._per_token.observe(end.durations.inference / end.generated_tokens)
+        self._prompt_tokens.observe(end.prompt_tokens)
+        self._generated_tokens.observe(end.generated_tokens)
+
+    def render(self, status: Status | None) -> bytes:
+        """Prometheus' text format. `status` is None if Triton does not answer."""
+        self._waiting.set(status.waiting if status else 0)
+        self._running.set(status.running if status else 0)
         return generate_latest(self._registry)

@@ -1,4 +1,4 @@
-"""Runs the gateway in a thread, so that the main one is left to signals and to watching Triton."""
+"""Runs the gateway under uvicorn in a thread, which leaves the main thread to handle signals and watch Triton."""
 
 import logging
 import socket
@@ -15,7 +15,7 @@ from trireme.gateway.settings import Settings
 class Gateway:
     def __init__(self, settings: Settings) -> None:
         logging.getLogger("uvicorn").handlers = logging.getLogger("trireme").handlers
-        # Idle connections outlast a load balancer's, which commonly keeps them for 60 s.
+        # Load balancers commonly keep an idle connection for 60 s, and must not find it closed.
         config = uvicorn.Config(
             make_app(settings), log_config=None, log_level="error", access_log=False, ws="none", timeout_keep_alive=75
         )
@@ -23,6 +23,7 @@ class Gateway:
         self._thread: threading.Thread | None = None
 
     def start(self, listener: socket.socket) -> None:
+        """Returns once it accepts connections."""
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
         self._thread = threading.Thread(target=self._server.run, args=([listener],), name="gateway", daemon=True)
         self._thread.start()
@@ -31,11 +32,12 @@ class Gateway:
             time.sleep(0.005)
 
     def check(self) -> None:
+        """Raises if its thread has ended."""
         if self._thread and not self._thread.is_alive():
             raise EngineError("The gateway has stopped; see its output above.")
 
     def stop(self, seconds: float) -> None:
-        """Takes no more connections, and gives those that are being answered so long."""
+        """Stops accepting connections, and waits up to `seconds` for the responses that are under way."""
         self._server.should_exit = True
         if self._thread:
             self._thread.join(seconds)

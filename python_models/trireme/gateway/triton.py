@@ -1,135 +1,159 @@
-"""The ensemble, over asynchronous gRPC."""
+"""The gateway's connection to Triton: an asyncio gRPC client of the ensemble."""
 
 import asyncio
-import struct
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 import msgspec
-import numpy as np
-from tritonclient.grpc import service_pb2, service_pb2_grpc
-from tritonclient.utils import triton_to_np_dtype
+from tritonclient.grpc.aio import InferenceServerClient, InferRequestedOutput, InferResult
 
+from trireme.client import input_tensors
 from trireme.config import callers
+from trireme.config.callers import Caller, ErrorCode, Status
 from trireme.config.errors import RequestError
-from trireme.config.request import INPUTS, SamplingParams, tensor_of
-from trireme.gateway.errors import Kind, Refusal
+from trireme.config.request import SamplingParams
+from trireme.gateway.errors import GatewayError, Kind
+from trireme.text.details import PromptSpans, TokenDetails
 
-_OUTPUTS = ("text_output", "token_details", "finish_reason", "num_input_tokens", "num_output_tokens")
-_KINDS: dict[str | None, Kind] = {"INVALID_ARG": "validation", "INTERNAL": "generation"}
-_CHANNEL = {
-    "grpc.max_receive_message_length": -1,
-    "grpc.enable_http_proxy": 0,
-    "grpc.initial_reconnect_backoff_ms": 200,
-    "grpc.max_reconnect_backoff_ms": 1000,
+_OUTPUTS = [
+    InferRequestedOutput(name)
+    for name in ("text_output", "token_details", "finish_reason", "num_input_tokens", "num_output_tokens")
+]
+_CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    # By default gRPC would wait up to two minutes before it tries a restarted Triton again.
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+_ERROR_KINDS: dict[ErrorCode, Kind] = {
+    "INVALID_ARG": "validation",
+    "INTERNAL": "generation",
+    "UNAVAILABLE": "unavailable",
+    "CANCELLED": "unavailable",
 }
 _STATUS_SECONDS = 10
+_DETAILS_DECODER = msgspec.json.Decoder(TokenDetails)
+_Reply = TypeVar("_Reply")
 
 
-@dataclass(frozen=True)
-class Piece:
-    """One response."""
+class EnsembleResponse(msgspec.Struct):
+    """The outputs of one response."""
 
     text: str
-    details: dict[str, Any]
-    finish_reason: str
+    details: TokenDetails | None
+    finish_reason: str  # Empty until the last response.
     prompt_tokens: int
     new_tokens: int
 
 
-class Ensemble:
+class EnsembleClient:
+    """Carries any number of requests at once. Every failure is raised as a GatewayError."""
+
     def __init__(self, address: str, name: str) -> None:
-        self._address, self._name = address, name
-        self._channel = grpc.aio.insecure_channel(address, list(_CHANNEL.items()))
-        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        self._facts: dict[str, Any] | None = None
+        self._address = address
+        self._name = name
+        self._triton = InferenceServerClient(address, channel_args=_CHANNEL_OPTIONS)
+        self._last_status: Status | None = None
 
     async def close(self) -> None:
-        await self._channel.close()
+        await self._triton.close()
 
-    async def status(self) -> dict[str, Any]:
-        """The question passes through all three steps and the engine's supervisor."""
+    def generate(self, params: SamplingParams) -> AsyncGenerator[EnsembleResponse, None]:
+        """Yields the responses to one request. Closing the generator early cancels the request."""
+        return self._call(params, "gateway")
+
+    async def tokenize(self, params: SamplingParams) -> PromptSpans:
+        return await self._query(params, "tokens", PromptSpans)
+
+    async def status(self) -> Status:
+        """Also a health check, because the query passes through all three of the ensemble's steps."""
         try:
             async with asyncio.timeout(_STATUS_SECONDS):
-                status: dict[str, Any] = await self.ask("status", {})
+                status = await self._query(SamplingParams(), "status", Status)
         except TimeoutError:
-            raise Refusal("unavailable", f"The model did not answer within {_STATUS_SECONDS} s.") from None
-        self._facts = status
+            raise GatewayError("unavailable", f"The model did not answer within {_STATUS_SECONDS} s.") from None
+        self._last_status = status
         return status
 
-    async def facts(self) -> dict[str, Any]:
-        """A status for what does not change while the model stays loaded."""
-        return self._facts or await self.status()
+    async def cached_status(self) -> Status:
+        """For what does not change while the model stays loaded, such as its id and its adapters."""
+        return self._last_status or await self.status()
 
-    async def ask(self, question: str, values: Mapping[str, Any]) -> Any:
-        async with aclosing(self.generate(values, question)) as pieces:
-            return msgspec.json.decode((await anext(pieces)).text)
+    async def _query(self, params: SamplingParams, caller: Caller, reply: type[_Reply]) -> _Reply:
+        async with aclosing(self._call(params, caller)) as responses:
+            response = await anext(responses)
+        return msgspec.json.decode(response.text, type=reply)
 
-    async def generate(self, values: Mapping[str, Any], caller: str = "gateway") -> AsyncGenerator[Piece, None]:
-        """Takes request fields. Closing the generator cancels the request."""
-        call = self._stub.ModelStreamInfer(iter([self._request(values, caller)]))
+    async def _call(self, params: SamplingParams, caller: Caller) -> AsyncGenerator[EnsembleResponse, None]:
+        """Each request has a gRPC stream of its own, because only a whole stream can be cancelled."""
         try:
-            while (response := await call.read()) is not grpc.aio.EOF:
-                if response.error_message:
-                    await _end(call)
-                    raise self._refusal(response.error_message)
-                if not response.infer_response.outputs:
-                    continue
-                piece = _piece(response.infer_response)
-                if last := piece.finish_reason or caller != "gateway":
-                    await _end(call)
-                yield piece
-                if last:
-                    return
-            raise self._refusal("the answer was cut short")
-        except grpc.RpcError as error:
-            raise self._refusal(error.details()) from None
-        finally:
-            call.cancel()
-
-    def _request(self, values: Mapping[str, Any], caller: str) -> Any:
-        try:
-            fields = SamplingParams.parse(values)
+            inputs = input_tensors(params)
         except RequestError as error:
-            raise Refusal("validation", str(error)) from None
-        request = service_pb2.ModelInferRequest(model_name=self._name, outputs=[{"name": name} for name in _OUTPUTS])
-        request.parameters[callers.PARAMETER].string_param = caller
-        for name, value in vars(fields).items():
-            if value != INPUTS[name].default:
-                tensor = tensor_of(INPUTS[name])
-                datatype, items = tensor.datatype.replace("STRING", "BYTES"), value if tensor.many else [value]
-                if not items:
-                    raise Refusal("validation", "The prompt is empty. Send some text.")
-                request.inputs.add(name=name, datatype=datatype, shape=[1, len(items)])
-                request.raw_input_contents.append(
-                    b"".join(struct.pack("<I", len(data)) + data for data in map(str.encode, items))
-                    if datatype == "BYTES"
-                    else np.array(items, triton_to_np_dtype(datatype)).tobytes()
-                )
-        return request
+            raise GatewayError("validation", str(error)) from None
+        parameters = {callers.PARAMETER: caller}
+        stream = self._triton.stream_infer(
+            _one_request(model_name=self._name, inputs=inputs, outputs=_OUTPUTS, parameters=parameters)
+        )
+        try:
+            async for result, failure in stream:
+                if failure is not None:
+                    await _wait_for_close(stream)
+                    raise self._translate_error(failure.message())
+                response = _read_response(result)
+                if response is None:
+                    continue
+                is_last = response.finish_reason or caller != "gateway"  # A query has only one response.
+                if is_last:
+                    await _wait_for_close(stream)
+                yield response
+                if is_last:
+                    return
+            raise self._translate_error("the answer was cut short")
+        except grpc.RpcError as error:
+            raise self._translate_error(error.details()) from None
+        finally:
+            stream.cancel()
 
-    def _refusal(self, text: str) -> Refusal:
+    def _translate_error(self, text: str) -> GatewayError:
         message, code = callers.split_code(text)
-        if code is None:
-            self._facts = None  # It may come back as another model.
-            message = f"Triton at {self._address} does not serve {self._name}: {message}"
-        overloaded = message.startswith(callers.OVERLOADED)
-        return Refusal("overloaded" if overloaded else _KINDS.get(code, "unavailable"), message)
+        if code is None:  # The error is Triton's or gRPC's own, so our models were not reached.
+            self._last_status = None  # Triton may come back with another model.
+            return GatewayError("unavailable", f"Triton at {self._address} does not serve {self._name}: {message}")
+        return GatewayError("overloaded" if message.startswith(callers.OVERLOADED) else _ERROR_KINDS[code], message)
 
 
-async def _end(call: Any) -> None:
-    """Lets Triton close a finished stream, so that it is not counted as cancelled."""
+async def _one_request(**arguments: Any) -> AsyncIterator[dict[str, Any]]:
+    """The form in which tritonclient takes a stream's requests."""
+    yield arguments
+
+
+async def _wait_for_close(stream: AsyncIterator[object]) -> None:
+    """Lets Triton close a finished stream itself. Otherwise it would count the request as cancelled."""
     with suppress(TimeoutError, grpc.RpcError):
         async with asyncio.timeout(1):
-            while await call.read() is not grpc.aio.EOF:
+            async for _ in stream:
                 pass
 
 
-def _piece(response: Any) -> Piece:
-    raw = {output.name: data for output, data in zip(response.outputs, response.raw_output_contents, strict=True)}
-    text, details, reason = (raw[name][4:] for name in _OUTPUTS[:3])  # A string begins with its length.
-    prompt_tokens, new_tokens = (int.from_bytes(raw[name], "little") for name in _OUTPUTS[3:])
-    return Piece(text.decode(), msgspec.json.decode(details or b"{}"), reason.decode(), prompt_tokens, new_tokens)
+def _read_response(result: InferResult) -> EnsembleResponse | None:
+    """None for a response that has no outputs.
+
+    This reads the tensors' bytes itself. Five calls of InferResult.as_numpy() measured about 60 µs of CPU time, where
+    receiving the response takes about 140 µs.
+    """
+    message = result.get_response()
+    raw = {output.name: data for output, data in zip(message.outputs, message.raw_output_contents, strict=True)}
+    if not raw:
+        return None
+    # A string comes after four bytes that hold its length.
+    details = raw["token_details"][4:]
+    return EnsembleResponse(
+        text=raw["text_output"][4:].decode(),
+        details=_DETAILS_DECODER.decode(details) if details else None,
+        finish_reason=raw["finish_reason"][4:].decode(),
+        prompt_tokens=int.from_bytes(raw["num_input_tokens"], "little"),
+        new_tokens=int.from_bytes(raw["num_output_tokens"], "little"),
+    )

@@ -9,8 +9,9 @@ from trireme.cli.bench.memory import processes_behind
 from trireme.cli.bench.workloads import Timing
 from trireme.config.errors import EngineError, RequestError
 from trireme.config.options import DEFAULT_NAME
-from trireme.gateway.errors import Refusal
-from trireme.gateway.triton import Ensemble
+from trireme.config.request import SamplingParams
+from trireme.gateway.errors import GatewayError
+from trireme.gateway.triton import EnsembleClient
 from trireme.preflight.oracle import load_oracle
 from trireme.preflight.setup import Setup
 
@@ -41,18 +42,18 @@ class ServerTarget:
     def run(self, prompts: list[list[int]], new_tokens: int, clients: int) -> list[Timing]:
         try:
             return asyncio.run(self._run(prompts, new_tokens, clients))
-        except Refusal as refusal:
-            raise (RequestError if refusal.kind == "validation" else EngineError)(refusal.message) from None
+        except GatewayError as error:
+            raise (RequestError if error.kind == "validation" else EngineError)(error.message) from None
 
     async def _run(self, prompts: list[list[int]], new_tokens: int, clients: int) -> list[Timing]:
         async def request(prompt: list[int]) -> Timing:
-            fields = {"input_ids": prompt, "max_tokens": new_tokens, "ignore_eos": True, "stream": True}
+            params = SamplingParams(input_ids=tuple(prompt), max_tokens=new_tokens, ignore_eos=True, stream=True)
             async with places:
                 sent = time.perf_counter()
-                news = [(time.perf_counter() - sent, piece.new_tokens) async for piece in ensemble.generate(fields)]
+                news = [(time.perf_counter() - sent, each.new_tokens) async for each in ensemble.generate(params)]
             return Timing(news[0][0], news[-1][0], sum(count for _, count in news))
 
-        ensemble, places = Ensemble(self._address, self._ensemble), asyncio.Semaphore(clients)
+        ensemble, places = EnsembleClient(self._address, self._ensemble), asyncio.Semaphore(clients)
         try:
             return await asyncio.gather(*map(request, prompts))
         finally:

@@ -1,28 +1,42 @@
-"""TGI's `grammar` and OpenAI's `response_format`, as the ensemble's guide."""
+"""Structured output in a request: TGI's `grammar` and OpenAI's `response_format`. Each takes the other's forms too."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
-from trireme.gateway.errors import Refusal
+from trireme.config.request import SamplingParams
+from trireme.gateway.errors import GatewayError
 from trireme.gateway.http import Body, as_json
 
 
 class Format(Body):
     type: Literal["text", "json", "json_object", "json_schema", "regex", "grammar"]
-    value: str | dict[str, Any] | None = None  # TGI's
-    json_schema: dict[str, Any] | None = None  # OpenAI's
+    value: str | dict[str, Any] | None = None  # Where TGI has the schema, pattern or grammar.
+    json_schema: dict[str, Any] | None = None  # Where OpenAI has the schema.
 
-    def fields(self) -> dict[str, Any]:
-        guide: Any = self.value
+    def constrain(self, params: SamplingParams) -> SamplingParams:
+        """The same parameters, with this format as their grammar."""
         if self.type == "text":
-            return {}
-        if self.type == "json_schema":  # Both APIs wrap it, with a name.
-            guide = (self.json_schema or {}).get("schema") if guide is None else guide
-            guide = guide.get("schema", guide) if isinstance(self.value, dict) else guide
-        if self.type in ("regex", "grammar") and not isinstance(guide, str):
-            raise Refusal("validation", f"A {self.type} needs a string as its value.")
-        if self.type == "json_schema" and guide is None:
-            raise Refusal("validation", 'The type json_schema needs "json_schema": {"schema": ...}.')
-        return {
-            "guided_decoding_guide_type": "json" if self.type.startswith("json") else self.type,
-            "guided_decoding_guide": guide if guide is None or isinstance(guide, str) else as_json(guide),
-        }
+            return params
+        kind = "json" if self.type.startswith("json") else self.type
+        return replace(params, guided_decoding_guide_type=kind, guided_decoding_guide=self._source())
+
+    def _source(self) -> str:
+        """Empty means any JSON object."""
+        source = self._unwrapped_schema() if self.type == "json_schema" else self.value
+        if isinstance(source, str):
+            return source
+        if self.type in ("regex", "grammar"):
+            raise GatewayError("validation", f"A {self.type} needs a string as its value.")
+        return "" if source is None else as_json(source)
+
+    def _unwrapped_schema(self) -> Any:
+        """With the type json_schema, both APIs wrap the schema as {"name": …, "schema": …}."""
+        if self.value is None:
+            schema = (self.json_schema or {}).get("schema")
+        elif isinstance(self.value, dict):
+            schema = self.value.get("schema", self.value)
+        else:
+            schema = self.value
+        if schema is None:
+            raise GatewayError("validation", 'The type json_schema needs "json_schema": {"schema": ...}.')
+        return schema

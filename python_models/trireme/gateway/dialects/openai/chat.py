@@ -1,140 +1,186 @@
-"""OpenAI's /v1/chat/completions, and TGI's /chat_tokenize."""
+"""OpenAI's /v1/chat/completions. In a response, a field that is UNSET is left out."""
 
-from typing import Any, Literal
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from fastapi import Response
-from pydantic import AliasChoices, Field
+from msgspec import UNSET, Struct, UnsetType
 
-from trireme.gateway.dialects.openai import common as openai
-from trireme.gateway.dialects.tgi import generate as tgi
-from trireme.gateway.errors import Refusal
-from trireme.gateway.http import Body, EventStream, as_json, json_response
-from trireme.gateway.service import Choice, Service, seeded
-from trireme.gateway.tools import Delta, ForcedCall, FreeCalls, call_grammar
-from trireme.gateway.triton import Piece
-
-
-class Function(Body):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] = Field({}, validation_alias=AliasChoices("parameters", "arguments"))  # TGI's
-
-
-class Tool(Body):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class ChatRequest(openai.Sampling):
-    messages: list[dict[str, Any]]
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: int = 0
-    tools: list[Tool] = []
-    tool_choice: str | Tool = "auto"  # In TGI a string may also be a function's name.
-    parallel_tool_calls: bool = True
-    tool_prompt: str = ""  # TGI's
-    functions: list[Any] = []
-
-    @property
-    def schemas(self) -> dict[str, dict[str, Any]]:
-        """Of the functions that may be called."""
-        schemas = {tool.function.name: tool.function.parameters for tool in self.tools}
-        if self.tool_choice in ("none", "auto") or (self.tool_choice == "required" and schemas):
-            return {} if self.tool_choice == "none" else schemas
-        name = self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.function.name
-        if name not in schemas:
-            raise Refusal("validation", f"tool_choice is {name[:100]!r}, but tools has no such function. Add it.")
-        return {name: schemas[name]}
-
-    @property
-    def forces_call(self) -> bool:
-        return self.tool_choice not in ("none", "auto")
-
-    def prompt(self) -> dict[str, Any]:
-        if self.functions:
-            raise Refusal("validation", "functions is not supported. Send them as tools.")
-        tools = [tool.model_dump(exclude_none=True) for tool in self.tools] if self.schemas else None
-        messages = self.messages
-        if tools and self.tool_prompt and messages:
-            content, more = messages[-1].get("content") or "", f"\n---\n{self.tool_prompt}"
-            content = [*content, {"text": more}] if isinstance(content, list) else f"{content}{more}"
-            messages = [*messages[:-1], messages[-1] | {"content": content}]
-        return {"messages": as_json(messages), "tools": tools and as_json(tools)}
+from trireme.config.request import SamplingParams
+from trireme.gateway.dialects.openai.common import (
+    FIELD_NAMES,
+    Envelope,
+    finish_reason,
+    model_name,
+    render_stream,
+    with_sampling,
+)
+from trireme.gateway.dialects.openai.requests import ChatRequest
+from trireme.gateway.errors import GatewayError
+from trireme.gateway.events import Choice, End, Event, Text, ToolCall, collect
+from trireme.gateway.http import SseResponse, as_json, json_response
+from trireme.gateway.service import Job, Service
+from trireme.gateway.tools import ForcedCall, FreeCalls, call_grammar
+from trireme.text.details import TokenDetail
+from trireme.text.grammar import JsonSchema
 
 
-class _Message:
-    """Turns one choice's text into deltas."""
-
-    def __init__(self, request: ChatRequest) -> None:
-        free = FreeCalls(request.schemas, request.parallel_tool_calls) if request.schemas else None
-        self._reader = ForcedCall() if request.forces_call else free
-
-    def push(self, choice: Choice, text: str) -> list[Delta]:
-        if self._reader:
-            return self._reader.push(text, bool(choice.finish_reason), choice.finish_reason == "eos_token")
-        return [{"content": text}]
-
-    def finish_reason(self, choice: Choice) -> str | None:
-        reason = openai.finish_reason(choice)
-        return "tool_calls" if reason == "stop" and self._reader and self._reader.calls else reason
+class FunctionCall(Struct, kw_only=True):
+    name: str | UnsetType = UNSET
+    arguments: str
 
 
-async def chat(service: Service, request: ChatRequest) -> Response:
-    most = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
-    values = request.prompt() | await request.fields(service) | {"max_tokens": most}
-    if request.logprobs:
-        values |= {"return_token_details": True, "top_logprobs": request.top_logprobs}
-    names = openai.NAMES
-    if request.forces_call:  # The call is then the whole answer, and no stop string may cut it.
-        values |= {"guided_decoding_guide_type": "grammar", "guided_decoding_guide": call_grammar(request.schemas)}
-        values, names = values | {"stop_words": []}, names | {"guided_decoding_guide": "tools"}
-    requests, messages = seeded(values, request.n), [_Message(request) for _ in range(request.n)]
+class MessageToolCall(Struct, kw_only=True):
+    """A tool call. In a stream it has an index, and only its first part has an id, a type and a name."""
 
-    def describe(choice: Choice, piece: Piece) -> list[dict[str, Any]]:
-        message = messages[choice.index]
-        deltas = message.push(choice, piece.text) or [{}]
-        # TGI's client needs the role in each.
-        parts: list[dict[str, Any]] = [
-            {"delta": {"role": "assistant", "tool_calls": None, **delta}, "finish_reason": None} for delta in deltas
-        ]
-        parts[-1] |= {"logprobs": _logprobs(request, piece.details.get("tokens", []))}
-        parts[-1] |= {"finish_reason": message.finish_reason(choice)}
-        return parts
+    index: int | UnsetType = UNSET
+    id: str | UnsetType = UNSET
+    type: str | UnsetType = UNSET
+    function: FunctionCall
 
+
+class TopLogprob(Struct):
+    token: str
+    logprob: float | None
+    bytes: list[int]
+
+
+class Logprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class Logprobs(Struct):
+    content: list[Logprob]
+
+
+class Message(Struct):
+    role: str = "assistant"
+    content: str | None = None
+    tool_calls: list[MessageToolCall] | UnsetType = UNSET
+
+
+class ChatChoice(Struct):
+    index: int
+    message: Message
+    logprobs: Logprobs | None
+    finish_reason: str
+
+
+class Delta(Struct):
+    role: str = "assistant"  # OpenAI sends it only in the first chunk, but TGI's client needs it in each.
+    tool_calls: list[MessageToolCall] | None = None
+    content: str | UnsetType = UNSET
+
+
+class ChunkChoice(Struct):
+    index: int
+    delta: Delta
+    finish_reason: str | None = None
+    logprobs: Logprobs | UnsetType | None = UNSET
+
+
+async def chat_completions(service: Service, request: ChatRequest) -> Response:
+    job = await _job(service, request)
+    model = await model_name(service, job.prompts[0])
     if request.stream:
-        return EventStream(openai.chunks(service, request, requests, "chat.completion.chunk", describe, names))
-    choices, described = await service.finish(requests, names), []
-    for choice, message in zip(choices, messages, strict=True):
-        whole = {"index": choice.index, "message": _joined(message.push(choice, choice.text))}
-        logprobs = _logprobs(request, choice.tokens)
-        described.append(whole | {"logprobs": logprobs, "finish_reason": message.finish_reason(choice)})
-    head = await openai.envelope(service, "chat.completion", values)
-    return json_response(head | {"choices": described, "usage": openai.usage(choices, request.n)})
+        envelope = Envelope("chat.completion.chunk", model)
+        render = partial(_render_chunks, with_logprobs=request.logprobs, with_tools=job.tool_parser is not None)
+        return SseResponse(render_stream(service.generate(job), envelope, render, request.stream_options.include_usage))
+    choices, usage = await collect(service.generate(job))
+    rendered = [_render_choice(choice, with_logprobs=request.logprobs) for choice in choices]
+    return json_response(Envelope("chat.completion", model).wrap(rendered, usage))
 
 
-async def chat_tokenize(service: Service, request: ChatRequest) -> Response:
-    return json_response(await tgi.spans(service, request.prompt()))
+def chat_prompt(request: ChatRequest) -> SamplingParams:
+    """Parameters that hold only what the chat template reads: the messages and the tools."""
+    if request.functions:
+        raise GatewayError("validation", "functions is not supported. Send them as tools.")
+    if not _callable_functions(request):
+        return SamplingParams(messages=as_json(request.messages))
+    messages = request.messages
+    if request.tool_prompt and messages:
+        messages = [*messages[:-1], _with_text_added(messages[-1], f"\n---\n{request.tool_prompt}")]
+    tools = [tool.model_dump(exclude_none=True) for tool in request.tools]
+    return SamplingParams(messages=as_json(messages), tools=as_json(tools))
 
 
-def _joined(deltas: list[Delta]) -> dict[str, Any]:
-    calls: list[dict[str, Any]] = []
-    for call in (call for delta in deltas for call in delta.get("tool_calls", ())):
-        if call.pop("index") == len(calls):
-            calls.append(call)
-        else:
-            calls[-1]["function"]["arguments"] += call["function"]["arguments"]
-    content = "".join(delta.get("content", "") for delta in deltas)
-    return {
-        "role": "assistant",
-        **({"content": content or None, "tool_calls": calls} if calls else {"content": content}),
-    }
+async def _job(service: Service, request: ChatRequest) -> Job:
+    params = replace(
+        await with_sampling(chat_prompt(request), request, service),
+        max_tokens=request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens,
+        return_token_details=request.logprobs,
+        top_logprobs=request.top_logprobs if request.logprobs else 0,
+    )
+    functions = _callable_functions(request)
+    if request.forces_call:
+        # The call is the whole answer, and no stop string may cut it.
+        grammar = call_grammar(functions)
+        params = replace(params, guided_decoding_guide_type="grammar", guided_decoding_guide=grammar, stop_words=())
+        return Job([params], FIELD_NAMES | {"guided_decoding_guide": "tools"}, request.n, ForcedCall)
+    parser = partial(FreeCalls, functions, request.parallel_tool_calls) if functions else None
+    return Job([params], FIELD_NAMES, request.n, parser)
 
 
-def _logprobs(request: ChatRequest, tokens: list[dict[str, Any]]) -> dict[str, Any] | None:
-    def entry(token: dict[str, Any]) -> dict[str, Any]:
-        return {"token": token["text"], "logprob": token["logprob"], "bytes": list(token["text"].encode())}
+def _callable_functions(request: ChatRequest) -> dict[str, JsonSchema]:
+    """The functions that `tool_choice` allows, each with the schema of its arguments."""
+    choice = request.tool_choice
+    if choice == "none":
+        return {}
+    functions = {tool.function.name: tool.function.parameters for tool in request.tools}
+    if choice == "auto" or (choice == "required" and functions):
+        return functions
+    name = choice if isinstance(choice, str) else choice.function.name
+    if name not in functions:
+        raise GatewayError("validation", f"tool_choice is {name[:100]!r}, but tools has no such function. Add it.")
+    return {name: functions[name]}
 
-    entries = [entry(token) | {"top_logprobs": [*map(entry, token["top_logprobs"])]} for token in tokens]
-    return {"content": entries} if request.logprobs else None
+
+def _with_text_added(message: dict[str, Any], text: str) -> dict[str, Any]:
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        return message | {"content": [*content, {"text": text}]}
+    return message | {"content": f"{content}{text}"}
+
+
+def _render_choice(choice: Choice, with_logprobs: bool) -> ChatChoice:
+    message = Message(content=choice.text)
+    if choice.tool_calls:
+        message.content = choice.text or None
+        message.tool_calls = [_tool_call(call, index=UNSET) for call in choice.tool_calls]
+    logprobs = _logprobs(choice.tokens) if with_logprobs else None
+    return ChatChoice(choice.end.choice, message, logprobs, finish_reason(choice.end))
+
+
+def _render_chunks(events: list[Event], with_logprobs: bool, with_tools: bool) -> list[ChunkChoice]:
+    """A chunk for the text and one for each tool call. The last has the log-probabilities and any finish reason."""
+    text, *others = events
+    assert isinstance(text, Text)
+    deltas = []
+    if text.text or not with_tools:  # Even an empty string would give a message of tool calls some content.
+        deltas.append(Delta(content=text.text))
+    reason = None
+    for event in others:
+        if isinstance(event, ToolCall):
+            deltas.append(Delta(tool_calls=[_tool_call(event, event.index)]))
+        elif isinstance(event, End):
+            reason = finish_reason(event)
+    chunks = [ChunkChoice(text.choice, delta) for delta in deltas or [Delta()]]
+    chunks[-1].finish_reason = reason
+    chunks[-1].logprobs = _logprobs(text.tokens) if with_logprobs else None
+    return chunks
+
+
+def _tool_call(call: ToolCall, index: int | UnsetType) -> MessageToolCall:
+    if call.id is None or call.name is None:  # It continues the arguments of an earlier one.
+        return MessageToolCall(index=index, function=FunctionCall(arguments=call.arguments))
+    function = FunctionCall(name=call.name, arguments=call.arguments)
+    return MessageToolCall(index=index, id=call.id, type="function", function=function)
+
+
+def _logprobs(tokens: list[TokenDetail]) -> Logprobs:
+    content = []
+    for token in tokens:
+        top = [TopLogprob(each.text, each.logprob, list(each.text.encode())) for each in token.top_logprobs]
+        content.append(Logprob(token.text, token.logprob, list(token.text.encode()), top))
+    return Logprobs(content)

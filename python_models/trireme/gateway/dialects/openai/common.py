@@ -1,128 +1,123 @@
-"""What OpenAI's completions and chat routes share, and its list of models."""
+"""What /v1/completions and /v1/chat/completions share: their sampling parameters, and the envelope of a response."""
 
 import time
 import uuid
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from importlib.metadata import version
-from pathlib import PurePath
-from typing import Any
+from typing import Literal
 
-from fastapi import Response
-from pydantic import Field
+from msgspec import UNSET, Raw, Struct, UnsetType
 
-from trireme.gateway.dialects.formats import Format
-from trireme.gateway.errors import Refusal
-from trireme.gateway.http import Body, as_json, json_response
-from trireme.gateway.service import Choice, Service
-from trireme.gateway.triton import Piece
+from trireme.config.request import SamplingParams
+from trireme.gateway.dialects.openai.models import adapter_id
+from trireme.gateway.dialects.openai.requests import OpenAIRequest
+from trireme.gateway.errors import GatewayError
+from trireme.gateway.events import End, Event, EventStream, Usage
+from trireme.gateway.http import SseBatch, as_json
+from trireme.gateway.service import Service
 
-NAMES = {"text_input": "prompt", "input_ids": "prompt", "stop_words": "stop", "adapter_id": "model"}
-NAMES |= {"guided_decoding_guide": "response_format", "guided_decoding_guide_type": "type"}
-_BASE_NAMES = ("", "tgi", "dummy")  # huggingface_hub sends the last when it is given only an address.
+# OpenAI's names for the ensemble's fields.
+FIELD_NAMES = {
+    "text_input": "prompt",
+    "input_ids": "prompt",
+    "stop_words": "stop",
+    "adapter_id": "model",
+    "guided_decoding_guide": "response_format",
+    "guided_decoding_guide_type": "type",
+}
 _FINGERPRINT = f"trireme-{version('trireme-llm')}"
+_DONE = Raw(b"[DONE]")
+
+ObjectType = Literal["text_completion", "chat.completion", "chat.completion.chunk"]
+# Renders one choice's batch of events. Each result becomes the only choice of a chunk.
+ChunkRenderer = Callable[[list[Event]], Sequence[Struct]]
 
 
-class StreamOptions(Body):
-    include_usage: bool = False
+class TokenUsage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
 
 
-class Sampling(Body):
-    model: str = ""
-    n: int = Field(1, ge=1)
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    stop: str | list[str] = []
-    logit_bias: dict[str, float] | list[float] = {}  # TGI takes a list, and ignores it.
-    response_format: Format | None = None
-    # These go to the ensemble as they are. OpenAI itself has only the first five.
-    temperature: float = 1
-    top_p: float = 1
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
-    seed: int | None = None
-    top_k: int = 0
-    min_p: float = 0
-    repetition_penalty: float = 1
-    min_tokens: int = 0
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
+class Completion(Struct):
+    """A whole response of either route, or one chunk of a streamed one."""
 
-    async def fields(self, service: Service) -> dict[str, Any]:
-        if self.n > service.settings.max_best_of:
-            raise Refusal("validation", f"n may be {service.settings.max_best_of} (--max-best-of), not {self.n}.")
-        names = list(Sampling.model_fields)
-        values = {name: getattr(self, name) for name in names[names.index("temperature") :]}
-        return values | {
-            "adapter_id": await _adapter(service, self.model),
-            "stream": self.stream,
-            "stop_words": self.stop,
-            "seed": self.seed % 2**64 if self.seed else self.seed,  # OpenAI's are signed.
-            "top_k": 0 if self.top_k == -1 else self.top_k,
-            **({"top_p": 1, "temperature": 0} if self.top_p == 0 else {}),
-            "logit_bias": as_json(self.logit_bias) if self.logit_bias else "",
-            **(self.response_format.fields() if self.response_format else {}),
-        }
+    id: str
+    object: ObjectType
+    created: int
+    model: str
+    system_fingerprint: str
+    choices: Sequence[Struct]
+    usage: TokenUsage | UnsetType = UNSET
 
 
-async def models(service: Service, name: str | None = None) -> Response:
-    facts = await service.ensemble.status()
-    listed = {
-        id: {"id": id, "object": "model", "created": 0, "owned_by": "trireme"}
-        for id in (facts["model_id"], *facts["limits"]["adapters"])
-    }
-    if name is None:
-        return json_response({"object": "list", "data": list(listed.values())})
-    return json_response(listed[await _adapter(service, name) or facts["model_id"]])
+class Envelope:
+    """The fields that all chunks of one response have in common."""
+
+    def __init__(self, object: ObjectType, model: str) -> None:
+        prefix = "cmpl" if object == "text_completion" else "chatcmpl"
+        self._id = f"{prefix}-{uuid.uuid4().hex}"
+        self._object = object
+        self._created = int(time.time())
+        self._model = model
+
+    def wrap(self, choices: Sequence[Struct], usage: Usage | None = None) -> Completion:
+        completion = Completion(self._id, self._object, self._created, self._model, _FINGERPRINT, choices)
+        if usage is not None:
+            total = usage.prompt_tokens + usage.generated_tokens
+            completion.usage = TokenUsage(usage.prompt_tokens, usage.generated_tokens, total)
+        return completion
 
 
-async def envelope(service: Service, kind: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        "id": f"{'cmpl' if kind == 'text_completion' else 'chatcmpl'}-{uuid.uuid4().hex}",
-        "object": kind,
-        "created": int(time.time()),
-        "model": values["adapter_id"] or (await service.ensemble.facts())["model_id"],
-        "system_fingerprint": _FINGERPRINT,
-    }
+async def with_sampling(params: SamplingParams, request: OpenAIRequest, service: Service) -> SamplingParams:
+    """Adds the fields that both routes have to a route's own parameters."""
+    if request.n > service.settings.max_best_of:
+        raise GatewayError("validation", f"n may be {service.settings.max_best_of} (--max-best-of), not {request.n}.")
+    params = replace(
+        params,
+        adapter_id=await adapter_id(service, request.model),
+        stream=request.stream,
+        stop_words=(request.stop,) if isinstance(request.stop, str) else tuple(request.stop),
+        logit_bias=as_json(request.logit_bias) if request.logit_bias else "",
+        temperature=request.temperature,
+        top_p=request.top_p,
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        seed=None if request.seed is None else request.seed % 2**64,  # OpenAI's seeds are signed.
+        top_k=0 if request.top_k == -1 else request.top_k,  # vLLM's clients send -1 for "all".
+        min_p=request.min_p,
+        repetition_penalty=request.repetition_penalty,
+        min_tokens=request.min_tokens,
+        ignore_eos=request.ignore_eos,
+        skip_special_tokens=request.skip_special_tokens,
+    )
+    if request.top_p == 0:  # This leaves only the likeliest token, which the ensemble calls greedy.
+        params = replace(params, top_p=1, temperature=0)
+    return request.response_format.constrain(params) if request.response_format else params
 
 
-def usage(choices: Iterable[Choice], samples: int) -> dict[str, int]:
-    """A prompt counts once, however many samples it has."""
-    prompt = completion = 0
-    for choice in choices:
-        prompt += choice.prompt_tokens * (choice.index % samples == 0)
-        completion += choice.new_tokens
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+async def model_name(service: Service, params: SamplingParams) -> str:
+    """The `model` of a response."""
+    return params.adapter_id or (await service.ensemble.cached_status()).model_id
 
 
-def finish_reason(choice: Choice) -> str | None:
-    return {"": None, "length": "length"}.get(choice.finish_reason, "stop")
+def finish_reason(end: End) -> str:
+    if end.finish_reason == "length":
+        return "length"
+    return "tool_calls" if end.called_tools else "stop"
 
 
-async def chunks(
-    service: Service,
-    request: Sampling,
-    requests: Sequence[Mapping[str, Any]],
-    kind: str,
-    describe: Callable[[Choice, Piece], list[dict[str, Any]]],
-    names: Mapping[str, str] = NAMES,
-) -> AsyncGenerator[list[Any], None]:
-    head, choices = await envelope(service, kind, requests[0]), {}
-    async with aclosing(service.stream(requests, names)) as updates:
-        async for choice, piece in updates:
-            choices[choice.index] = choice
-            yield [head | {"choices": [{"index": choice.index, **each}]} for each in describe(choice, piece)]
-    if request.stream_options.include_usage:
-        yield [head | {"choices": [], "usage": usage(choices.values(), request.n)}]
-    yield ["[DONE]"]
-
-
-async def _adapter(service: Service, model: str) -> str:
-    for look in (service.ensemble.facts, service.ensemble.status):  # Triton may have loaded another model since.
-        facts = await look()
-        if model in facts["limits"]["adapters"]:
-            return model
-        if model in (*_BASE_NAMES, service.settings.name) or PurePath(model).name == PurePath(facts["model_id"]).name:
-            return ""
-    known = ", ".join(["tgi", facts["model_id"], *facts["limits"]["adapters"]])
-    raise Refusal("not_found", f"There is no model {model[:100]!r}. Use one of: {known}.")
+async def render_stream(
+    stream: EventStream, envelope: Envelope, render: ChunkRenderer, include_usage: bool
+) -> AsyncGenerator[SseBatch, None]:
+    """A stream's chunks, then one with the usage if it was asked for, and then [DONE]."""
+    async with aclosing(stream):
+        async for events in stream:
+            first = events[0]
+            if not isinstance(first, Usage):
+                yield [envelope.wrap([choice]) for choice in render(events)]
+            elif include_usage:
+                yield [envelope.wrap([], first)]
+    yield [_DONE]

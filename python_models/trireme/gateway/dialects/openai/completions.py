@@ -1,104 +1,155 @@
 """OpenAI's /v1/completions."""
 
 from collections import Counter
-from typing import Any
+from contextlib import aclosing
+from dataclasses import replace
 
 from fastapi import Response
-from pydantic import Field, StrictInt
+from msgspec import Struct
 
-from trireme.gateway.dialects.openai import common as openai
-from trireme.gateway.errors import Refusal
-from trireme.gateway.http import EventStream, json_response
-from trireme.gateway.service import Choice, Service, seeded
-from trireme.gateway.triton import Piece
+from trireme.config.request import SamplingParams
+from trireme.gateway.dialects.openai.common import (
+    FIELD_NAMES,
+    Envelope,
+    finish_reason,
+    model_name,
+    render_stream,
+    with_sampling,
+)
+from trireme.gateway.dialects.openai.requests import CompletionRequest
+from trireme.gateway.errors import GatewayError
+from trireme.gateway.events import Choice, End, Event, EventStream, Text, Usage, collect
+from trireme.gateway.http import SseResponse, json_response
+from trireme.gateway.service import Job, Service
+from trireme.gateway.settings import Settings
+from trireme.text.details import TokenDetail
 
-_KIND = "text_completion"
+
+class Logprobs(Struct):
+    """Parallel lists, with an entry for each token."""
+
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float | None] | None]
+    text_offset: list[int]
 
 
-class CompletionRequest(openai.Sampling):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
-    max_tokens: int = 16
-    echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=20)
-    best_of: int | None = None
-    suffix: str = ""
+class CompletionChoice(Struct):
+    """A whole choice, or what one chunk adds to it."""
 
-    @property
-    def prompts(self) -> list[Any]:
-        one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        return [self.prompt] if one else list(self.prompt)
-
-    @property
-    def only_echoes(self) -> bool:
-        return self.echo and self.max_tokens == 0
+    index: int
+    text: str
+    logprobs: Logprobs | None
+    finish_reason: str | None
 
 
 async def completions(service: Service, request: CompletionRequest) -> Response:
-    samples = request.best_of or request.n
-    _check(service, request, samples)
-    values = await request.fields(service) | {
-        "max_tokens": 1 if request.only_echoes else request.max_tokens,
-        "top_logprobs": request.logprobs,
-        "return_token_details": request.logprobs is not None or samples > request.n,
-        "return_prompt_log_probs": request.echo and (request.logprobs is not None or request.only_echoes),
-        "exclude_input_in_output": not request.echo or isinstance(request.prompts[0], str),
-    }
-    requests = [
-        each
-        for prompt in request.prompts
-        for each in seeded(values | {"text_input" if isinstance(prompt, str) else "input_ids": prompt}, samples)
-    ]
-    offsets, echoed = Counter[int](), set[int]()
-
-    def describe(choice: Choice, text: str, prompt: list[Any], tokens: list[Any]) -> dict[str, Any]:
-        given = choice.values.get("text_input")
-        if request.only_echoes:  # The engine cannot score a prompt without drawing a token, which is dropped here.
-            text, tokens = given or "".join(token["text"] for token in prompt), []
-            choice.new_tokens, choice.finish_reason = 0, "length"
-        elif request.echo and given and choice.index not in echoed:
-            text = given + text
-            echoed.add(choice.index)
-        logprobs = None if request.logprobs is None else _logprobs([*prompt, *tokens], offsets, choice.index)
-        return {"text": text, "logprobs": logprobs, "finish_reason": openai.finish_reason(choice)}
-
-    def describe_piece(choice: Choice, piece: Piece) -> list[dict[str, Any]]:
-        return [describe(choice, piece.text, piece.details.get("prompt", []), piece.details.get("tokens", []))]
-
+    job = await _job(service, request)
+    model = await model_name(service, job.prompts[0])
+    stream = service.generate(job)
+    if request.echo:
+        stream = _with_echo(stream, job, request)
     if request.stream:
-        return EventStream(openai.chunks(service, request, requests, _KIND, describe_piece))
-    choices, kept = await service.finish(requests, openai.NAMES), []
-    for start in range(0, len(choices), samples):
-        own = choices[start : start + samples]
-        kept += sorted(own, key=lambda choice: -choice.mean_logprob)[: request.n] if samples > request.n else own
-    described = [{"index": n, **describe(each, each.text, each.prompt, each.tokens)} for n, each in enumerate(kept)]
-    head = await openai.envelope(service, _KIND, values)
-    return json_response(head | {"choices": described, "usage": openai.usage(choices, samples)})
+        envelope = Envelope("text_completion", model)
+        render = _ChunkRenderer(with_logprobs=request.logprobs is not None)
+        return SseResponse(render_stream(stream, envelope, render, request.stream_options.include_usage))
+    choices, usage = await collect(stream)
+    rendered = []
+    for index, choice in enumerate(_best_choices(choices, job.samples, request.n)):
+        logprobs = None if request.logprobs is None else _logprobs([*choice.prompt, *choice.tokens], offset=0)
+        rendered.append(CompletionChoice(index, choice.text, logprobs, finish_reason(choice.end)))
+    return json_response(Envelope("text_completion", model).wrap(rendered, usage))
 
 
-def _check(service: Service, request: CompletionRequest, samples: int) -> None:
-    settings, count = service.settings, len(request.prompts)
+async def _job(service: Service, request: CompletionRequest) -> Job:
+    samples = request.best_of or request.n
+    _check(request, samples, service.settings)
+    wants_logprobs = request.logprobs is not None
+    params = SamplingParams(
+        # The engine cannot score a prompt without generating a token. _with_echo() drops it.
+        max_tokens=1 if request.only_scores_prompt else request.max_tokens,
+        top_logprobs=request.logprobs or 0,
+        return_token_details=wants_logprobs or samples > request.n,
+        return_prompt_log_probs=request.echo and (wants_logprobs or request.only_scores_prompt),
+        # Only the ensemble can decode a prompt of ids. Text is echoed here instead, exactly as it was sent.
+        exclude_input_in_output=not request.echo or isinstance(request.prompts[0], str),
+    )
+    params = await with_sampling(params, request, service)
+    prompts = [
+        replace(params, text_input=prompt) if isinstance(prompt, str) else replace(params, input_ids=tuple(prompt))
+        for prompt in request.prompts
+    ]
+    return Job(prompts, FIELD_NAMES, samples)
+
+
+def _check(request: CompletionRequest, samples: int, settings: Settings) -> None:
     if request.suffix:
-        raise Refusal("validation", "suffix is not supported. Put the model's fill-in-the-middle tokens in the prompt.")
-    if count > settings.max_client_batch_size:
-        most = f"{settings.max_client_batch_size} prompts (--max-client-batch-size)"
-        raise Refusal("validation", f"prompt may hold {most}, not {count}.")
+        raise GatewayError(
+            "validation", "suffix is not supported. Put the model's fill-in-the-middle tokens in the prompt."
+        )
+    if len(request.prompts) > settings.max_client_batch_size:
+        limit = f"{settings.max_client_batch_size} prompts (--max-client-batch-size)"
+        raise GatewayError("validation", f"prompt may hold {limit}, not {len(request.prompts)}.")
     if samples != request.n and (request.stream or not request.n < samples <= settings.max_best_of):
-        most = f"{settings.max_best_of} (--max-best-of)"
-        raise Refusal("validation", f"best_of must be from n to {most}, and cannot be streamed.")
+        limit = f"{settings.max_best_of} (--max-best-of)"
+        raise GatewayError("validation", f"best_of must be from n to {limit}, and cannot be streamed.")
 
 
-def _logprobs(tokens: list[dict[str, Any]], offsets: Counter[int], index: int) -> dict[str, Any]:
-    starts, tops = [], []
+async def _with_echo(stream: EventStream, job: Job, request: CompletionRequest) -> EventStream:
+    """Puts each choice's prompt before its text. If only the prompt is wanted, drops the token that was generated."""
+    unechoed = {choice: job.prompts[choice // job.samples].text_input for choice in range(job.size)}
+    async with aclosing(stream):
+        async for events in stream:
+            for event in events:
+                match event:
+                    case Text() if request.only_scores_prompt:
+                        event.text = unechoed.pop(event.choice) or "".join(token.text for token in event.prompt)
+                        event.tokens = []
+                    case Text():
+                        event.text = (unechoed.pop(event.choice, None) or "") + event.text
+                    case End() if request.only_scores_prompt:
+                        event.finish_reason = "length"
+                    case Usage() if request.only_scores_prompt:
+                        event.generated_tokens -= len(job.prompts) * request.n
+            yield events
+
+
+def _best_choices(choices: list[Choice], samples: int, n: int) -> list[Choice]:
+    """Of each prompt's samples, the `n` with the highest mean log-probability."""
+    if samples == n:
+        return choices
+    best = []
+    for start in range(0, len(choices), samples):
+        best += sorted(choices[start : start + samples], key=lambda choice: -choice.mean_logprob)[:n]
+    return best
+
+
+class _ChunkRenderer:
+    def __init__(self, with_logprobs: bool) -> None:
+        self._with_logprobs = with_logprobs
+        self._offsets = Counter[int]()  # For each choice, the characters in the tokens that were sent so far.
+
+    def __call__(self, events: list[Event]) -> list[CompletionChoice]:
+        text = events[0]
+        assert isinstance(text, Text)
+        logprobs = None
+        if self._with_logprobs:
+            logprobs = _logprobs([*text.prompt, *text.tokens], self._offsets[text.choice])
+            self._offsets[text.choice] += sum(map(len, logprobs.tokens))
+        reason = finish_reason(events[-1]) if isinstance(events[-1], End) else None
+        return [CompletionChoice(text.choice, text.text, logprobs, reason)]
+
+
+def _logprobs(tokens: list[TokenDetail], offset: int) -> Logprobs:
+    """`offset` is the position of the first token in its choice's text."""
+    logprobs = Logprobs([], [], [], [])
     for token in tokens:
-        starts.append(offsets[index])
-        offsets[index] += len(token["text"])
-        top: dict[str, float] = {}
-        for each in (*token["top_logprobs"], token):  # Of tokens with the same text, the likeliest stays.
-            top.setdefault(each["text"], each["logprob"])
-        tops.append(None if token["logprob"] is None else top)
-    return {
-        "tokens": [token["text"] for token in tokens],
-        "token_logprobs": [token["logprob"] for token in tokens],
-        "top_logprobs": tops,
-        "text_offset": starts,
-    }
+        top: dict[str, float | None] = {}
+        for candidate in (*token.top_logprobs, token):  # Of tokens with the same text, the likeliest stays.
+            top.setdefault(candidate.text, candidate.logprob)
+        logprobs.tokens.append(token.text)
+        logprobs.token_logprobs.append(token.logprob)
+        logprobs.top_logprobs.append(None if token.logprob is None else top)
+        logprobs.text_offset.append(offset)
+        offset += len(token.text)
+    return logprobs

@@ -1,0 +1,118 @@
+"""The stream of events that every generation route renders, each in its own dialect.
+
+One HTTP request may ask for several answers, which OpenAI calls choices. Their events are interleaved, and each names
+its choice by index. A choice's events are any number of Text and ToolCall, and then one End. Usage comes last of all.
+
+The events come in batches, so that a route can write each batch to its client at once. A batch is either what one
+response of Triton's adds to one choice (a Text, any ToolCalls, perhaps the End), or the Usage alone.
+"""
+
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from trireme.text.details import TokenDetail
+
+
+class Text(Struct):
+    """New text of an answer. It is empty if the tokens belong to a tool call or may begin a stop string."""
+
+    choice: int
+    text: str
+    tokens: list[TokenDetail] = []  # All new tokens, if the request asked for details.
+    prompt: list[TokenDetail] = []  # The scored prompt, in a choice's first event, if the request asked for it.
+
+
+class ToolCall(Struct):
+    """The start of a function call, or more of its arguments."""
+
+    choice: int
+    index: int  # Of the call, among the choice's calls.
+    arguments: str  # A fragment of JSON.
+    name: str | None = None  # At the start only.
+    id: str | None = None  # At the start only.
+
+
+class Durations(Struct):
+    """Where a choice's time went, in seconds."""
+
+    validation: float  # In the tokenizer.
+    queue: float  # Waiting for its first forward pass.
+    total: float
+
+    @property
+    def inference(self) -> float:
+        return max(self.total - self.validation - self.queue, 0)
+
+
+class End(Struct):
+    """A choice is complete."""
+
+    choice: int
+    finish_reason: str  # The ensemble's: "length", "eos_token" or "stop_sequence".
+    called_tools: bool
+    seed: int
+    prompt_tokens: int
+    generated_tokens: int
+    durations: Durations
+
+
+class Usage(Struct):
+    """The tokens of the whole request. A prompt counts once, however many samples it has."""
+
+    prompt_tokens: int
+    generated_tokens: int
+
+
+Event = Text | ToolCall | End | Usage
+EventStream = AsyncGenerator[list[Event], None]
+
+
+@dataclass
+class Choice:
+    """A whole answer, for a route that does not stream."""
+
+    end: End
+    text: str = ""
+    tokens: list[TokenDetail] = field(default_factory=list)
+    prompt: list[TokenDetail] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)  # Each with all of its arguments.
+
+    @property
+    def mean_logprob(self) -> float:
+        """What `best_of` ranks by. It needs token details."""
+        return sum(token.logprob or 0.0 for token in self.tokens) / max(len(self.tokens), 1)
+
+
+async def collect(stream: EventStream) -> tuple[list[Choice], Usage]:
+    """Reads a stream to its end, and returns its choices in the order of their indices."""
+    parts: dict[int, list[Text | ToolCall]] = defaultdict(list)
+    choices: dict[int, Choice] = {}
+    async with aclosing(stream):
+        async for events in stream:
+            for event in events:
+                match event:
+                    case Text() | ToolCall():
+                        parts[event.choice].append(event)
+                    case End():
+                        choices[event.choice] = _join(parts[event.choice], event)
+                    case Usage():
+                        usage = event
+    return [choices[index] for index in sorted(choices)], usage
+
+
+def _join(parts: list[Text | ToolCall], end: End) -> Choice:
+    choice = Choice(end)
+    for part in parts:
+        if isinstance(part, Text):
+            choice.text += part.text
+            choice.tokens += part.tokens
+            choice.prompt += part.prompt
+        elif part.index == len(choice.tool_calls):
+            choice.tool_calls.append(part)
+        else:
+            choice.tool_calls[part.index].arguments += part.arguments
+    return choice
