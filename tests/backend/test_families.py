@@ -5,7 +5,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from tests.support import tiny
 from tests.support.forms import FORMS, family
-from tests.support.server import Server, wait_for
+from tests.support.server import wait_for
 
 TINY = [
     "old bloom",
@@ -33,9 +33,9 @@ TASKS = [
     [*map(FORMS.get, TINY), family("mixtral", num_local_experts=3, intermediate_size=96)],
     ids=[*TINY, "mixtral"],
 )
-def test_a_tiny_model_streams_transformers_tokens(tmp_path, save):
+def test_a_tiny_model_streams_transformers_tokens(triton, tmp_path, save):
     checkpoint, prompts = save(tmp_path), tiny.prompts(3, 40, 17)
-    with Server.serve("--model-id", tmp_path) as server:
+    with triton.serve(tmp_path) as server:
         streams = [server.stream(input_ids=prompt, max_tokens=12, ignore_eos=True, stream=True) for prompt in prompts]
         for prompt, stream in zip(prompts, streams, strict=True):
             assert (
@@ -43,9 +43,9 @@ def test_a_tiny_model_streams_transformers_tokens(tmp_path, save):
             )
 
 
-def test_opt_fills_its_32_positions_exactly(tmp_path):
+def test_opt_fills_its_32_positions_exactly(triton, tmp_path):
     checkpoint, [prompt] = tiny.model(tmp_path, "opt", max_position_embeddings=32), tiny.prompts(10)
-    with Server.serve("--model-id", tmp_path) as server:
+    with triton.serve(tmp_path) as server:
         expected = tiny.greedy(checkpoint.model, prompt, 22, eos_token_id=None)[0]
         assert server.generate(input_ids=prompt, ignore_eos=True)["output_ids"] == expected
         assert server.generate(input_ids=[5] * 31, max_tokens=1)["num_output_tokens"] == 1
@@ -54,17 +54,17 @@ def test_opt_fills_its_32_positions_exactly(tmp_path):
 
 
 @pytest.mark.parametrize("model_id", ["google-t5/t5-small", "google/flan-t5-small"])
-def test_real_t5_streams_transformers_text_with_requests_joining(model_id):
+def test_real_t5_streams_transformers_text_with_requests_joining(triton, model_id):
     model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(model_id), AutoTokenizer.from_pretrained(model_id)
-    with Server.serve("--model-id", model_id) as server:
+    expected = [tiny.greedy(model, tokenizer.encode(task), 40)[0] for task in TASKS]  # While the cores are free.
+    with triton.serve(model_id) as server:
         running = server.stream(text_input=TASKS[0], max_tokens=2000, ignore_eos=True, stream=True)
         running.next()
         streams = []
         for task in TASKS:  # Each joins once the one before is decoding.
             streams.append(server.stream(text_input=task, max_tokens=40, stream=True))
             streams[-1].next()
-        for task, stream in zip(TASKS, streams, strict=True):
-            tokens = tiny.greedy(model, tokenizer.encode(task), 40)[0]
+        for tokens, stream in zip(expected, streams, strict=True):
             assert stream.finish().joined("output_ids") == tokens
             assert stream.text == tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         assert streams[0].text.count(" ") > 5

@@ -4,7 +4,6 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import tiny
-from tests.support.server import Server
 
 STORY = "The fleet left harbour at dawn, and the rowers kept time to the piper. "
 PROMPTS = [
@@ -30,13 +29,13 @@ def oracle(request):
 
 
 @pytest.mark.parametrize("shards", [1, 2, 3])
-def test_greedy_tokens_equal_transformers(oracle, shards):
+def test_greedy_tokens_equal_transformers(triton, oracle, shards):
     model_id, tokenizer, expected = oracle
     requests = [
         {"text_input": prompt, "max_tokens": count, "stream": number % 2 == 0, "return_log_probs": True}
         for number, (prompt, count) in enumerate(zip(PROMPTS, COUNTS, strict=True))
     ]
-    with Server.serve("--model-id", model_id, "--dtype", "float32", "--num-shard", shards) as server:
+    with triton.serve(model_id, dtype="float32", num_shard=shards) as server:
         assert len(server.ranks()) == shards
         alone = {number: server.stream(**requests[number]).finish() for number in (0, 4, 15)}
         started = [server.stream(**request) for request in requests]

@@ -19,6 +19,10 @@ import psutil
 import tritonclient.grpc
 from tritonclient.utils import np_to_triton_dtype
 
+from trireme.config.options import ModelOptions
+from trireme.preflight.setup import prepare
+from trireme.repository.configs import write_repository
+
 ROOT = Path(__file__).parents[2]
 TRIREME = str(Path(sys.executable).with_name("trireme"))
 DTYPES = {str: np.object_, bytes: np.object_, bool: np.bool_, int: np.int32, float: np.float32}
@@ -112,6 +116,8 @@ class Stream:
 
 
 class Server:
+    """A running command, on free ports, and helpers that call it."""
+
     def __init__(self, command, **options):
         self.http_port, self.grpc_port, self.metrics_port, self.port = free_ports(4)
         self.url = f"http://127.0.0.1:{self.port}"
@@ -196,6 +202,39 @@ class Server:
     def metric(self, name):
         with urllib.request.urlopen(f"http://127.0.0.1:{self.metrics_port}/metrics", timeout=10) as response:
             return float(re.search(rf"^trireme_{name}{{.*}} (\S+)", response.read().decode(), re.MULTILINE)[1])
+
+
+class SharedTriton:
+    """A tritonserver that loads one checkpoint after another, in half the time of a `trireme serve` for each."""
+
+    def __init__(self, server, repository):
+        self._server = server
+        self._repository = repository
+
+    @classmethod
+    @contextmanager
+    def running(cls, repository):
+        flags = ["--model-control-mode=explicit", "--disable-auto-complete-config", "--pinned-memory-pool-byte-size=0"]
+        with Server.repository(repository, *flags) as server:
+            yield cls(server, repository)
+
+    @contextmanager
+    def serve(self, model_id, **flags):
+        """Yields the Server, with this model as its `ensemble`. It has no gateway and no `ensemble_unary`."""
+        write_repository(prepare(ModelOptions.parse({"model_id": model_id, **flags})), self._repository)
+        logged = len(self._server.log)
+        with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{self._server.grpc_port}") as client:
+            try:
+                client.load_model("ensemble")
+                yield self._server
+            finally:
+                print(self._server.log[logged:])
+                client.unload_model("ensemble", unload_dependents=True)
+                wait_for(lambda: not any(m.state in ("READY", "UNLOADING") for m in _models(client)))
+
+
+def _models(client):
+    return client.get_model_repository_index().models
 
 
 class Faults:
