@@ -103,3 +103,18 @@ def test_a_huge_prompt_is_refused_or_cut_before_it_is_encoded():
         tokenizer.tokenize(SamplingParams(text_input=text), LIMITS)
     expected = AutoTokenizer.from_pretrained(tiny.SMOLLM2)(text[-130:]).input_ids[-9:]
     assert tokenizer.tokenize(SamplingParams(text_input=text, truncate=9), LIMITS).prompt == expected
+
+
+@pytest.mark.parametrize(
+    ("lead", "described"),
+    [
+        ("{{ tools | length }}", False),
+        ("{% if tools is not defined %}{% set tools = none %}{% endif %}{{ tools | length }}", False),
+        ("You have no tools. ", True),
+        ("{{ messages[0].tools }}", True),
+    ],
+)
+def test_tools_are_described_in_the_chat_unless_the_template_reads_them(lead, described):
+    template = ChatTemplate(lead + "{% for m in messages %}{{ m.content }}{% endfor %}", {})
+    text = template.render(json.dumps(CHAT[2:]), json.dumps([{"function": {"name": "row"}}]))
+    assert ('{"name": "row"}' in text) == described
