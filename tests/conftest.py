@@ -1,8 +1,6 @@
 import gc
 import os
-import re
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
@@ -13,10 +11,14 @@ if find_spec("hypothesis"):  # scripts/gpu-check runs without it.
     settings.load_profile("seeded")
 
 
+# These go first, or one worker would end alone.
+LONGEST_FILES = ("test_gpu_check", "test_hosts", "test_families", "test_engine", "test_real_models", "test_fallback")
+
+
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="cuda runs tests/gpu on a GPU, and not in the interpreter")
     parser.addoption("--share", default="0/1", help="I/N runs only the Ith of every N tests")
-    parser.addoption("--all", action="store_true", help="Also runs the cases in slow_cases.txt")
+    parser.addoption("--all", action="store_true", help="No effect: every test runs")
     parser.addoption("--first-cases", action="store_true", help="Runs only the first case of each test")
 
 
@@ -27,15 +29,9 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.args == ["tests"] and not config.getoption("--all"):
-        lines = Path(__file__).with_name("slow_cases.txt").read_text().splitlines()
-        slow = re.compile("|".join(line for line in lines if line and not line.startswith("#")))
-        for item in filter(lambda item: slow.search(item.nodeid), items):
-            item.add_marker(pytest.mark.skip(reason="slow; --all runs it"))
     if config.getoption("--first-cases"):
         items[:] = reversed({item.function: item for item in reversed(items)}.values())
-    # The longest first, or one worker ends alone.
-    items.sort(key=lambda item: item.path.stem not in ("test_gpu_check", "test_hosts", "test_families", "test_engine"))
+    items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)
     number, count = map(int, config.getoption("--share").split("/"))
     items[:] = items[number::count]
 

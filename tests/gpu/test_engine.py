@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -10,6 +11,9 @@ from tests.support import fake_flash_attn, tiny
 from tests.support.engine import LocalEngine, assert_agree
 from tests.support.gpu import INTERPRETED
 from trireme import LLM
+from trireme.engine.cuda_graphs import CudaGraphs
+from trireme.kernels.cuda import attention as own_attention
+from trireme.kernels.cuda import flash, matmul
 
 SIZES = {"hidden_size": 96, "num_attention_heads": 6, "max_position_embeddings": 512}
 FAMILIES = ["llama", "bloom", "t5", "mamba", "gemma2"]
@@ -22,6 +26,13 @@ FLAGS = {"kernels": "cuda", "max_batch_total_tokens": 1024, "max_total_tokens": 
 FLAGS |= {"max_batch_prefill_tokens": 16 if INTERPRETED else 128, "cuda_graphs": "4" if INTERPRETED else "1,2,4"}
 
 
+def count_calls(monkeypatch, owner, name):
+    """Returns a list that gains an entry at each call."""
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(name) or function(*arguments))
+    return calls
+
+
 def assert_near_float32(checkpoint, outputs, dtype):
     """In 16 bits tokens may differ from float32's, so ours are scored by transformers in both."""
     models, errors = (checkpoint.model, copy.deepcopy(checkpoint.model).to(getattr(torch, dtype))), []
@@ -30,6 +41,13 @@ def assert_near_float32(checkpoint, outputs, dtype):
         errors.append(torch.stack([torch.tensor(output.logprobs) - exact, theirs - exact]))
     ours, theirs = torch.cat(errors, dim=1).abs().mean(1)
     assert ours <= 3 * theirs
+    # A wrong token would pass the above with its own right log-probability. Each must be as good as float32's choice.
+    for prompt, output in zip(PROMPTS, outputs, strict=True):
+        assert len(output.token_ids) == FIELDS["max_tokens"]
+        with torch.no_grad():
+            logits = checkpoint.model(torch.tensor([prompt + output.token_ids[:-1]])).logits[0, len(prompt) - 1 :]
+        shortfall = logits.amax(1) - logits[range(len(logits)), output.token_ids]
+        assert shortfall.max() <= 20 * theirs
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -40,12 +58,16 @@ def test_each_family_gives_transformers_tokens(tmp_path, family):
 
 
 @pytest.mark.parametrize("scheme", ["int4"] if INTERPRETED else ["int4", "int8", "bitsandbytes-nf4"])
-def test_quantized_models_give_the_reference_s_tokens(llama, scheme):
+def test_quantized_models_give_the_reference_s_tokens(llama, monkeypatch, scheme):
+    products = count_calls(monkeypatch, matmul, "multiply")
     ours, theirs = (
         LocalEngine(llama.folder, dtype="float32", quantize=scheme, **FLAGS | own).generate(PROMPTS, **FIELDS)
         for own in ({}, {"kernels": "reference"})
     )
     assert_agree(ours, [(output.token_ids, output.logprobs) for output in theirs])
+    assert products, "our kernel for quantized weights never ran"
+    unquantized = [tiny.greedy(llama.model, prompt, 1)[1][0] for prompt in PROMPTS]
+    assert [output.logprobs[0] for output in ours] != pytest.approx(unquantized, abs=5e-4), "nothing was quantized"
 
 
 @pytest.mark.parametrize("attention", ["auto"] if INTERPRETED else ["auto", "triton"])
@@ -56,19 +78,24 @@ def test_16_bits_are_as_near_float32_as_transformers(monkeypatch, tmp_path, fami
     if INTERPRETED:
         monkeypatch.setitem(sys.modules, "flash_attn", fake_flash_attn)
     checkpoint = tiny.model(tmp_path, family, **SIZES)
+    by_flash, by_ours = count_calls(monkeypatch, flash, "attend"), count_calls(monkeypatch, own_attention, "attend")
     engine = LocalEngine(tmp_path, dtype=dtype, attention=attention, **FLAGS)
     fake_flash_attn.calls.clear()
     assert_near_float32(checkpoint, engine.generate(PROMPTS, **FIELDS), dtype)
     assert set(fake_flash_attn.calls) == ({"varlen", "kvcache"} if INTERPRETED else set())
+    wants_flash = attention == "auto" and (INTERPRETED or find_spec("flash_attn") is not None)
+    assert (bool(by_flash), bool(by_ours)) == (wants_flash, not wants_flash)
 
 
-def test_graphs_give_what_eager_steps_give(llama):
+def test_graphs_give_what_eager_steps_give(llama, monkeypatch):
     each = [{}, {"temperature": 0.8, "seed": 1, "top_p": 0.9}, {"repetition_penalty": 1.3}]
-    replayed, eager = (
-        LocalEngine(llama.folder, dtype="float32", **FLAGS | own).generate(PROMPTS, each, **FIELDS)
-        for own in ({}, {"cuda_graphs": 0})
-    )
+    replays = count_calls(monkeypatch, CudaGraphs, "replay")
+    eager = LocalEngine(llama.folder, dtype="float32", **FLAGS | {"cuda_graphs": 0}).generate(PROMPTS, each, **FIELDS)
+    assert not replays
+    engine = LocalEngine(llama.folder, dtype="float32", **FLAGS)
+    replayed = engine.generate(PROMPTS, each, **FIELDS)
     assert_agree(replayed, [(output.token_ids, output.logprobs) for output in eager])
+    assert len(replays) == sum(all(count == 1 for _, count in step) for step in engine.steps) > 1
 
 
 def test_a_step_never_makes_the_host_wait(llama):

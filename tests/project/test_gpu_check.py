@@ -1,6 +1,7 @@
 """scripts/gpu-check, in a Python that has only what the check is promised."""
 
 import os
+import re
 import subprocess
 import venv
 from importlib import metadata
@@ -25,8 +26,8 @@ def gpu_check(tmp_path_factory):
                 (site / top).symlink_to(package.locate_file(top))
     assert not found & {"msgspec", "trireme-llm", "hypothesis"}
     environment = os.environ | {"PYTHON": str(home / "bin/python")}
-    return lambda *flags: subprocess.run(
-        [ROOT / "scripts/gpu-check", *flags], capture_output=True, text=True, env=environment, cwd=home
+    return lambda *flags, **more: subprocess.run(
+        [ROOT / "scripts/gpu-check", *flags], capture_output=True, text=True, env=environment | more, cwd=home
     )
 
 
@@ -42,3 +43,16 @@ def test_the_rehearsal_passes_and_writes_its_report(gpu_check, tmp_path):
     assert all(
         words in report for words in ("A rehearsal", " passed.", "One client", "requests, transformers", "Passed")
     )
+    # It runs the first case of every test in tests/gpu, but for the one that only a GPU can run.
+    tests = sum(path.read_text().count("\ndef test_") for path in (ROOT / "tests/gpu").glob("test_*.py"))
+    assert f"\n{tests - 1} passed.\n" in report
+    assert re.findall(r"- (?:skipped|failure|error): `(\w+)", report) == ["test_a_step_never_makes_the_host_wait"]
+    assert re.findall(r"- [1-9]\d* requests, (\w+): \d+ output tokens/s", report) == ["trireme", "transformers"]
+
+
+def test_a_wrong_kernel_fails_the_check_and_is_named(gpu_check, tmp_path):
+    flags = "--device", "cpu", "--only", "checks", "--report", tmp_path / "report.md"
+    result = gpu_check(*flags, PYTEST_ADDOPTS="-p tests.support.broken_norm -k 'residual_and_norm or activations'")
+    report = (tmp_path / "report.md").read_text()
+    assert (result.returncode, "\n1 passed.\n" in report, "FAILED in" in report) == (1, True, True), report
+    assert "- failure: `test_residual_and_norm" in report

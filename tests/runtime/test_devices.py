@@ -1,5 +1,8 @@
 """What is said of a GPU that will not do, and how its cache is sized. torch's answers about the card are made up."""
 
+import socket
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -8,10 +11,13 @@ from tests.support.engine import LocalEngine
 from tests.support.forms import FORMS
 from trireme import LoadError, host
 from trireme.config.options import ModelOptions
+from trireme.models.cache import cache_bytes
 from trireme.preflight.check import check
 from trireme.preflight.setup import prepare
-from trireme.preflight.sizing import gpu_room, largest_step
+from trireme.preflight.sizing import CacheSize, gpu_room, largest_step, size_cache
 from trireme.runtime.devices import explain, take_device
+from trireme.runtime.messages import Channel, Failed
+from trireme.runtime.worker import Worker
 from trireme.sampling.device_sampler import DeviceSampler
 
 
@@ -68,6 +74,13 @@ def test_too_little_shared_memory(llama, monkeypatch):
         check(prepare(ModelOptions(str(llama.folder))))
 
 
+def failure_of(error):
+    """What an engine process tells its supervisor when this is raised in it."""
+    ours, theirs = socket.socketpair()
+    Channel(ours.detach()).send(SimpleNamespace(ranks=1))
+    return Worker(0, theirs.detach())._failure(error)
+
+
 @pytest.mark.parametrize(
     ("error", "words"),
     [
@@ -78,14 +91,16 @@ def test_too_little_shared_memory(llama, monkeypatch):
 )
 def test_failures_get_their_fix(error, words):
     with pytest.raises(LoadError, match=words):
-        raise LoadError(explain(error))
+        raise failure_of(error).error()
     assert explain(KeyError("ours")) is None
+    assert failure_of(KeyError("ours")) == Failed("Shard 0 failed: KeyError: 'ours'", "fault")
 
 
 @pytest.mark.parametrize("form", ["opt", "flan", "mamba"])
 def test_the_profiling_pass_stays_within_the_model_s_limits(cuda, tmp_path, form):
     tiny.model(tmp_path, "opt", max_position_embeddings=32) if form == "opt" else FORMS[form](tmp_path)
-    rank = LocalEngine(tmp_path, kernels="portable", max_total_tokens=32).rank
+    # Plain torch raises on a position or a block that is out of range, where the C++ kernels would read on.
+    rank = LocalEngine(tmp_path, kernels="reference", max_total_tokens=32).rank
     chunks = largest_step(rank.model, rank.limits, 100, 8)
     assert (len(chunks), sum(len(chunk.tokens) for chunk in chunks)) == (8, 100 + 31 * rank.limits.encoder)
     assert max(chunk.start + len(chunk.tokens) for chunk in chunks) == 32
@@ -94,3 +109,28 @@ def test_the_profiling_pass_stays_within_the_model_s_limits(cuda, tmp_path, form
     cuda(max_memory_allocated=lambda _: next(peaks) * gigabyte)
     room = gpu_room(rank.model, DeviceSampler(set(), [], torch.device("cpu")), rank.limits, 100, 8, 0.5)
     assert room == (69 - 40 - 2 - 1 - 0.75) * gigabyte
+
+
+@pytest.mark.parametrize("form", ["mistral", "gemma2", "flan", "mamba"])
+def test_no_real_step_is_larger_than_the_profiling_pass(tmp_path, form):
+    limits = {"max_total_tokens": 64, "max_batch_prefill_tokens": 40, "max_concurrent_requests": 4}
+    engine = LocalEngine(FORMS[form](tmp_path).folder, **limits)
+    engine.generate(tiny.prompts(39, 63, 1, 2, 63, 30, 5, 5), ignore_eos=True)
+    profiled = largest_step(engine.rank.model, engine.rank.limits, 40, 4)
+    assert max(map(len, engine.steps)) == len(profiled)
+    most_tokens = max(sum(count for _, count in step) for step in engine.steps)
+    assert 40 <= most_tokens <= sum(len(chunk.tokens) for chunk in profiled)
+
+
+@pytest.mark.parametrize(
+    ("form", "room", "blocks"), [("mistral", 40, [16]), ("gemma2", 40, [16, 32]), ("gemma2", 9, [9, 9])]
+)
+def test_the_cache_takes_what_a_gpu_has_left_but_no_more_than_can_be_filled(tmp_path, monkeypatch, form, room, blocks):
+    """`room` is in blocks of every layer. Four requests can fill 32 blocks, or 16 where the window is 9 tokens."""
+    flags = {"max_concurrent_requests": 4, "max_batch_prefill_tokens": 256}
+    rank = LocalEngine(FORMS[form](tmp_path).folder, kernels="reference", **flags).rank
+    model = rank.model
+    block = cache_bytes(model.cache_layout, [1] * len(blocks), model.kernels, model.group)
+    monkeypatch.setattr(model.kernels, "device", torch.device("cuda"))
+    monkeypatch.setattr("trireme.preflight.sizing.gpu_room", lambda *_: room * block + block // 2)
+    assert size_cache(model, ModelOptions(**flags), rank.limits, 1) == CacheSize(blocks, rank.limits)
