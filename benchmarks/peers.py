@@ -2,6 +2,7 @@
 
 A side is `trireme`, `engine` (without Triton) or `llama.cpp`, perhaps with `:int8` or `:int4`; or `vllm`, perhaps
 with `:float32`. `trireme-shards` has two shards, and `trireme-gateway` is called through OpenAI's route.
+`trireme-other` is served from the checkout in --other, which compares two commits.
 In place of a workload, `perplexity` scores real text.
 """
 
@@ -45,10 +46,14 @@ class EngineTarget:
     """The engine's processes, with no Triton before them."""
 
     def __init__(self, name: str, engine: Supervisor) -> None:
-        self.name, self.processes, self._engine = name, list[int](), engine
+        self.name = name
+        self.processes: list[int] = []
+        self._engine = engine
 
     def run(self, prompts: list[list[int]], new_tokens: int, clients: int) -> list[Timing]:
-        left, live, timings = prompts[::-1], dict[str, list[float]](), []
+        left = prompts[::-1]
+        live: dict[str, list[float]] = {}  # When each request was sent, and when each of its tokens came.
+        timings = []
         while left or live:
             while left and len(live) < clients:
                 live[id := uuid.uuid4().hex] = [time.perf_counter()]
@@ -104,18 +109,21 @@ def vllm(venv: Path, model: Path, dtype: str) -> AbstractContextManager[servers.
 
 def start(side: str, arguments: argparse.Namespace, stack: ExitStack) -> Target:
     program, _, scheme = side.partition(":")
-    options, began = ModelOptions(arguments.model_id, quantize=scheme or None), time.perf_counter()
+    options = ModelOptions(arguments.model_id, quantize=scheme or None)
+    began = time.perf_counter()
     if program == "engine":
         return EngineTarget(side, stack.enter_context(closing(Supervisor(fetch(options)))))
     if program.startswith("trireme"):
         flags = [f"--model-id={options.model_id}", f"--quantize={scheme}", *["--num-shard=2"] * ("shards" in program)]
-        served = stack.enter_context(servers.trireme(*flags))
+        checkout = arguments.other if program == "trireme-other" else None
+        served = stack.enter_context(servers.trireme(*flags, checkout=checkout))
         target: Target = OpenAITarget(side, served.gateway) if "gateway" in side else ServerTarget(served.address, side)
         target.run([[1, 2, 3]], 1, 1)
         print(f"{side}: {time.perf_counter() - began:.1f} s from start to first token", flush=True)
         return target
     if program == "llama.cpp":
-        folder, side = stack.enter_context(tempfile.TemporaryDirectory()), f"llama.cpp {GGUF_TYPES[scheme]}"
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        side = f"llama.cpp {GGUF_TYPES[scheme]}"
         server = llama_cpp(arguments.llama_cpp, arguments.gguf, GGUF_TYPES[scheme], folder)
     else:
         server = vllm(arguments.vllm, fetch(ModelOptions(options.model_id)).bundle.base.folder, scheme or "bfloat16")
@@ -149,15 +157,19 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, help="Its source tree, with a build in build/")
     parser.add_argument("--gguf", type=Path, help="The same model, converted to BF16")
     parser.add_argument("--vllm", type=Path, help="A virtual environment that has it")
+    parser.add_argument("--other", type=Path, help="Another checkout of Trireme, in which scripts/setup has run")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--output", type=Path, help="Where to write .json and .svg files")
     arguments = parser.parse_args()
     logging.getLogger("trireme.cli.bench").addHandler(logging.StreamHandler())
     logging.getLogger("trireme.cli.bench").setLevel(logging.INFO)
     runs = {name: sides.split(",") for name, sides in (run.split("=") for run in arguments.runs)}
+    if not arguments.other and any("trireme-other" in side for sides in runs.values() for side in sides):
+        parser.error("the side trireme-other needs --other")
     for side in runs.pop("perplexity", []):
         print(f"{side}: perplexity {perplexity(side, arguments):.2f}", flush=True)
-    ids, figures = ordinary_ids(fetch(ModelOptions(arguments.model_id))), []
+    ids = ordinary_ids(fetch(ModelOptions(arguments.model_id)))
+    figures = []
     with ExitStack() as stack:
         sides = dict.fromkeys(side for own in runs.values() for side in own)
         # vLLM compiles for minutes, so it goes first.

@@ -46,10 +46,11 @@ def running(
 
 
 @contextmanager
-def trireme(*flags: str) -> Iterator[Served]:
-    """Its address is the gRPC one."""
+def trireme(*flags: str, checkout: Path | None = None) -> Iterator[Served]:
+    """Runs `trireme serve`, from this environment or from another checkout's. The address is the gRPC one."""
     ports = dict(zip(("port", "http-port", "grpc-port", "metrics-port"), free_ports(4), strict=True))
-    command = [str(Path(sys.executable).with_name("trireme")), "serve", *flags]
+    program = checkout / ".venv/bin/trireme" if checkout else Path(sys.executable).with_name("trireme")
+    command = [str(program), "serve", *flags]
     command += [f"--{name}={port}" for name, port in ports.items()]
     with running(command, ports["grpc-port"], lambda log: "Ready:" in log) as server:
         yield Served(server.address, server.process, f"http://127.0.0.1:{ports['port']}")

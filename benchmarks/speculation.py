@@ -43,8 +43,8 @@ def main() -> None:
                     answers.append([id for output in outputs for id in output.token_ids])
                     own.append(len(answers[-1]) / (time.perf_counter() - start))
                 assert answers[0] == answers[1], "speculation changed an answer"
-            plain, guessing = map(median, rates)
-            print(f"{task}: {plain:.1f} tokens/s, and {guessing:.1f} with --speculate 8 ({guessing / plain:.2f}x)")
+            plain, drafting = map(median, rates)
+            print(f"{task}: {plain:.1f} tokens/s, and {drafting:.1f} with --speculate 8 ({drafting / plain:.2f}x)")
 
 
 if __name__ == "__main__":
