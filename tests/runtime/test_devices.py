@@ -99,6 +99,7 @@ def test_failures_get_their_fix(error, words):
 @pytest.mark.parametrize("form", ["opt", "flan", "mamba"])
 def test_the_profiling_pass_stays_within_the_model_s_limits(cuda, tmp_path, form):
     tiny.model(tmp_path, "opt", max_position_embeddings=32) if form == "opt" else FORMS[form](tmp_path)
+    cuda(is_available=False)
     # Plain torch raises on a position or a block that is out of range, where the C++ kernels would read on.
     rank = LocalEngine(tmp_path, kernels="reference", max_total_tokens=32).rank
     chunks = largest_step(rank.model, rank.limits, 100, 8)

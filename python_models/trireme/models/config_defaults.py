@@ -16,7 +16,8 @@ def defaults(_: Path, *model_types: str) -> dict[str, dict[str, object]]:
         config_class = CONFIG_MAPPING[model_type]
         # The declared defaults, and not an instance's values: those include what is derived from other defaults.
         values = {field.name: field.default for field in dataclasses.fields(config_class)}
-        values |= getattr(config_class(), "rope_parameters", None) or {}  # These have no field of their own.
+        rope = getattr(config_class(), "rope_parameters", None) or {}
+        values |= {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}  # They have no field.
         result[model_type] = {
             key: value for key, value in values.items() if isinstance(value, int | float | str | list)
         }

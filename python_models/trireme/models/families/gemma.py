@@ -1,6 +1,7 @@
 """Gemma 1, 2 and 3."""
 
 from dataclasses import replace
+from typing import Any
 
 from trireme.checkpoint.config import Config
 from trireme.layers.attention import AttentionSpec
@@ -32,7 +33,7 @@ def gemma2(config: Config) -> TransformerSpec:
 @family("gemma3_text")
 def gemma3_text(config: Config) -> TransformerSpec:
     """Its sliding layers have a rope of their own. Older configs spell both ropes in flat keys."""
-    ropes = config.get("rope_parameters", dict[str, dict | None], {})
+    ropes = config.get("rope_parameters", dict[str, dict[str, Any] | None], {})
     full_rope = {"rope_theta": config.positive("rope_theta", 1e6), **(ropes.get("full_attention") or {})}
     full_rope |= config.get("rope_scaling", dict, {})
     local_rope = {"rope_theta": config.positive("rope_local_base_freq", 1e4), **(ropes.get("sliding_attention") or {})}
