@@ -125,6 +125,7 @@ def hub_cache(folder, snapshot=False):
 
 
 TIED = {"tie_word_embeddings": True}
+SLIDING = {"use_sliding_window": True, "sliding_window": 9}
 FORMS = {
     "only the embedding of a tied pair": resaved("llama", TIED, drop=["lm_head.weight"]),
     "only the head of a tied pair": resaved("bloom", drop=["transformer.word_embeddings.weight"]),
@@ -168,6 +169,13 @@ FORMS = {
     "phi3": family("phi3", sliding_window=9),
     "phi3 longrope": family(
         "phi3", rope_parameters=LONGROPE, partial_rotary_factor=0.5, original_max_position_embeddings=32
+    ),
+    "smollm3": family("smollm3", num_hidden_layers=4),  # The fourth is the first without RoPE.
+    "smollm3 with listed layers": family("smollm3", no_rope_layers=[0, 1, 1], sliding_window=9),
+    "smollm3 with biases": family("smollm3", attention_bias=True, mlp_bias=True, tie_word_embeddings=False),
+    "smollm3 with layer_types": family("smollm3", layer_types=["sliding_attention", "full_attention"], **SLIDING),
+    "smollm3 with only an interval": lambda f: tiny.model(f, "smollm3", no_rope_layer_interval=2, **SLIDING).edit(
+        drop=["no_rope_layers", "layer_types"]
     ),
     "gemma": lambda folder: tiny.model(folder, "gemma").edit(hidden_act="gelu"),
     "gemma2": family("gemma2", final_logit_softcapping=5.0),
