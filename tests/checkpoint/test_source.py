@@ -154,10 +154,17 @@ def test_a_cached_model_is_checked_while_the_hub_is_down(verified):
         assert "cannot be fetched" in hub.run("check", "--model-id", "org/other", HF_ENDPOINT=down).stderr
 
 
-def test_a_repository_without_a_config_is_refused(hub):
-    (hub.folder / "config.json").unlink()
-    result = hub.run("check", "--model-id", "org/model")
-    assert (result.returncode, "org/model has no config.json" in result.stderr) == (2, True), result
+def test_a_repository_may_hold_only_a_tokenizer_but_not_nothing(hub, llama):
+    for path in hub.folder.iterdir():
+        if not path.name.startswith("tokenizer"):
+            path.unlink()
+    for offline in ("0", "1"):
+        result = hub.run("check", "--model-id", llama.folder, "--tokenizer", "org/model", HF_HUB_OFFLINE=offline)
+        assert result.returncode == 0, result
+    for path in hub.folder.iterdir():
+        path.unlink()
+    result = hub.run("check", "--model-id", "org/empty")
+    assert (result.returncode, "org/empty has no config.json" in result.stderr) == (2, True), result
 
 
 def test_a_folder_that_cannot_be_read(tmp_path):

@@ -57,13 +57,13 @@ class Source:
             if cached := next(_cached_snapshots(name, revision, [own]), None):  # The Hub may be out of reach.
                 return cls(cached, name, revision=revision)
             raise
-        wanted = [file for file in listed if file in _SMALL_FILES or (code and file.endswith(".py"))]
-        config = next((file for file in _CONFIGS if file in wanted), None)
-        if config is None:
-            raise LoadError(f"{name} has no config.json. Give the Hub id of a model in transformers' format.")
+        wanted = [file for file in _SMALL_FILES if file in listed]
+        if not wanted:
+            raise LoadError(f"{name} has no config.json and no tokenizer. Give a model in transformers' format.")
         # The first file settles the commit, so that a push meanwhile cannot mix two versions.
-        folder = _download(name, revision, [config], quiet=True)[0].parent
-        _download(name, folder.name, wanted, quiet=True)
+        folder = _download(name, revision, wanted[:1], quiet=True)[0].parent
+        code_files = [file for file in listed if code and file.endswith(".py")]
+        _download(name, folder.name, wanted + code_files, quiet=True)
         return cls(folder, name, revision=revision)
 
     @property
@@ -153,11 +153,11 @@ def _writable(folder: Path) -> bool:
 
 
 def _cached_snapshots(repo: str, revision: str | None, caches: list[Path]) -> Iterator[Path]:
-    """Those that have at least a config."""
+    """Those that have at least a config or a vocabulary. One may come more than once."""
     from huggingface_hub import try_to_load_from_cache
 
-    for cache, config in product(caches, _CONFIGS):
-        if os.path.isdir(cache) and isinstance(path := try_to_load_from_cache(repo, config, cache, revision), str):
+    for cache, file in product(caches, (*_CONFIGS, *files.VOCABULARIES)):
+        if os.path.isdir(cache) and isinstance(path := try_to_load_from_cache(repo, file, cache, revision), str):
             yield Path(path).parent
 
 
