@@ -84,6 +84,7 @@ FAILURES = {
     "dangling weights": (dangle("model.safetensors"), "cp -rL"),
     "dangling config": (dangle("config.json"), "cp -rL"),
     "missing tensor": (rename("1.mlp.up_proj", "1.mlp.up"), "The nearest names are: model.layers.1.mlp.up.weight"),
+    "tensor renamed in every layer": (rename("o_proj", "dense"), "model.layers.0.self_attn.dense.weight"),
     "untied head": (lambda checkpoint: checkpoint.resave(drop=["lm_head.weight"]), "does not tie the head"),
     "unused tensor": (add("model.layers.0.self_attn.q_proj.bias", torch.ones(96)), "does not use (model.layers.0.self"),
     "two of a name": (add("norm.weight", torch.ones(96)), "has both model.norm.weight and norm.weight"),

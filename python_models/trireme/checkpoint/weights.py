@@ -80,9 +80,7 @@ class Weights:
         """
         found = next((each for each in (name, *others) if each in self._tensors), None)
         if found is None:
-            nearest = [
-                self._tensors[each].name for each in get_close_matches(name, self._unused or self._tensors, cutoff=0.4)
-            ]
+            nearest = self._nearest_names(name)
             raise LoadError(
                 f"{self._place} has no tensor {name}, which its config.json calls for. The nearest names are: "
                 f"{', '.join(nearest) or '(none)'}. Check that the config and the weights belong together."
@@ -105,6 +103,12 @@ class Weights:
             self.notes.append(f"{stored.name} stands for {name}")
         self._unused.pop(found, None)
         return stored
+
+    def _nearest_names(self, name: str) -> list[str]:
+        """Prefers the unused tensors of the same layer, as every other layer has names that are nearly equal."""
+        candidates = list(self._unused or self._tensors)
+        same_layer = [each for each in candidates if re.findall(r"\.\d+\.", each) == re.findall(r"\.\d+\.", name)]
+        return [self._tensors[each].name for each in get_close_matches(name, same_layer or candidates, cutoff=0.4)]
 
     def find_tied(
         self, embedding: Sequence[str], head: Sequence[str], shape: tuple[int, int], tied: bool

@@ -29,7 +29,7 @@ _TRAINING_KEYS = {"layer", "dt_min", "dt_max", "dt_init", "dt_scale", "dt_init_f
 def mamba(config: Config) -> TransformerSpec:
     hidden_size = config.size("hidden_size")
     config.choice("hidden_act", {"silu": None, "swish": None})
-    automatic_rank = config.values.get("time_step_rank", "auto") == "auto"
+    automatic_rank = config.values.get("time_step_rank") in (None, "auto")
     mixer = MambaSpec(
         channels=config.size("intermediate_size", int(config.positive("expand") * hidden_size)),
         state_size=config.size("state_size"),
