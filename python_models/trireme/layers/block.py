@@ -116,7 +116,7 @@ class ParallelBlock(_BlockWithMLP):
         if not self._all_reduce:
             return self.mlp(mlp_input, residual=self.mixer(normed, batch, residual=hidden))
         partial_sum = self.mlp(mlp_input, residual=self.mixer(normed, batch))
-        return self._all_reduce(partial_sum, residual=hidden)
+        return self._all_reduce.kernel(partial_sum, hidden)
 
 
 def _no_norm(x: Tensor) -> Tensor:

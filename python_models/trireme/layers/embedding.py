@@ -83,7 +83,7 @@ class Embedding:
         # Each rank gives the rows that it has, and zeros for the others.
         held = ids.clamp(self._own_ids.start, self._own_ids.stop - 1)
         rows = self._table(held - self._own_ids.start)
-        return self._all_reduce(rows.masked_fill_((held != ids)[:, None], 0))
+        return self._all_reduce.kernel(rows.masked_fill_((held != ids)[:, None], 0))
 
 
 class Head:

@@ -109,7 +109,7 @@ class RowParallelLinear:
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """x @ weight.T + bias + residual"""
         if self.reduces:
-            return self._all_reduce(self._product(x), residual)
+            return self._all_reduce.kernel(self._product(x), residual)
         return self._product(x, residual)
 
     __call__ = forward

@@ -39,7 +39,6 @@ def load_weights(
         progress(done / total)
     release_freed_memory()
 
-    planner.all_reduce.kernel = kernels.prepare(ops.AllReduce(group))
     for handle in planner.handles:
         if isinstance(handle, PlannedTensor):
             handle.value = tensors[handle.part]
@@ -49,6 +48,8 @@ def load_weights(
             handle.kernel = kernels.prepare(ops.Embedding(by_adapter))
         else:
             handle.kernel = by_adapter[0] if len(by_adapter) == 1 else kernels.prepare(ops.ByAdapter(by_adapter))
+    for operation in planner.operations:
+        operation.kernel = kernels.prepare(operation.make(group))
 
 
 def _refuse_unused_biases(weights: Weights, reader: Reader) -> None:

@@ -9,17 +9,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from trireme.checkpoint.bundle import Inventory
 from trireme.config.errors import LoadError
 from trireme.distributed.partition import share
-from trireme.kernels.operations import EmbeddingKernel, RowKernel
+from trireme.kernels.operations import AllReduce, EmbeddingKernel, Operation, RowKernel
 from trireme.loader.finder import PartFinder
 from trireme.loader.plan import KernelPlan, MatrixPlan, NormPlan, Part, SharedMatrixPlan
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from trireme.kernels.interface import Ranks
+
+Kernel = TypeVar("Kernel")
 
 
 class PlannedTensor:
@@ -36,7 +40,7 @@ class PlannedKernel:
 
     kernel: RowKernel
 
-    def __init__(self, plans: tuple[KernelPlan, ...] = ()) -> None:
+    def __init__(self, plans: tuple[KernelPlan, ...]) -> None:
         self.plans = plans  # One for all adapters, or one for each.
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -55,12 +59,22 @@ class PlannedEmbedding:
         return self.kernel(ids)
 
 
+class PlannedOperation(Generic[Kernel]):
+    """Any other operation. It is made from the group of ranks, once all planned tensors have their values."""
+
+    kernel: Kernel
+
+    def __init__(self, make: Callable[[Ranks], Operation[Kernel]]) -> None:
+        self.make = make
+
+
 class Planner:
     def __init__(self, inventory: Inventory, rank: int = 0, ranks: int = 1) -> None:
         self.rank = rank
         self.ranks = ranks
-        self.all_reduce = PlannedKernel()  # It has no weights, but it too exists only once the model is loaded.
         self.handles: list[PlannedTensor | PlannedKernel | PlannedEmbedding] = []
+        self.operations: list[PlannedOperation[Any]] = []
+        self.all_reduce = self.operation(AllReduce)
         self._finders = [PartFinder(inventory.weights, adapter, inventory.scheme) for adapter in inventory.adapters]
 
     def at(self, prefix: str) -> Self:
@@ -96,6 +110,12 @@ class Planner:
         """Calls `part` once for each adapter."""
         handle = PlannedEmbedding(_combine([MatrixPlan((part(finder),)) for finder in self._finders]))
         self.handles.append(handle)
+        return handle
+
+    def operation(self, make: Callable[[Ranks], Operation[Kernel]]) -> PlannedOperation[Kernel]:
+        """For a kernel that needs no cache. `make` may read the values of planned tensors."""
+        handle = PlannedOperation(make)
+        self.operations.append(handle)
         return handle
 
     def plans(self) -> list[KernelPlan | Part]:
