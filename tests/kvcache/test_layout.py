@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from trireme.kvcache.layout import CacheLayout, Demand
 from trireme.kvcache.specs import CrossKV, PagedKV, RecurrentState
 
@@ -18,9 +20,15 @@ def test_a_window_s_pool_holds_each_sequence_s_window_and_one_chunk():
     assert layout.longest_sequence([10, 10], 32) == 320
 
 
+def test_a_window_s_pool_has_room_for_the_prefix_cache_too():
+    layout = CacheLayout([SLIDING])
+    assert layout.blocks(10**6, replace(DEMAND, retained=3200), 32) == [10 * 3 + 8 + 100 + 9]
+    assert layout.blocks(10**6, replace(DEMAND, retained=None), 32) == [10 * 3 + 8 + 10 * 9]
+
+
 def test_a_cache_of_one_window_serves_any_length():
     layout = CacheLayout([SLIDING])
-    assert layout.least_capacity(4096) == 64
+    assert layout.capacity_for_one(4096, chunk=0) == 64
     assert layout.longest_sequence(layout.blocks(64, DEMAND, 32), 32) is None
     assert layout.longest_sequence(layout.blocks(32, DEMAND, 32), 32) == 32
 

@@ -41,9 +41,9 @@ class Simulation:
     def __init__(self, model, capacity=999, budget=8, max_running=8, retained=999, drafts=0):
         specs, self.rules = MODELS[model]
         self.layout = CacheLayout(specs)
-        capacity = max(capacity, self.layout.least_capacity(LONGEST))
-        blocks = self.layout.blocks(capacity, Demand(LONGEST, max_running, budget), BLOCK)
-        self.cache = KVCacheManager(self.layout, blocks, BLOCK, budget, retained)
+        capacity = max(capacity, self.layout.capacity_for_one(LONGEST, chunk=0))
+        blocks = self.layout.blocks(capacity, Demand(LONGEST, max_running, budget, BLOCK * (retained or 0)), BLOCK)
+        self.cache = KVCacheManager(self.layout, blocks, BLOCK, retained)
         drafts *= self.layout.reversible and self.rules.reversible
         self.scheduler = Scheduler(self.cache, budget, max_running, Speculation(drafts, rows=12))
         self.budget = budget
@@ -236,3 +236,63 @@ def test_a_long_sequence_leaves_its_start_and_its_last_window_in_a_small_prefix_
             simulation.add("later", later, answer=1)
             simulation.run()
         assert simulation.seen["skipped"] == skipped
+
+
+def long_run(concurrent, retained, chunk):
+    """A scheduler at a real model's sizes, Gemma 3's, with ample memory. `retained` is in tokens, or None for all."""
+    layout = CacheLayout([PagedKV(1, 1, window=512), FULL])
+    blocks = layout.blocks(10**7, Demand(32768, concurrent, chunk, retained), 32)
+    cache = KVCacheManager(layout, blocks, 32, max(blocks) if retained is None else retained // 32)
+    return Scheduler(cache, chunk, concurrent)
+
+
+def submit(scheduler, tokens):
+    sequence = Sequence(str(id(tokens)), Request(tokens, SamplingParams(max_tokens=99), []), SequenceRules())
+    scheduler.add(sequence)
+    return sequence
+
+
+def prefill(scheduler, tokens, stays=False):
+    """Runs until the prompt has its first token, and returns how many of its tokens were computed."""
+    sequence, computed = submit(scheduler, tokens), 0
+    while not sequence.generated:
+        for each, count in scheduler.schedule():
+            computed += count * (each is sequence)
+            each.computed += count
+            if not each.uncomputed:
+                each.append(0)
+    if not stays:
+        scheduler.remove(sequence.id)
+    return computed
+
+
+@pytest.mark.parametrize(
+    ("concurrent", "retained", "chunk", "chats", "length"),
+    [
+        (4, 100_000, 256, 3, 3000),
+        (128, 100_000, 256, 10, 8000),
+        (128, None, 4096, 16, 8000),
+        (128, None, 4096, 40, 3000),
+    ],
+)
+def test_chats_that_take_turns_each_resume_from_their_last_window(concurrent, retained, chunk, chats, length):
+    scheduler = long_run(concurrent, retained, chunk)
+    assert [prefill(scheduler, [chat] * length) for chat in range(chats)] == [length] * chats
+    assert all(prefill(scheduler, [chat] * (length + 20)) <= 20 + 32 for chat in range(chats))
+
+
+@pytest.mark.parametrize(("concurrent", "shared", "stays"), [(1, 1000, False), (128, 12_000, True)])
+def test_a_second_question_on_a_long_text_computes_only_itself(concurrent, shared, stays):
+    scheduler = long_run(concurrent, 4096, 256)
+    prefill(scheduler, [1] * shared + [2] * 400, stays)
+    assert prefill(scheduler, [1] * shared + [3] * 400) <= 400 + 32
+
+
+@pytest.mark.parametrize(("concurrent", "chunk"), [(2, 256), (31, 4096)])
+def test_a_short_request_overtakes_long_prompts_in_a_window(concurrent, chunk):
+    scheduler = long_run(concurrent, 0, chunk)
+    for number in range(concurrent - 1):
+        submit(scheduler, [number] * 8000)
+    short = submit(scheduler, [99] * 20)
+    work = dict(scheduler.schedule())
+    assert (work[short], sum(work.values())) == (20, chunk)

@@ -54,7 +54,7 @@ def test_chunks_of_four_give_transformers_tokens(checkpoint, kernels):
     peak = watch_peak(engine)
     engine.generate(prompts[2:], **PARAMS)
     for pool, blocks in zip(engine.rank.model.cache_layout.pools, peak, strict=True):
-        assert blocks == {0: 7, 6: 3, 70: 5}[pool.spec.window]  # Its 209 tokens lie in 7 blocks.
+        assert blocks == {0: 7, 6: 2, 70: 4}[pool.spec.window]  # Its 209 tokens lie in 7 blocks.
 
 
 @pytest.mark.parametrize("model", list(MODELS)[:3])
@@ -130,9 +130,12 @@ def test_a_window_of_64_needs_under_a_tenth_of_the_cache(tmp_path):
         assert 0 < size[64] < size[None] / 10
 
 
-def test_a_cache_smaller_than_the_context_is_enough_only_with_a_window(tmp_path):
+def test_a_cache_smaller_than_the_context_is_enough_only_with_a_window(tmp_path, caplog):
     flags = {"max_batch_total_tokens": 64, "max_total_tokens": 1000}
     folder, prompts = long_mistral(tmp_path / "window", 64), tiny.prompts(900, 300)
     assert LocalEngine(folder, **flags).generate(prompts, **PARAMS) == LocalEngine(folder).generate(prompts, **PARAMS)
+    assert caplog.text.count("long prompts will be computed slowly. Give it 320 tokens") == 1
+    for cache, default_limit in ((64, 64), (64 + 4096, CONTEXT)):
+        assert prepare(ModelOptions(str(folder), max_batch_total_tokens=cache)).limits.max_total_tokens == default_limit
     with pytest.raises(LoadError, match="cannot hold one request"):
         LocalEngine(long_mistral(tmp_path / "full", None), **flags)

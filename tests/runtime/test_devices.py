@@ -124,14 +124,20 @@ def test_no_real_step_is_larger_than_the_profiling_pass(tmp_path, form):
 
 
 @pytest.mark.parametrize(
-    ("form", "room", "blocks"), [("mistral", 40, [16]), ("gemma2", 40, [16, 32]), ("gemma2", 9, [9, 9])]
+    ("form", "room", "blocks"),
+    [
+        ("mistral", 80, [9]),  # Four windows of two blocks, and a chunk.
+        ("gemma2", 80, [9, 32]),  # Full attention can fill eight blocks for each request.
+        ("gemma2", 18, [9, 9]),
+        ("gemma2", 11, [3, 8]),  # Even shares would not hold a request of full length.
+    ],
 )
 def test_the_cache_takes_what_a_gpu_has_left_but_no_more_than_can_be_filled(tmp_path, monkeypatch, form, room, blocks):
-    """`room` is in blocks of every layer. Four requests can fill 32 blocks, or 16 where the window is 9 tokens."""
-    flags = {"max_concurrent_requests": 4, "max_batch_prefill_tokens": 256}
+    """`room` is in blocks of one layer. Both models have two layers, and a window of 9 tokens."""
+    flags = {"max_concurrent_requests": 4, "max_batch_prefill_tokens": 32, "prefix_cache_tokens": 0}
     rank = LocalEngine(FORMS[form](tmp_path).folder, kernels="reference", **flags).rank
     model = rank.model
-    block = cache_bytes(model.cache_layout, [1] * len(blocks), model.kernels, model.group)
+    block = cache_bytes(model.cache_layout, [1] * len(blocks), model.kernels, model.group) // 2
     monkeypatch.setattr(model.kernels, "device", torch.device("cuda"))
     monkeypatch.setattr("trireme.preflight.sizing.gpu_room", lambda *_: room * block + block // 2)
     assert size_cache(model, ModelOptions(**flags), rank.limits, 1) == CacheSize(blocks, rank.limits)

@@ -49,9 +49,7 @@ STATES = [State(), State(recurrent=True), State(decoder_start=0), State(recomput
 
 def make_scheduler(blocks, budget, max_running, kept=0, state=STATES[0], **options):
     """With its one pool as `.pool`."""
-    scheduler = Scheduler(
-        KVCacheManager(state.layout, [blocks], BLOCK_SIZE, budget, kept), budget, max_running, **options
-    )
+    scheduler = Scheduler(KVCacheManager(state.layout, [blocks], BLOCK_SIZE, kept), budget, max_running, **options)
     [scheduler.pool] = scheduler.cache.pools
     return scheduler
 

@@ -14,7 +14,9 @@ class BlockPool:
         self.most_retained = most_retained
         self.prefixes = PrefixCache()
         self._holders: Counter[int] = Counter()
-        self._retained: OrderedDict[int, None] = OrderedDict()  # In the order of eviction.
+        # Both are in the order of eviction. Those that are unlikely to be wanted again go before all others.
+        self._unlikely: OrderedDict[int, None] = OrderedDict()
+        self._retained: OrderedDict[int, None] = OrderedDict()
         self._emptied: list[int] = []
         self._touched = 0  # Blocks from this one on have never been handed out, and take no memory on a CPU.
 
@@ -42,6 +44,7 @@ class BlockPool:
         for block in known:  # First, so that taking the others cannot evict these.
             if block is not None:
                 self._retained.pop(block, None)
+                self._unlikely.pop(block, None)
         known += [None] * (length - len(table) - len(known))
         for block in known:
             if block is None:
@@ -52,7 +55,7 @@ class BlockPool:
             table.append(block)
         return True
 
-    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
+    def release(self, blocks: Sequence[int], unlikely: bool = False) -> None:
         """Lets go of a run of blocks. The later ones will be evicted sooner, as they are no use without the earlier."""
         for block in reversed(blocks):
             self._holders[block] -= 1
@@ -60,11 +63,10 @@ class BlockPool:
                 continue
             del self._holders[block]
             if self.prefixes.is_ready(block):
-                self._retained[block] = None
-                self._retained.move_to_end(block, last=not evict_first)
+                (self._unlikely if unlikely else self._retained)[block] = None
             else:
                 self._empty(block)
-        while len(self._retained) > self.most_retained:
+        while len(self._unlikely) + len(self._retained) > self.most_retained:
             self._evict()
 
     def _take_empty(self) -> int:
@@ -77,7 +79,7 @@ class BlockPool:
         return self._emptied.pop()
 
     def _evict(self) -> None:
-        block, _ = self._retained.popitem(last=False)
+        block, _ = (self._unlikely or self._retained).popitem(last=False)
         self._empty(block)
 
     def _empty(self, block: int) -> None:

@@ -13,7 +13,8 @@ class Demand:
 
     length: int  # Tokens in one sequence.
     sequences: int  # Running at once.
-    chunk: int  # Tokens of one sequence that a step computes.
+    chunk: int  # Tokens that one step computes.
+    retained: int | None = 0  # Tokens to keep for the prefix cache. None is all that fit.
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,16 @@ class Pool:
         spare = self.tables - 1  # Each table's last block may be partly empty.
         fillable = demand.sequences * (blocks_for(demand.length, block_size) + spare)
         if self.spec.window:
-            window = self.spec.window_blocks(block_size)
-            fillable = min(fillable, demand.sequences * window + blocks_for(demand.chunk, block_size))
+            fillable = min(fillable, _window_demand(self.spec, demand, block_size))
             if capacity >= self.spec.window:  # A window that starts inside a block touches one more.
-                blocks = max(blocks, window)
+                blocks = max(blocks, self.spec.window_blocks(block_size))
         return min(blocks + spare, fillable)
+
+    def tokens_for_one(self, length: int, chunk: int) -> int:
+        """The most that a sequence of this length holds. A recurrent state counts as one."""
+        if isinstance(self.spec, RecurrentState):
+            return min(length, 1)
+        return min(length, self.spec.window + chunk) if self.spec.window else length
 
     def longest_sequence(self, blocks: int, block_size: int) -> int | None:
         """That so many blocks can serve. None means any length."""
@@ -52,7 +58,7 @@ class Pool:
         """The most that one sequence holds on this rank, before rounding to whole blocks."""
         if isinstance(self.spec, RecurrentState):
             return self.layers * self.spec.rank_floats(rank, ranks) * 4
-        tokens = min(length, self.spec.window + chunk) if self.spec.window else length
+        tokens = self.tokens_for_one(length, chunk)
         return tokens * self.layers * 2 * self.spec.rank_heads(rank, ranks) * self.spec.size * itemsize
 
 
@@ -82,14 +88,16 @@ class CacheLayout:
         """False if every layer is recurrent, so that the cache's size is a number of sequences."""
         return any(isinstance(pool.spec, PagedKV) for pool in self.pools)
 
-    def least_capacity(self, length: int) -> int:
-        """The fewest tokens that the cache must hold to serve a sequence of this length."""
-        windows = [pool.spec.window or length for pool in self.pools if isinstance(pool.spec, PagedKV)]
-        return min(max(windows, default=0), length)
+    def capacity_for_one(self, length: int, chunk: int) -> int:
+        """The tokens that the cache must hold to serve a sequence of this length, in chunks of this size."""
+        return max((pool.tokens_for_one(length, chunk) for pool in self.pools), default=0)
 
-    def blocks(self, capacity: int, demand: Demand, block_size: int) -> list[int]:
-        """For each pool."""
-        return [pool.blocks(capacity, demand, block_size) for pool in self.pools]
+    def blocks(self, capacity: int, demand: Demand, block_size: int, length: int = 0) -> list[int]:
+        """For each pool: room for `capacity` tokens, and in any case for one sequence of `length`."""
+        return [
+            pool.blocks(max(capacity, pool.tokens_for_one(length, demand.chunk)), demand, block_size)
+            for pool in self.pools
+        ]
 
     def longest_sequence(self, blocks: Sequence[int], block_size: int) -> int | None:
         """That pools of these sizes can serve. None means any length."""
@@ -98,6 +106,16 @@ class CacheLayout:
 
     def bytes_for_one(self, length: int, chunk: int, rank: int, ranks: int, itemsize: int) -> int:
         return sum(pool.bytes_for_one(length, chunk, rank, ranks, itemsize) for pool in self.pools)
+
+
+def _window_demand(spec: PagedKV, demand: Demand, block_size: int) -> int:
+    """Blocks for every running sequence's window, for one step's chunks, and for the prefix cache."""
+    blocks = demand.sequences * spec.window_blocks(block_size) + blocks_for(demand.chunk, block_size)
+    if demand.retained is None:  # Enough to resume as many finished sequences as can run.
+        return blocks + demand.sequences * spec.resume_blocks(block_size)
+    if demand.retained:
+        return blocks + demand.retained // block_size + spec.resume_blocks(block_size)
+    return blocks
 
 
 def _pool_spec(group: CacheSpec) -> PagedKV | RecurrentState:

@@ -9,7 +9,7 @@ from trireme.kvcache.block_pool import BlockPool
 from trireme.kvcache.block_table import BlockTable, CacheGroup
 from trireme.kvcache.layout import CacheLayout, Pool
 from trireme.kvcache.prefix_cache import Key, extend_keys
-from trireme.kvcache.specs import CacheSpec, PagedKV, blocks_for
+from trireme.kvcache.specs import PagedKV
 
 
 class CachedSequence(Protocol):
@@ -19,6 +19,9 @@ class CachedSequence(Protocol):
     computed: int  # How many of them are in the cache. The manager raises it on a prefix hit.
     encoder_length: int  # How many of them are an encoder's input.
     prefix_salt: str | None  # Only sequences with the same salt share blocks. None shares none.
+
+    @property
+    def prompt_length(self) -> int: ...
 
 
 AnySequence = TypeVar("AnySequence", bound=CachedSequence)
@@ -35,9 +38,9 @@ class KVCacheManager:
     """Gives each sequence a block table in every cache group."""
 
     def __init__(
-        self, layout: CacheLayout, blocks: Sequence[int], block_size: int, max_chunk: int, retained: int | None = None
+        self, layout: CacheLayout, blocks: Sequence[int], block_size: int, retained: int | None = None
     ) -> None:
-        """`blocks` has each pool's size, and `max_chunk` is the most tokens of one sequence that a step computes.
+        """`blocks` has each pool's size.
 
         `retained` is how many blocks of finished sequences to keep for their prefixes. None turns sharing off.
         """
@@ -48,8 +51,8 @@ class KVCacheManager:
             for pool, count in zip(layout.pools, blocks, strict=True)
         ]
         self._groups = [
-            CacheGroup(spec, pool, block_size, self._most_held(spec, pool, max_chunk), retained or 0)
-            for spec, pool in zip(layout.groups, (self.pools[index] for index in layout.pool_of_group), strict=True)
+            CacheGroup(spec, self.pools[pool], block_size, retained or 0)
+            for spec, pool in zip(layout.groups, layout.pool_of_group, strict=True)
         ]
         self._allocations: dict[CachedSequence, _Allocation] = {}
         self._refused: tuple[CachedSequence, list[int]] | None = None  # With each pool's free blocks at the time.
@@ -82,15 +85,12 @@ class KVCacheManager:
                 self._skip_cached(sequence)
         for sequence in running:  # Last, so that a sequence that waited for a block gets it before it is freed.
             for table in self._allocations[sequence].tables:
-                table.slide(sequence.computed)
+                table.slide(sequence.computed, sequence.prompt_length)
 
-    def reserve(self, sequence: CachedSequence, draft_tokens: int = 0) -> bool:
-        """Grows the sequence's tables to hold its tokens and so many drafts, or leaves them and returns False.
-
-        In a sliding window there may then be room for only some of them: see `room`.
-        """
+    def reserve(self, sequence: CachedSequence) -> bool:
+        """Gives the sequence the blocks that it must have in order to run, or gives it none and returns False."""
         allocation = self._allocations[sequence]
-        length = len(sequence.tokens) + draft_tokens
+        length = len(sequence.tokens)
         wanted = [(table, table.wanted_length(length, sequence.encoder_length)) for table in allocation.tables]
         short = [(table, places) for table, places in wanted if places > len(table.blocks)]
         if not short:
@@ -104,13 +104,20 @@ class KVCacheManager:
             table.group.pool.grow(table.blocks, places, allocation.keys)
         return True
 
-    def room(self, sequence: CachedSequence, tokens: int) -> int:
-        """How many of its next so many tokens a step can compute. After `reserve` it is at least one."""
-        for table in self._allocations[sequence].tables:
-            if isinstance(table.group.spec, PagedKV):
-                end = sequence.encoder_length + len(table.blocks) * self._block_size
-                tokens = min(tokens, end - sequence.computed)
-        return tokens
+    def grow(self, sequence: CachedSequence, tokens: int) -> int:
+        """Makes room for its next so many tokens, as far as there are free blocks, and returns for how many there is.
+
+        After `reserve` that is at least one.
+        """
+        allocation = self._allocations[sequence]
+        end = sequence.computed + tokens
+        for table in allocation.tables:
+            wanted = table.group.spec.table_length(end, sequence.encoder_length, self._block_size)
+            while len(table.blocks) < wanted:
+                if not table.group.pool.grow(table.blocks, len(table.blocks) + 1, allocation.keys):
+                    end = sequence.encoder_length + len(table.blocks) * self._block_size
+                    break
+        return end - sequence.computed
 
     def not_waiting(self, prefilling: Iterable[AnySequence]) -> list[AnySequence]:
         """Leaves out each sequence whose next block an earlier one is about to compute for it."""
@@ -177,12 +184,7 @@ class KVCacheManager:
                 table.skip_to(hit, keys)
 
     def _most_retained(self, pool: Pool, retained: int) -> int:
-        """A window's pool keeps the last window too, from which a chat's next turn resumes."""
+        """A window's pool also keeps the end of a long sequence, from which a chat's next turn resumes."""
         if retained and isinstance(pool.spec, PagedKV) and pool.spec.window:
-            return retained + pool.spec.window_blocks(self._block_size)
+            return retained + pool.spec.resume_blocks(self._block_size)
         return retained
-
-    def _most_held(self, spec: CacheSpec, pool: BlockPool, max_chunk: int) -> int:
-        if isinstance(spec, PagedKV) and spec.window:
-            return min(spec.window_blocks(self._block_size) + blocks_for(max_chunk, self._block_size), pool.blocks)
-        return pool.blocks

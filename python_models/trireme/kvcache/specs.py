@@ -36,6 +36,10 @@ class PagedKV:
         """The most blocks that one token's window can touch."""
         return blocks_for(self.window - 1, block_size) + 1
 
+    def resume_blocks(self, block_size: int) -> int:
+        """What is worth keeping of a finished sequence's windows: two before its prompt's end, and its last."""
+        return 3 * self.window_blocks(block_size)
+
     def rank_heads(self, rank: int, ranks: int) -> int:
         return len(share_kv_heads(self.heads, rank, ranks))
 

@@ -107,17 +107,26 @@ def token_budget(options: ModelOptions, on_gpu: bool) -> int:
     return options.max_batch_prefill_tokens or (4096 if on_gpu else 256)
 
 
+def retained_tokens(options: ModelOptions, on_gpu: bool) -> int | None:
+    """The size of the prefix cache, or None for all that fit. On a CPU, untouched memory is left to other programs."""
+    if options.prefix_cache_tokens is not None:
+        return options.prefix_cache_tokens
+    return None if on_gpu else 4096
+
+
 def _limits(options: ModelOptions, spec: ModelSpec) -> Limits:
     cache = options.max_batch_total_tokens
 
-    def cache_holds(length: int) -> bool:
+    def cache_holds(length: int, chunk: int) -> bool:
         """Sliding windows and recurrent layers need less cache than a sequence is long."""
-        return not cache or spec.cache_layout.least_capacity(length) <= cache
+        return not cache or spec.cache_layout.capacity_for_one(length, chunk) <= cache
 
-    total = options.max_total_tokens or (cache if cache and not cache_holds(spec.context) else spec.context)
+    # The default is the whole context only if that prefills at full speed, on whichever machine serves it.
+    holds_context = cache_holds(spec.context, token_budget(options, on_gpu=True))
+    total = options.max_total_tokens or (cache if cache and not holds_context else spec.context)
     if total > spec.context and spec.firm_context:
         raise LoadError(f"--max-total-tokens is {total}, but {spec.firm_context}. Use at most {spec.context}.")
-    if not cache_holds(total):
+    if not cache_holds(total, chunk=0):
         raise LoadError(
             f"--max-batch-total-tokens {cache} cannot hold one request of --max-total-tokens {total}. "
             "Raise the first or lower the second."

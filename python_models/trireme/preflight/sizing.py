@@ -2,6 +2,7 @@
 
 import logging
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,11 +13,11 @@ from trireme.config.options import ModelOptions
 from trireme.config.request import Limits, Request, SamplingParams
 from trireme.engine.runner import ModelRunner
 from trireme.kvcache.layout import Demand
-from trireme.kvcache.specs import RecurrentState, blocks_for
+from trireme.kvcache.specs import PagedKV, RecurrentState, blocks_for
 from trireme.models.cache import cache_bytes
 from trireme.models.model import Model
 from trireme.preflight.memory import HOST_SHARE, gigabytes
-from trireme.preflight.setup import token_budget
+from trireme.preflight.setup import retained_tokens, token_budget
 from trireme.sampling.context import SamplingContext
 from trireme.sampling.device_sampler import DeviceSampler
 from trireme.sampling.sampler import Sampler
@@ -38,8 +39,9 @@ def size_cache(model: Model, options: ModelOptions, limits: Limits, local_ranks:
     """All ranks call this together, and get the same result."""
     layout = model.cache_layout
     block_size = model.kernels.block_size
-    budget = token_budget(options, on_gpu=model.kernels.device.type != "cpu")
-    demand = Demand(limits.max_total_tokens, options.max_concurrent_requests, budget)
+    on_gpu = model.kernels.device.type != "cpu"
+    budget = token_budget(options, on_gpu)
+    demand = Demand(limits.max_total_tokens, options.max_concurrent_requests, budget, retained_tokens(options, on_gpu))
     asked = options.max_batch_total_tokens if layout.holds_tokens else None
 
     if model.kernels.device.type == "cuda":
@@ -47,9 +49,12 @@ def size_cache(model: Model, options: ModelOptions, limits: Limits, local_ranks:
         room = gpu_room(model, sampler, limits, budget, demand.sequences, options.cuda_memory_fraction)
     else:
         room = host_room(model, (1 if asked else HOST_SHARE) / local_ranks)
-    fitting = model.group.least(_largest_capacity(model, demand, room), model.kernels.device)
-    blocks = layout.blocks(asked or fitting, demand, block_size)
-    if not fitting or blocks != layout.blocks(min(asked or fitting, fitting), demand, block_size):
+    # First comes room for one request of full length, which takes little of a window's pool. Then all pools grow.
+    length = 0 if asked else _largest(model, room, demand.length, lambda n: layout.blocks(0, demand, block_size, n))
+    fillable = demand.sequences * (demand.length + 2 * block_size)
+    fitting = _largest(model, room, fillable, lambda n: layout.blocks(n, demand, block_size, length))
+    blocks = layout.blocks(asked or fitting, demand, block_size, length)
+    if not fitting or blocks != layout.blocks(min(asked or fitting, fitting), demand, block_size, length):
         fix = "Lower --max-batch-total-tokens" if asked else "Use --quantize, a smaller --dtype or more shards"
         if model.kernels.device.type == "cuda":
             fix += ", lower --max-batch-prefill-tokens, or raise --cuda-memory-fraction"
@@ -61,22 +66,33 @@ def size_cache(model: Model, options: ModelOptions, limits: Limits, local_ranks:
         limits = replace(limits, max_input_tokens=min(limits.max_input_tokens, longest - 1), max_total_tokens=longest)
     elif limits.max_total_tokens > (context := model.spec.context):
         log.warning("--max-total-tokens is past the model's context of %d; answers may degrade there.", context)
+    _warn_of_slow_prefill(model, blocks, limits.max_total_tokens, budget)
     size = gigabytes(cache_bytes(layout, blocks, model.kernels, model.group))
     log.info("Cache: %s, %s a shard when full", _describe(model, blocks), size)
     return CacheSize(blocks, limits)
 
 
-def _largest_capacity(model: Model, demand: Demand, room: int) -> int:
-    """The most tokens, in whole blocks, for which this rank's cache fits into so many bytes."""
-    layout = model.cache_layout
+def _largest(model: Model, room: int, most: int, blocks: Callable[[int], list[int]]) -> int:
+    """The most tokens, in whole blocks, for which pools of `blocks(tokens)` fit into every rank's `room` bytes."""
     block_size = model.kernels.block_size
 
-    def size(capacity: int) -> int:
-        return cache_bytes(layout, layout.blocks(capacity, demand, block_size), model.kernels, model.group)
+    def size(tokens: int) -> int:
+        return cache_bytes(model.cache_layout, blocks(tokens), model.kernels, model.group)
 
-    fillable = demand.sequences * (blocks_for(demand.length, block_size) + 1) * block_size
-    capacities = range(block_size, fillable + 1, block_size)
-    return bisect_right(capacities, room, key=size) * block_size
+    candidates = range(block_size, most + block_size, block_size)
+    return model.group.least(bisect_right(candidates, room, key=size) * block_size, model.kernels.device)
+
+
+def _warn_of_slow_prefill(model: Model, blocks: list[int], length: int, chunk: int) -> None:
+    for pool, count in zip(model.cache_layout.pools, blocks, strict=True):
+        wanted = pool.tokens_for_one(length, chunk)
+        if isinstance(pool.spec, PagedKV) and count * model.kernels.block_size < wanted:
+            log.warning(
+                "The cache has little room beyond the sliding window, so long prompts will be computed slowly. "
+                "Give it %d tokens, with --max-batch-total-tokens.",
+                wanted,
+            )
+            return
 
 
 def _describe(model: Model, blocks: list[int]) -> str:

@@ -24,7 +24,7 @@ from trireme.models.model import Model
 from trireme.models.native import load_model
 from trireme.models.transformer import TransformerSpec
 from trireme.preflight.check import resolve_dtype
-from trireme.preflight.setup import token_budget
+from trireme.preflight.setup import retained_tokens, token_budget
 from trireme.preflight.sizing import size_cache
 from trireme.runtime.devices import take_device
 from trireme.runtime.messages import Launch
@@ -35,7 +35,6 @@ from trireme.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_RETAINED_TOKENS = 4096  # The prefix cache on a CPU. Memory that the cache never touches is left to other programs.
 # A step of so few rows is bound by reading the weights, so draft tokens up to this many are nearly free.
 _FREE_CPU_ROWS = 12
 _FREE_GPU_ROWS = 128
@@ -115,19 +114,19 @@ def _make_scheduler(options: ModelOptions, rank: Rank) -> Scheduler:
     layout = rank.model.cache_layout
     block_size = rank.model.kernels.block_size
     on_gpu = rank.model.kernels.device.type != "cpu"
-    budget = token_budget(options, on_gpu)
 
-    retained: int | None = max(rank.blocks) if on_gpu else _RETAINED_TOKENS // block_size
-    if options.prefix_cache_tokens is not None:
-        retained = options.prefix_cache_tokens // block_size if options.prefix_cache_tokens else None
-    cache = KVCacheManager(layout, rank.blocks, block_size, budget, retained)
+    kept = retained_tokens(options, on_gpu)
+    retained = max(rank.blocks) if kept is None else kept // block_size
+    cache = KVCacheManager(layout, rank.blocks, block_size, None if kept == 0 else retained)
 
     draft_tokens = options.speculate
     if draft_tokens and not (layout.reversible and rank.model.spec.sequence_rules.reversible):
         log.warning("--speculate has no effect: this model's state cannot be rolled back.")
         draft_tokens = 0
     rows = max(_FREE_GPU_ROWS if on_gpu else _FREE_CPU_ROWS, draft_tokens + 1)
-    return Scheduler(cache, budget, options.max_concurrent_requests, Speculation(draft_tokens, rows))
+    return Scheduler(
+        cache, token_budget(options, on_gpu), options.max_concurrent_requests, Speculation(draft_tokens, rows)
+    )
 
 
 def _progress() -> Callable[[float], None]:

@@ -66,6 +66,9 @@ class Scheduler:
         self.waiting.move_to_end(id, last=False)
 
     def _admit_waiting(self) -> None:
+        # A sliding window gets its blocks chunk by chunk. Newcomers must not take those of the oldest prompt's next.
+        if self.waiting and (prompt := next((s for s in self.running.values() if s.uncomputed > 1), None)):
+            self.cache.grow(prompt, min(prompt.uncomputed, self._token_budget))
         while self.waiting and len(self.running) < self._max_running:
             oldest = next(iter(self.waiting.values()))
             if not self.cache.admit(oldest):
@@ -88,7 +91,7 @@ class Scheduler:
             before = counts.get(sequence, 0)
             wanted = min(before + min(share, budget), sequence.uncomputed)
             # Only an encoder's input, which cannot be split, can overdraw the budget.
-            counts[sequence] = max(self.cache.room(sequence, wanted), sequence.smallest_chunk)
+            counts[sequence] = max(self.cache.grow(sequence, wanted), sequence.smallest_chunk)
             budget -= counts[sequence] - before
         return counts
 
@@ -101,6 +104,6 @@ class Scheduler:
                 continue
             tokens_left = (sequence.request.params.max_tokens or 0) - sequence.generated - 1
             drafts = sequence.proposer.propose(sequence.tokens, min(self._speculation.tokens, spare_rows, tokens_left))
-            if self.cache.reserve(sequence, len(drafts)):
-                sequence.draft_tokens = drafts[: self.cache.room(sequence, 1 + len(drafts)) - 1]
+            if drafts:
+                sequence.draft_tokens = drafts[: self.cache.grow(sequence, 1 + len(drafts)) - 1]
                 spare_rows -= len(sequence.draft_tokens)
