@@ -59,6 +59,12 @@ class ModelOptions:
         "A Jinja file, a tokenizer_config.json or a template's text, in place of the checkpoint's.",
         alias="tokenizer_config_path",
     )
+    tool_call_parser: str = _flag(
+        "auto", "The [format of tool calls](agents.md#formats). auto takes it from the checkpoint."
+    )
+    reasoning_parser: str = _flag(
+        "auto", "The [format of reasoning](agents.md#formats), or none. auto takes it from the checkpoint."
+    )
     base_model: str | None = _flag(
         None, "If --model-id is a LoRA adapter: the Hub id or folder to apply it to. Default: the one that it names."
     )

@@ -65,6 +65,35 @@ class SamplingParams:
     messages: str | None = _field("STRING", None, "A chat, as a JSON list, for the chat template.")
     input_ids: tuple[int, ...] | None = _field("INT32", None, "The prompt as token ids.", many=True, low=0)
     tools: str | None = _field("STRING", None, "With `messages`: functions to tell the model of, as OpenAI's JSON.")
+    tool_choice: str = _field(
+        "STRING",
+        "",
+        "Whether the model may or must call one of `tools`. Any value turns `parse_response` on. Default: `auto`.",
+        choices=("", "auto", "none", "required"),
+    )
+    allowed_tools: tuple[str, ...] = _field(
+        "STRING", (), "The names of the tools that it may call. Default: all.", many=True
+    )
+    parallel_tool_calls: bool = _field("BOOL", True, "If false, the answer ends with its first call.")
+    chat_template_kwargs: str = _field(
+        "STRING", "", 'With `messages`: variables for the template, as JSON: `{"enable_thinking": false}`.'
+    )
+    reasoning_effort: str = _field(
+        "STRING",
+        "",
+        "With `messages`: how long the model should think, if its template can tell it.",
+        choices=("", "none", "minimal", "low", "medium", "high", "xhigh", "max"),
+    )
+    thinking_token_budget: int | None = _field(
+        "INT32", None, "With `parse_response`: reasoning is closed after so many tokens.", low=0
+    )
+    continue_final_message: bool | None = _field(
+        "BOOL", None, "Continue the last message instead of answering it. Default: if it is the assistant's."
+    )
+    add_generation_prompt: bool = _field("BOOL", True, "End the chat with the start of the assistant's turn.")
+    add_special_tokens: bool | None = _field(
+        "BOOL", None, "Let the tokenizer add its BOS and the like. Default: to `text_input`, but not to `messages`."
+    )
     truncate: int | None = _field("INT32", None, "Keep so many tokens: an added BOS, and the prompt's last.", low=1)
     adapter_id: str = _field("STRING", "", "A name from `--lora-adapters`. Default: the base.")
 
@@ -103,6 +132,9 @@ class SamplingParams:
     stream: bool = _field("BOOL", False, "Send the answer as it grows. No effect on `ensemble_unary`.")
     skip_special_tokens: bool = _field("BOOL", True, "Leave special tokens out of the text.")
     exclude_input_in_output: bool = _field("BOOL", True, "If false, the text begins with the prompt.")
+    parse_response: bool = _field(
+        "BOOL", False, "With `messages`: move reasoning and tool calls from the text to outputs of their own."
+    )
     return_log_probs: bool = _field("BOOL", False, "Fill `output_log_probs`.")
     return_token_details: bool = _field("BOOL", False, "Fill `token_details`.")
     top_logprobs: int = _field("INT32", 0, "Alternatives for each token in `token_details`.", low=0, high=20)
@@ -128,6 +160,10 @@ class SamplingParams:
                 raise RequestError(f"{own_name} and {tensor.alias} are the same field. Send one of them.")
             parsed[own_name] = (_parse_many if tensor.many else _parse_one)(name, tensor, value)
         return cls(**parsed)
+
+    @property
+    def parses_response(self) -> bool:
+        return self.parse_response or bool(self.tool_choice)
 
     @property
     def wants_details(self) -> bool:

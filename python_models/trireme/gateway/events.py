@@ -1,10 +1,12 @@
 """The stream of events that every generation route renders, each in its own dialect.
 
 One HTTP request may ask for several answers, which OpenAI calls choices. Their events are interleaved, and each names
-its choice by index. A choice's events are any number of Text and ToolCall, and then one End. Usage comes last of all.
+its choice by index. A choice's events are any number of Text, Reasoning and ToolCall, in the order in which the model
+wrote them, and then one End. Usage comes last of all.
 
 The events come in batches, so that a route can write each batch to its client at once. A batch is either what one
-response of Triton's adds to one choice (a Text, any ToolCalls, perhaps the End), or the Usage alone.
+response of Triton's adds to one choice, or the Usage alone. The former always begins with a Text, which holds the
+response's tokens and may have no text.
 """
 
 from collections import defaultdict
@@ -18,12 +20,19 @@ from trireme.text.details import TokenDetail
 
 
 class Text(Struct):
-    """New text of an answer. It is empty if the tokens belong to a tool call or may begin a stop string."""
+    """New text of an answer. It is empty if the tokens belong to reasoning or a tool call, or may begin a stop string."""
 
     choice: int
     text: str
     tokens: list[TokenDetail] = []  # All new tokens, if the request asked for details.
     prompt: list[TokenDetail] = []  # The scored prompt, in a choice's first event, if the request asked for it.
+
+
+class Reasoning(Struct):
+    """New reasoning of a thinking model."""
+
+    choice: int
+    text: str
 
 
 class ToolCall(Struct):
@@ -58,6 +67,9 @@ class End(Struct):
     prompt_tokens: int
     generated_tokens: int
     durations: Durations
+    reasoning_tokens: int = 0  # Among the generated ones.
+    cached_tokens: int = 0  # Those of the prompt that came from the prefix cache.
+    stop_string: str | None = None  # The one that ended the answer.
 
 
 class Usage(Struct):
@@ -65,9 +77,11 @@ class Usage(Struct):
 
     prompt_tokens: int
     generated_tokens: int
+    reasoning_tokens: int = 0
+    cached_tokens: int = 0
 
 
-Event = Text | ToolCall | End | Usage
+Event = Text | Reasoning | ToolCall | End | Usage
 EventStream = AsyncGenerator[list[Event], None]
 
 
@@ -77,6 +91,7 @@ class Choice:
 
     end: End
     text: str = ""
+    reasoning: str = ""
     tokens: list[TokenDetail] = field(default_factory=list)
     prompt: list[TokenDetail] = field(default_factory=list)
     tool_calls: list[ToolCall] = field(default_factory=list)  # Each with all of its arguments.
@@ -89,13 +104,13 @@ class Choice:
 
 async def collect(stream: EventStream) -> tuple[list[Choice], Usage]:
     """Reads a stream to its end, and returns its choices in the order of their indices."""
-    parts: dict[int, list[Text | ToolCall]] = defaultdict(list)
+    parts: dict[int, list[Text | Reasoning | ToolCall]] = defaultdict(list)
     choices: dict[int, Choice] = {}
     async with aclosing(stream):
         async for events in stream:
             for event in events:
                 match event:
-                    case Text() | ToolCall():
+                    case Text() | Reasoning() | ToolCall():
                         parts[event.choice].append(event)
                     case End():
                         choices[event.choice] = _join(parts[event.choice], event)
@@ -104,13 +119,15 @@ async def collect(stream: EventStream) -> tuple[list[Choice], Usage]:
     return [choices[index] for index in sorted(choices)], usage
 
 
-def _join(parts: list[Text | ToolCall], end: End) -> Choice:
+def _join(parts: list[Text | Reasoning | ToolCall], end: End) -> Choice:
     choice = Choice(end)
     for part in parts:
         if isinstance(part, Text):
             choice.text += part.text
             choice.tokens += part.tokens
             choice.prompt += part.prompt
+        elif isinstance(part, Reasoning):
+            choice.reasoning += part.text
         elif part.index == len(choice.tool_calls):
             choice.tool_calls.append(part)
         else:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from trireme.config.request import Request
 from trireme.text.details import TokenDetail, TokenDetails, TokenLogprob
+from trireme.text.parsers.parts import Part
 from trireme.text.stream import Decoder, StopFilter
 from trireme.text.tokenizer import Tokenizer
 
@@ -25,6 +26,9 @@ class AnswerDelta:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # Empty unless the request asked for them.
     details: TokenDetails | None = None  # None unless the request asked for them.
+    # Empty unless the request asked for its response to be parsed. Then `text` is these parts' Content, joined.
+    parts: list[Part] = field(default_factory=list)
+    reasoning_tokens: int = 0  # How many of the tokens belong to reasoning.
 
 
 class Answer:
