@@ -1,8 +1,10 @@
 """Chat templates, rendered in Jinja's sandbox with the settings and helpers that transformers gives them."""
 
 import json
+import re
 from datetime import datetime
 from functools import cache
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -30,6 +32,37 @@ class ChatTemplate:
         self._tool_source = tool_source or source
         self._special_tokens = special_tokens
 
+    @property
+    def source(self) -> str | None:
+        """The template for chats with tools."""
+        return self._tool_source
+
+    @property
+    def reads_tools(self) -> bool:
+        """Whether the template itself tells the model of tools."""
+        return self.source is not None and "tools" in _variables(self.source)
+
+    def render_turn(self, message: Message, tools: list[Tool]) -> str | None:
+        """What the template itself writes for an assistant's message, from where the generation prompt begins.
+
+        None if the template fails, or leaves the message's calls out.
+        """
+        if self.source is None:
+            return None
+        try:
+            question, answer = parse_messages(json.dumps([{"role": "user", "content": "Hello"}, message]))
+            asked = self._fill(self.source, [question], tools, add_generation_prompt=False)
+            prompted = self._fill(self.source, [question], tools)
+            answered = self._fill(self.source, [question, answer], tools, add_generation_prompt=False)
+        except Exception:  # A template is the checkpoint's code, and may raise anything.
+            return None
+        shared = commonprefix([asked, prompted, answered])
+        if shared != asked:  # The texts may part inside a token, as <|endoftext|> and <|assistant|> do.
+            shared = re.sub(r"<[^<>\s]*\Z", "", shared)
+        turn = answered[len(shared) :]
+        names = [call["function"]["name"] for call in answer.get("tool_calls", ())]
+        return turn if all(name in turn for name in names) else None
+
     def render(self, messages: str, tools: str | None = None) -> str:
         """Takes the request's JSON fields, and returns the prompt for the assistant's next turn.
 
@@ -53,13 +86,17 @@ class ChatTemplate:
             raise RequestError(f"The model's chat template refused these messages: {error}") from None
         return text.rsplit(_CONTINUE_MARK, 1)[0] if continues else text
 
-    def _fill(self, source: str, chat: list[Message], tools: list[Tool]) -> str:
+    def _fill(self, source: str, chat: list[Message], tools: list[Tool], add_generation_prompt: bool = True) -> str:
         """Renders part by part, so that a template cannot use up the memory."""
         template = _compile(source)
         parts = []
         size = 0
         for part in template.generate(
-            messages=chat, tools=tools or None, documents=None, add_generation_prompt=True, **self._special_tokens
+            messages=chat,
+            tools=tools or None,
+            documents=None,
+            add_generation_prompt=add_generation_prompt,
+            **self._special_tokens,
         ):
             parts.append(part)
             size += len(part)

@@ -59,9 +59,9 @@ class Tokenizer:
         self._longest_token = stored.longest_token
         self._separators = frozenset(stored.separator_ids)
         if chat_template:
-            self._template = ChatTemplate(chat_template, stored.special_tokens)
+            self.template = ChatTemplate(chat_template, stored.special_tokens)
         else:
-            self._template = ChatTemplate(stored.chat_template, stored.special_tokens, stored.tool_template)
+            self.template = ChatTemplate(stored.chat_template, stored.special_tokens, stored.tool_template)
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
@@ -124,7 +124,7 @@ class Tokenizer:
                 f"Send exactly one of {', '.join(PROMPT_FIELDS)}; this request has {' and '.join(given) or 'none'}."
             )
         if params.messages is not None:
-            return self._template.render(params.messages, params.tools)
+            return self.template.render(params.messages, params.tools)
         if params.tools:
             raise RequestError("tools go into the chat template. Send messages with them.")
         return params.text_input
