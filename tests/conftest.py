@@ -51,3 +51,13 @@ def smollm2():
 
     with Server.serve() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """A server of a model that thinks and calls tools as the scripts in tests/support/agent.py say."""
+    from tests.support import agent
+    from tests.support.server import Server
+
+    with Server.serve("--model-id", agent.save(tmp_path_factory.mktemp("agent"))) as server:
+        yield server
