@@ -12,10 +12,14 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
 
+from trireme.gateway.dialects.anthropic.requests import CountTokensRequest, MessagesRequest
+from trireme.gateway.dialects.anthropic.routes import count_tokens, messages
 from trireme.gateway.dialects.openai.chat import chat_completions
 from trireme.gateway.dialects.openai.completions import completions
 from trireme.gateway.dialects.openai.models import list_models, retrieve_model
 from trireme.gateway.dialects.openai.requests import ChatRequest, CompletionRequest
+from trireme.gateway.dialects.responses.requests import ResponsesRequest
+from trireme.gateway.dialects.responses.routes import responses
 from trireme.gateway.dialects.tgi.generate import compat_generate, generate, generate_stream
 from trireme.gateway.dialects.tgi.info import info
 from trireme.gateway.dialects.tgi.schema import GenerateRequest
@@ -63,6 +67,9 @@ def make_app(settings: Settings) -> FastAPI:
     post("/chat_tokenize", ChatRequest, chat_tokenize)
     post("/v1/completions", CompletionRequest, completions)
     post("/v1/chat/completions", ChatRequest, chat_completions)
+    post("/v1/responses", ResponsesRequest, responses)
+    post("/v1/messages", MessagesRequest, messages)
+    post("/v1/messages/count_tokens", CountTokensRequest, count_tokens)
     app.add_route("/invocations", _invocations, ["POST"])
     for path in HEALTH_PATHS:
         app.add_route(path, _health)
