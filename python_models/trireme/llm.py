@@ -38,6 +38,7 @@ class LLM:
         setup = fetch(ModelOptions.parse({"model_id": model_id, **flags}), refresh=True)
         self._tokenizer = setup.tokenizer()
         self._limits = setup.limits
+        self._defaults = setup.sampling_defaults
         self._engine = Supervisor(setup)
         self._close = weakref.finalize(self, self._engine.close)
         self._lock = threading.Lock()  # The supervisor is not thread-safe.
@@ -66,7 +67,9 @@ class LLM:
         self.close()
 
     def _request(self, prompt: Prompt, fields: dict[str, Any]) -> Request:
-        params = SamplingParams.parse({"return_log_probs": True, **fields, **_prompt_field(prompt)})
+        params = SamplingParams.parse(
+            {"return_log_probs": True, **self._defaults.fill(fields), **_prompt_field(prompt)}
+        )
         return self._engine.admit(self._tokenizer.tokenize(params, self._limits))
 
     def _run(self, requests: dict[str, Request]) -> dict[str, list[Update]]:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from trireme import RequestError
+from trireme.config.errors import exceeds_context
 from trireme.config.request import Limits, Request, SamplingParams
 
 
@@ -48,11 +49,13 @@ def test_python_values_and_tensors_parse_alike():
         ([1] * 8, {"min_tokens": 3}, "min_tokens is 3, but max_tokens is 2"),
         ([1, 50], {}, "input_ids holds token 50, and the model's ids run from 0 to 49"),
         ([1], {"end_id": 50}, "end_id holds token 50"),
+        ([1], {"stop_token_ids": [3, 50]}, "stop_token_ids holds token 50"),
     ],
 )
 def test_limits(prompt, fields, message):
-    with pytest.raises(RequestError, match=message):
+    with pytest.raises(RequestError, match=message) as caught:
         Request(prompt, SamplingParams.parse(fields), []).admit(Limits(8, 10, 50))
+    assert exceeds_context(str(caught.value)) == (" tokens" in message)
 
 
 def test_admission_fills_in_max_tokens_and_a_fresh_seed():

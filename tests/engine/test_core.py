@@ -66,6 +66,24 @@ def test_end_id_min_tokens_and_ignore_eos(llama, engine, answer):
     assert allowed == ended
 
 
+def test_stop_token_ids_outlast_ignore_eos_and_yield_to_min_tokens(llama, engine, answer):
+    stops = [answer[3], answer[7]]
+    each = [{"ignore_eos": True}, {"min_tokens": 10}]
+    ended, delayed = engine.generate([PROMPT] * 2, each, max_tokens=24, stop_token_ids=stops)
+    assert (ended.token_ids, ended.finish_reason) == (answer[:4], "eos_token")
+    assert delayed.token_ids == tiny.greedy(llama.model, PROMPT, 24, eos_token_id=[0, *stops], min_new_tokens=10)[0]
+
+
+def test_cached_tokens_are_those_that_another_request_computed(llama):
+    engine = LocalEngine(llama.folder, max_batch_total_tokens=256, max_batch_prefill_tokens=13)
+    prompt, *others = tiny.prompts(70, 30, 30, 120)
+    outputs = [*engine.generate([prompt] * 2, max_tokens=2), *engine.generate([prompt[:40]], max_tokens=2)]
+    assert [output.cached_tokens for output in outputs] == [0, 64, 32]
+    # The long prompt is preempted while it is computed, and then resumes from its own blocks.
+    outputs = engine.generate(others, max_tokens=100, ignore_eos=True)
+    assert [output.cached_tokens for output in outputs] == [0, 0, 0]
+
+
 @pytest.mark.parametrize("place", ["config.json", "generation_config.json", "tokenizer_config.json"])
 def test_eos_is_taken_from_every_place(tmp_path, answer, place):
     token = tiny.byte_level_tokenizer().convert_ids_to_tokens(answer[5])

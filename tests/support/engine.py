@@ -25,6 +25,7 @@ class Output:
     prompt_logprobs: list = field(default_factory=list)
     finish_reason: str = ""
     error: str = ""
+    cached_tokens: int = field(default=0, compare=False)
 
 
 PROMPTS = tiny.prompts(1, 25, 70)
@@ -81,6 +82,7 @@ class LocalEngine:
                 output = outputs[update.id]
                 output.finish_reason, output.error = update.finish_reason, update.error
                 output.prompt_logprobs += [token.logprob for token in update.prompt_logprobs]
+                output.cached_tokens += update.cached_tokens
                 if update.token:
                     output.token_ids.append(update.token.id)
                     output.logprobs.append(update.token.logprob)

@@ -152,7 +152,7 @@ def _response(delta: AnswerDelta, finish_reason: str = "", prompt_length: int = 
 
 
 def _json(details: TokenDetails) -> bytes:
-    return msgspec.json.encode({name: part for name, part in vars(details).items() if part is not None})
+    return msgspec.json.encode(details.to_dict() | ({"timings": details.timings} if details.timings else {}))
 
 
 def _tensor(name: str, *values: bytes | float) -> pb_utils.Tensor:

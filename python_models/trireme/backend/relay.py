@@ -202,6 +202,7 @@ class Relay:
         if update.queue_seconds is not None:  # It is the first token.
             stream.first_token_at = time.monotonic()
             stream.unsent.queue_seconds = update.queue_seconds
+            stream.unsent.cached_tokens = update.cached_tokens
             self._metrics.queue_time.observe(update.queue_seconds)
             self._metrics.first_token.observe(stream.first_token_at - stream.arrived_at)
         if update.finish_reason:
@@ -269,6 +270,7 @@ class Relay:
             model_sha=source.folder.name if source.repo else None,  # The Hub's cache names a snapshot by its commit.
             max_concurrent_requests=self._setup.options.max_concurrent_requests,
             limits=self._engine.limits,
+            sampling_defaults=self._setup.sampling_defaults,
             running=running,
             waiting=len(self._streams) - running,
         )

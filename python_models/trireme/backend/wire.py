@@ -37,6 +37,7 @@ class Progress(Struct, omit_defaults=True):
     tokens: list[Token] = []
     prompt_logprobs: list[Token] = []  # With the first token only.
     queue_seconds: float | None = None  # With the first token only.
+    cached_tokens: int = 0  # With the first token only.
     finish_reason: str = ""
     # A failure travels as data, because an error from `llm` would make Triton drop the text that is still on its way.
     error: str = ""

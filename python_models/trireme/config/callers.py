@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, cast, get_args
 
 from trireme.config.request import Limits
+from trireme.config.sampling_defaults import SamplingDefaults
 
 PARAMETER = "trireme_caller"
 
@@ -33,6 +34,7 @@ class Status:
     model_sha: str | None  # The commit, if the model came from the Hub.
     max_concurrent_requests: int
     limits: Limits
+    sampling_defaults: SamplingDefaults
     running: int
     waiting: int
 

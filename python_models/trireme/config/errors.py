@@ -1,7 +1,10 @@
 """The errors that users see. Each message gives the cause and the fix."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+_CONTEXT_EXCEEDED = re.compile(r"The prompt\b.{0,50} \d+ (tokens|characters)\b.{0,80} max_(input|total)_tokens\b")
 
 
 class TriremeError(Exception):
@@ -18,6 +21,14 @@ class RequestError(TriremeError, ValueError):
 
 class EngineError(TriremeError, RuntimeError):
     """The engine failed for a reason that is not the user's mistake."""
+
+
+def exceeds_context(message: str) -> bool:
+    """Whether a RequestError says that the prompt, alone or with max_tokens, is too long for the context.
+
+    Only an error's text gets through Triton.
+    """
+    return _CONTEXT_EXCEEDED.match(message) is not None
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

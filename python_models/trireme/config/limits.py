@@ -8,7 +8,7 @@ from trireme.config.errors import RequestError
 PROMPT_BYTES = 16 << 20  # Also applies to `tools` and `logit_bias`.
 PROMPT_IDS = 4 << 20
 GRAMMAR_BYTES = 256 << 10
-WORDS = 256  # Strings in `stop_words` or `bad_words`.
+WORDS = 256  # Strings in `stop_words` or `bad_words`, and ids in `stop_token_ids`.
 WORD_LENGTH = 1024  # Characters in each of them.
 MESSAGES = 10_000
 JSON_DEPTH = 64

@@ -65,6 +65,10 @@ class ModelOptions:
     reasoning_parser: str = _flag(
         "auto", "The [format of reasoning](agents.md#formats), or none. auto takes it from the checkpoint."
     )
+    generation_config: Literal["auto", "none", "vllm"] | None = _flag(
+        None,
+        "auto takes [sampling defaults](#sampling-defaults) from the checkpoint. The others do not.",
+    )
     base_model: str | None = _flag(
         None, "If --model-id is a LoRA adapter: the Hub id or folder to apply it to. Default: the one that it names."
     )

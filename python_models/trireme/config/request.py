@@ -103,6 +103,10 @@ class SamplingParams:
         "STRING", (), "The answer ends before the first of these. Empty strings are ignored.", many=True
     )
     end_id: int = _field("INT32", -1, "A further EOS token; -1 is none.", low=-1)
+    stop_token_ids: tuple[int, ...] = _field(
+        "INT32", (), "The answer ends at any of these tokens, even with `ignore_eos`.", many=True, low=0
+    )
+    include_stop_str_in_output: bool = _field("BOOL", False, "Keep the stop string or the stop token in the text.")
     ignore_eos: bool = _field("BOOL", False, "Go on after an EOS token.")
 
     temperature: float = _field("FP32", 0.0, "0 is greedy.", low=0)
@@ -248,7 +252,13 @@ class Request:
     def _check_token_ids(self, limits: Limits) -> None:
         end = [] if self.params.end_id == -1 else [self.params.end_id]
         banned = [token for word in self.banned for token in word]
-        named = {"input_ids": self.prompt, "end_id": end, "bad_words": banned, "logit_bias": list(self.bias)}
+        named: dict[str, Collection[int]] = {
+            "input_ids": self.prompt,
+            "end_id": end,
+            "stop_token_ids": self.params.stop_token_ids,
+            "bad_words": banned,
+            "logit_bias": self.bias,
+        }
         for name, ids in named.items():
             for token in (min(ids), max(ids)) if ids else ():
                 if not 0 <= token < limits.vocab_size:
@@ -269,8 +279,9 @@ def _parse_many(name: str, tensor: Tensor, values: Any) -> tuple[Any, ...]:
         values = [values]
     if tensor.datatype == "STRING":
         return _parse_words(name, tensor, values)
-    if len(values) > size_limits.PROMPT_IDS:
-        raise RequestError(f"{name} may hold {size_limits.PROMPT_IDS} ids, not {len(values)}.")
+    most = size_limits.PROMPT_IDS if name in PROMPT_FIELDS else size_limits.WORDS
+    if len(values) > most:
+        raise RequestError(f"{name} may hold {most} ids, not {len(values)}.")
     if set(map(type, values)) == {int}:  # A long prompt need not be checked id by id.
         for extreme in (min(values), max(values)):
             _parse_one(name, tensor, extreme)

@@ -138,7 +138,7 @@ class Engine:
             )
             chunks.append((sequence, chunk))
             sequence.first_scheduled = sequence.first_scheduled or now
-            sequence.computed = end
+            sequence.advance(count)
         return chunks
 
     def _sample(self, chunks: list[tuple[Sequence, Chunk]], output: ModelOutput) -> None:
@@ -192,6 +192,7 @@ class Engine:
         update = Update(sequence.id, token, self._finish_reason(sequence, token.id))
         if sequence.generated == 1:
             update.prompt_logprobs = sequence.prompt_logprobs
+            update.cached_tokens = sequence.cached_tokens
             update.queue_seconds = (sequence.first_scheduled or sequence.arrived) - sequence.arrived
         if update.finish_reason:
             self.remove(sequence.id)
@@ -201,7 +202,7 @@ class Engine:
         params = sequence.request.params
         if params.stop_words and self._stop_watchers[sequence.id].push(token):
             return "stop_sequence"
-        if not params.ignore_eos and token in self._sampler.ending_ids(params):
+        if token in params.stop_token_ids or (not params.ignore_eos and token in self._sampler.ending_ids(params)):
             return "eos_token"
         if sequence.grammar and sequence.grammar.complete:
             return "eos_token"

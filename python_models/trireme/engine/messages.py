@@ -26,6 +26,7 @@ class Update:
     finish_reason: str = ""
     prompt_logprobs: list[Token] = field(default_factory=list)  # Sent with the first token only.
     queue_seconds: float | None = None  # Sent with the first token only.
+    cached_tokens: int = 0  # Those of the prompt that came from the prefix cache. Sent with the first token only.
     error: str = ""
     mistake: bool = False  # Whether the request itself caused the error.
 

@@ -20,7 +20,7 @@ from trireme.text.details import TokenDetail
 
 
 class Text(Struct):
-    """New text of an answer. It is empty if the tokens belong to reasoning or a tool call, or may begin a stop string."""
+    """New text of an answer. It is empty if the tokens are reasoning or a tool call, or may begin a stop string."""
 
     choice: int
     text: str

@@ -7,10 +7,12 @@ from pathlib import Path
 from trireme import host
 from trireme.checkpoint.bundle import Bundle, Inventory
 from trireme.checkpoint.files import has_tokenizer, is_local, tokenizer_files
+from trireme.checkpoint.generation_config import notes_on_sampling_defaults, read_sampling_defaults
 from trireme.checkpoint.source import Source
 from trireme.config.errors import LoadError
 from trireme.config.options import ModelOptions
 from trireme.config.request import Limits
+from trireme.config.sampling_defaults import SamplingDefaults
 from trireme.models.families import read_spec
 from trireme.models.spec import ModelSpec
 from trireme.text.chat import read_template
@@ -30,6 +32,10 @@ class Setup:
     @cached_property
     def converted_tokenizer(self) -> Path:
         return converted(self.tokenizer_files, self.spec.family, self.options.trust_remote_code)
+
+    @cached_property
+    def sampling_defaults(self) -> SamplingDefaults:
+        return read_sampling_defaults(self.bundle) if self.options.generation_config == "auto" else SamplingDefaults()
 
     def tokenizer(self) -> Tokenizer:
         template = self.options.chat_template and read_template(self.options.chat_template)
@@ -82,6 +88,8 @@ def prepare(options: ModelOptions, *, refresh: bool = False, with_weights: bool 
             raise LoadError(f"This checkpoint has no tokenizer of its own. Pass --tokenizer, because {error}") from None
     if template := options.chat_template:
         read_template(template)
+    notes = notes_on_sampling_defaults(bundle, applied=options.generation_config == "auto")
+    bundle = replace(bundle, notes=(*bundle.notes, *notes))
     options = replace(
         options,
         model_id=_anchored(options.model_id),

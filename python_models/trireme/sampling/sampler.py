@@ -82,6 +82,7 @@ class Sampler:
         ]
         if context.generated < request.params.min_tokens:
             banned += self.ending_ids(request.params)
+            banned += request.params.stop_token_ids
         return banned
 
 

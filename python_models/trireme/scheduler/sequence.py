@@ -44,6 +44,8 @@ class Sequence:
         self._given = len(self.tokens)
         self.tokens += generated
         self.computed = 0  # How many of the tokens are in the cache.
+        self.cached_tokens = 0  # How many it got from the prefix cache, without ever computing them.
+        self._furthest = 0  # The most that it has had in the cache. A preemption does not lower this.
         self.encoder_length = 0 if rules.decoder_start is None else len(request.prompt)
         # A prompt that is to be scored must be computed whole.
         shares = rules.shareable and not request.params.return_prompt_log_probs
@@ -81,6 +83,12 @@ class Sequence:
         for count in range(1, len(self.draft_tokens) + 1):
             contexts.append(SamplingContext(self.request, history + self.draft_tokens[:count], self.generated + count))
         return contexts
+
+    def advance(self, count: int) -> None:
+        """Counts its next so many tokens as computed. Any that it skipped to get there came from the prefix cache."""
+        self.cached_tokens += max(self.computed - self._furthest, 0)
+        self.computed += count
+        self._furthest = max(self._furthest, self.computed)
 
     def append(self, token: int) -> None:
         if len(self.tokens) == self._rules.recompute_after:

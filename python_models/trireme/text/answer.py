@@ -6,6 +6,7 @@ from trireme.config.request import Request
 from trireme.text.details import TokenDetail, TokenDetails, TokenLogprob
 from trireme.text.parsers.parts import Part
 from trireme.text.stream import Decoder, StopFilter
+from trireme.text.token_bytes import raw_bytes
 from trireme.text.tokenizer import Tokenizer
 
 
@@ -29,6 +30,8 @@ class AnswerDelta:
     # Empty unless the request asked for its response to be parsed. Then `text` is these parts' Content, joined.
     parts: list[Part] = field(default_factory=list)
     reasoning_tokens: int = 0  # How many of the tokens belong to reasoning.
+    cum_logprob: float = 0.0  # The sum of `logprobs` over the answer so far.
+    stop_string: str | None = None  # The one that has ended the answer.
 
 
 class Answer:
@@ -38,9 +41,10 @@ class Answer:
         self._request = request
         self._tokenizer = tokenizer
         self._decoder = Decoder(tokenizer, request.prompt, request.params.skip_special_tokens)
-        self._stop_filter = StopFilter(request.params.stop_words)
+        self._stop_filter = StopFilter(request.params.stop_words, request.params.include_stop_str_in_output)
         self._started = False
-        self._alternative_texts: dict[int, str] = {}
+        self._cum_logprob = 0.0
+        self._alternatives: dict[int, tuple[str, list[int] | None]] = {}  # Their text and bytes, by id.
 
     def extend(self, tokens: list[Token], prompt_logprobs: list[Token], finished: bool) -> AnswerDelta:
         """Takes the next tokens. `prompt_logprobs` scores the prompt from its second token on, in the first call."""
@@ -48,13 +52,18 @@ class Answer:
         first = not self._started
         self._started = True
 
-        token_texts = [self._decoder.push(token.id) for token in tokens]
+        token_texts = ["" if self._is_hidden_stop(token.id) else self._decoder.push(token.id) for token in tokens]
         text = "".join(map(self._stop_filter.push, token_texts))
         if finished:
             incomplete = self._decoder.flush()  # The answer may end in the middle of a character.
             text += self._stop_filter.push(incomplete) + self._stop_filter.flush()
             if token_texts:
                 token_texts[-1] += incomplete
+        stop_string = self._stop_filter.match
+        if finished and tokens and stop_string is None:
+            stop_string = self._special_stop_string(tokens[-1].id)
+            if stop_string and params.include_stop_str_in_output:
+                text += stop_string
         if first and not params.exclude_input_in_output:
             text = self._tokenizer.decode(self._request.prompt, params.skip_special_tokens) + text
 
@@ -64,7 +73,20 @@ class Answer:
             if first and params.return_prompt_log_probs:
                 details.prompt = self._prompt_details(prompt_logprobs)
         logprobs = [token.logprob for token in tokens if params.return_log_probs and token.logprob is not None]
-        return AnswerDelta(text, [token.id for token in tokens], logprobs, details)
+        self._cum_logprob += sum(logprobs)
+        ids = [token.id for token in tokens]
+        return AnswerDelta(text, ids, logprobs, details, cum_logprob=self._cum_logprob, stop_string=stop_string)
+
+    def _is_hidden_stop(self, id: int) -> bool:
+        params = self._request.params
+        return id in params.stop_token_ids and not params.include_stop_str_in_output
+
+    def _special_stop_string(self, id: int) -> str | None:
+        """A special token is left out of the text, and can still be named as a stop string."""
+        stops = self._stop_filter.stops
+        if stops and id in self._tokenizer.special_ids and (name := self._tokenizer.decode([id])) in stops:
+            return name
+        return None
 
     def _prompt_details(self, scored: list[Token]) -> list[TokenDetail]:
         decoder = Decoder(self._tokenizer, [], skip_special_tokens=False)
@@ -75,14 +97,25 @@ class Answer:
         special = token.id in self._tokenizer.special_ids
         if special:  # It is named here even if the answer's text skips it.
             text = self._tokenizer.decode([token.id])
+        elif self._is_hidden_stop(token.id):
+            text = text or self._text_after_a_word(token.id)
         top = [self._alternative(id, logprob) for id, logprob in token.top]
-        return TokenDetail(token.id, text, special, token.logprob, top)
+        return TokenDetail(token.id, text, special, token.logprob, top, bytes=self._own_bytes(token.id, text))
 
     def _alternative(self, id: int, logprob: float) -> TokenLogprob:
         special = id in self._tokenizer.special_ids
-        if id not in self._alternative_texts:
-            self._alternative_texts[id] = self._tokenizer.decode([id]) if special else self._text_after_a_word(id)
-        return TokenLogprob(id, self._alternative_texts[id], special, logprob)
+        if id not in self._alternatives:
+            text = self._tokenizer.decode([id]) if special else self._text_after_a_word(id)
+            self._alternatives[id] = text, self._own_bytes(id, text)
+        text, own_bytes = self._alternatives[id]
+        return TokenLogprob(id, text, special, logprob, bytes=own_bytes)
+
+    def _own_bytes(self, id: int, text: str) -> list[int] | None:
+        """The token's bytes, if they differ from those of the text that it completed."""
+        own = raw_bytes(self._tokenizer, id)
+        if own is None and (not text or "\ufffd" in text):  # Its text waited for, or came with, another token's bytes.
+            own = self._text_after_a_word(id).encode()
+        return None if own is None or own == text.encode() else list(own)
 
     def _text_after_a_word(self, id: int) -> str:
         """Decoded alone, a SentencePiece token would lose its leading space."""

@@ -1,6 +1,6 @@
 """What a client can be told about single tokens: their text, their log-probabilities and their place in the prompt."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
@@ -12,6 +12,16 @@ class TokenLogprob:
     text: str
     special: bool
     logprob: float | None  # None for the prompt's first token, which nothing predicts.
+    # The token's own bytes, if they are not those of `text`. That happens where a character spans tokens.
+    bytes: list[int] | None = field(default=None, kw_only=True)
+
+    @property
+    def own_bytes(self) -> list[int]:
+        return list(self.text.encode()) if self.bytes is None else self.bytes
+
+    def to_dict(self) -> dict[str, Any]:
+        values = {"id": self.id, "text": self.text, "special": self.special, "logprob": self.logprob}
+        return values if self.bytes is None else values | {"bytes": self.bytes}
 
 
 @dataclass
@@ -21,7 +31,7 @@ class TokenDetail(TokenLogprob):
     top_logprobs: list[TokenLogprob]
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"top_logprobs": [vars(token) for token in self.top_logprobs]}
+        return super().to_dict() | {"top_logprobs": [token.to_dict() for token in self.top_logprobs]}
 
 
 @dataclass

@@ -72,20 +72,26 @@ class Decoder:
 class StopFilter:
     """Passes text on up to the first stop string, holding back what might be the start of one."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], include_stop: bool = False) -> None:
+        """With `include_stop`, the stop string itself is passed on too."""
         self.stops = stops
-        self.stopped = False
+        self.match: str | None = None  # The stop string that was found.
+        self._include_stop = include_stop
         self._held = ""
+
+    @property
+    def stopped(self) -> bool:
+        return self.match is not None
 
     def push(self, text: str) -> str:
         """Returns the text that is now known to come before any stop string."""
-        if self.stopped:
+        if self.match is not None:
             return ""
         text = self._held + text
-        if starts := [start for stop in self.stops if (start := text.find(stop)) >= 0]:
-            self.stopped = True
+        if found := [(start, stop) for stop in self.stops if (start := text.find(stop)) >= 0]:
+            start, self.match = min(found)
             self._held = ""
-            return text[: min(starts)]
+            return text[:start] + (self.match if self._include_stop else "")
         cut = self._start_of_partial_stop(text)
         self._held = text[cut:]
         return text[:cut]

@@ -181,6 +181,6 @@ def _tool_call(call: ToolCall, index: int | UnsetType) -> MessageToolCall:
 def _logprobs(tokens: list[TokenDetail]) -> Logprobs:
     content = []
     for token in tokens:
-        top = [TopLogprob(each.text, each.logprob, list(each.text.encode())) for each in token.top_logprobs]
-        content.append(Logprob(token.text, token.logprob, list(token.text.encode()), top))
+        top = [TopLogprob(each.text, each.logprob, each.own_bytes) for each in token.top_logprobs]
+        content.append(Logprob(token.text, token.logprob, token.own_bytes, top))
     return Logprobs(content)
