@@ -1,4 +1,4 @@
-"""Tokenizers without a tokenizer.json."""
+"""Tokenizers without a tokenizer.json, and templates outside tokenizer_config.json."""
 
 import io
 import json
@@ -79,3 +79,17 @@ def test_fastchat_t5_keeps_its_whitespace(tmp_path, extra_ids):
     ours = load(tmp_path, "t5")
     assert ours.encode(TEXT, add_special_tokens=True) == [*ids, 1]
     assert streamed(ours, [*ids, 1]) == TEXT
+
+
+def test_templates_are_read_from_a_processor_s_files_and_from_named_files(tmp_path):
+    tiny.byte_level_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "json {{ messages[0].content }}"}))
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("{{ tools | length }} {{ messages[0].content }}")
+    chat, tools = '[{"role": "user", "content": "Hi"}]', '[{"function": {"name": "f"}}]'
+    template = load(tmp_path, "llama").template
+    assert (template.render(chat), template.render(chat, tools)) == ("json Hi", "1 Hi")
+    listed = [{"name": "default", "template": "processor {{ messages[0].content }}"}]
+    (tmp_path / "processor_config.json").write_text(json.dumps({"chat_template": listed}))
+    assert load(tmp_path, "llama").template.render(chat) == "processor Hi"

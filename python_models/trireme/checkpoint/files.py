@@ -23,6 +23,9 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FORMS = ("adapter_model.safetensors", "adapter_model.bin")
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")
 VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model")
+# Of the named templates, transformers picks only these two by itself.
+NAMED_TEMPLATES = {name: f"additional_chat_templates/{name}.jinja" for name in ("default", "tool_use")}
+PROCESSOR_FILES = ("processor_config.json", "chat_template.json")  # Each may have a template, in this order.
 TOKENIZER_FILES = (
     *VOCABULARIES,
     "merges.txt",
@@ -30,6 +33,8 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    *NAMED_TEMPLATES.values(),
+    *PROCESSOR_FILES,
 )
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -137,7 +142,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    """The files that the tokenizer is built from."""
+    """The files that the tokenizer and its chat templates are built from. The first is the vocabulary."""
     if not has_tokenizer(folder):
         raise LoadError(
             f"{folder} has no tokenizer (none of {', '.join(VOCABULARIES)}). "

@@ -1,108 +1,201 @@
-"""Chat templates, rendered in Jinja's sandbox with the settings and helpers that transformers gives them."""
+"""Turns a chat into a prompt with the checkpoint's template."""
 
 import json
 import re
-from datetime import datetime
-from functools import cache
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
 from os.path import commonprefix
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-import jinja2.ext
-import jinja2.meta
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
 
-from trireme.config import limits
 from trireme.config.errors import LoadError, RequestError
-from trireme.text.messages import Message, Tool, parse_messages, parse_tools, with_tools_as_text
+from trireme.config.request import SamplingParams
+from trireme.text.control_tokens import MARK, Prompt
+from trireme.text.messages import Message, Tool, parse_messages, parse_template_kwargs, parse_tools
+from trireme.text.templates.conventions import Template
+from trireme.text.templates.fitting import PLAINEST, Fit, fit_of
+from trireme.text.templates.markup import Markup
+from trireme.text.templates.rewrites import CallWriter, complete_tools, write_json_lines
+from trireme.text.templates.sandbox import Program, compile_template
+from trireme.text.templates.thinking import Thinking
 
-_CONTINUE_MARK = "TRIREME_CONTINUES_HERE"
-_MAX_CHARACTERS = 2 * limits.PROMPT_BYTES
+# It shows where to cut a message that is continued, and its space shows whether the template trims that message.
+_CONTINUE_MARK = f"{MARK[::-1]} "
 
 
 class ChatTemplate:
-    """The counterpart of transformers' `apply_chat_template`."""
+    """The counterpart of transformers' `apply_chat_template`. It also rewrites what a template would refuse or drop."""
 
-    def __init__(self, source: str | None, special_tokens: dict[str, Any], tool_source: str | None = None) -> None:
-        """`tool_source` is the second template that some checkpoints have, for chats with tools."""
-        self._source = source
-        self._tool_source = tool_source or source
-        self._special_tokens = special_tokens
+    def __init__(
+        self,
+        source: str | None,
+        special_tokens: dict[str, Any],
+        tool_source: str | None = None,
+        write_calls: CallWriter = write_json_lines,
+        added_tokens: Mapping[str, bool] | None = None,
+    ) -> None:
+        """`tool_source` is the second template that some checkpoints have, for chats with tools.
+
+        `write_calls` writes past calls for a template that does not. It may be replaced until the first chat.
+        `added_tokens` are the tokenizer's, each with whether it is special.
+        """
+        self.write_calls = write_calls
+        self.added_tokens = added_tokens or {}
+        self._plain = None if source is None else _Renderer(Program(source, special_tokens), self)
+        self._with_tools = _Renderer(Program(tool_source, special_tokens), self) if tool_source else self._plain
 
     @property
     def source(self) -> str | None:
         """The template for chats with tools."""
-        return self._tool_source
+        return self._with_tools.program.source if self._with_tools else None
 
     @property
     def reads_tools(self) -> bool:
         """Whether the template itself tells the model of tools."""
-        return self.source is not None and "tools" in _variables(self.source)
+        return self._with_tools is not None and self._with_tools.template.reads_tools
+
+    def control_tokens(self) -> set[str]:
+        """The tokens that a prompt's breaks may lie in."""
+        return {token for each in (self._plain, self._with_tools) if each for token in each.markup.strict.tokens}
+
+    def render(self, messages: str, tools: str | None = None) -> str:
+        """The text of prompt() for a request with only these JSON fields."""
+        return self.prompt(SamplingParams(messages=messages, tools=tools)).text
+
+    def prompt(self, params: SamplingParams) -> Prompt:
+        """The prompt for the assistant's next turn, or to continue the last message."""
+        tools = parse_tools(params.tools)
+        if params.tool_choice == "none":
+            tools = []
+        renderer = self._with_tools if tools else self._plain
+        if renderer is None:
+            raise RequestError(
+                "messages needs a chat template, and this model has none. Start the server with --chat-template, "
+                "or send text_input."
+            )
+        try:
+            return renderer.prompt(params, tools)
+        except RequestError:
+            raise
+        except Exception as error:  # A template is the checkpoint's code, and may raise anything.
+            cause = str(error).replace(MARK, "").replace(_CONTINUE_MARK.strip(), "")
+            raise RequestError(f"The model's chat template refused these messages: {cause}") from None
 
     def render_turn(self, message: Message, tools: list[Tool]) -> str | None:
         """What the template itself writes for an assistant's message, from where the generation prompt begins.
 
         None if the template fails, or leaves the message's calls out.
         """
-        if self.source is None:
+        if self._with_tools is None:
             return None
+        template = self._with_tools.template
+        chat = parse_messages(json.dumps([{"role": "user", "content": "Hello"}, message]))
+        names = [call["function"]["name"] for call in chat[1].get("tool_calls", ())]
+        mended, _ = Fit(numbered_calls=1, empty_reasoning=1).apply(chat, [], self.write_calls)
+        for given in (tools, complete_tools(tools)):
+            for each in (chat, mended):
+                if answered := template.attempt(each, given, add_generation_prompt=False):
+                    turn = answered[_start_of_turn(template, chat[0], given, answered) :]
+                    return turn if all(name in turn for name in names) else None
+        return None
+
+
+class _Renderer:
+    """One of a checkpoint's templates, with what probing it has shown. It is probed when it is first used."""
+
+    def __init__(self, program: Program, owner: ChatTemplate) -> None:
+        self.program = program
+        self._owner = owner
+
+    @cached_property
+    def template(self) -> Template:
+        return Template.probe(self.program)
+
+    @cached_property
+    def markup(self) -> Markup:
+        return Markup(self.template, self._owner.added_tokens, self._owner.write_calls)
+
+    @cached_property
+    def _thinking(self) -> Thinking:
+        return Thinking.probe(self.template)
+
+    def prompt(self, params: SamplingParams, tools: list[Tool]) -> Prompt:
+        chat = parse_messages(params.messages or "", decode_arguments=not self.template.arguments_as_text)
+        variables = parse_template_kwargs(params.chat_template_kwargs)
+        if variables or params.reasoning_effort:
+            variables = self._thinking.variables(params.reasoning_effort, variables)
+        answers = variables.get("add_generation_prompt", params.add_generation_prompt)
+        continues = _continues(
+            chat[-1], variables.get("continue_final_message", params.continue_final_message), answers
+        )
+        variables["add_generation_prompt"] = answers and not continues
+
+        marker = self.markup.strict
+        chat = [self.markup.mark(message) for message in chat]
+        if continues:
+            chat[-1]["content"] += _CONTINUE_MARK
+        text = self._fill(chat, marker.mark(tools), marker.mark(variables))
+        return marker.prompt(_cut_to_continue(text) if continues else text)
+
+    def _fill(self, chat: list[Message], tools: list[Tool], variables: dict[str, Any]) -> str:
+        fit = fit_of(self.template, chat, bool(tools), self._least_fit(bool(tools)))
         try:
-            question, answer = parse_messages(json.dumps([{"role": "user", "content": "Hello"}, message]))
-            asked = self._fill(self.source, [question], tools, add_generation_prompt=False)
-            prompted = self._fill(self.source, [question], tools)
-            answered = self._fill(self.source, [question, answer], tools, add_generation_prompt=False)
-        except Exception:  # A template is the checkpoint's code, and may raise anything.
-            return None
-        shared = commonprefix([asked, prompted, answered])
-        if shared != asked:  # The texts may part inside a token, as <|endoftext|> and <|assistant|> do.
-            shared = re.sub(r"<[^<>\s]*\Z", "", shared)
-        turn = answered[len(shared) :]
-        names = [call["function"]["name"] for call in answer.get("tool_calls", ())]
-        return turn if all(name in turn for name in names) else None
+            return self.template.fill(*fit.apply(chat, tools, self._write_calls), **variables)
+        except OverflowError:
+            raise
+        except Exception:  # The fit was found without the real schemas and arguments, which may be at fault.
+            if tools:
+                with suppress(Exception):
+                    return self.template.fill(*fit.apply(chat, complete_tools(tools), self._write_calls), **variables)
+            if tools or any("tool_calls" in message for message in chat):
+                with suppress(Exception):
+                    return self.template.fill(*PLAINEST.apply(chat, tools, self._write_calls), **variables)
+            raise
 
-    def render(self, messages: str, tools: str | None = None) -> str:
-        """Takes the request's JSON fields, and returns the prompt for the assistant's next turn.
+    def _least_fit(self, has_tools: bool) -> Fit:
+        """What to rewrite although the template would print it, because its model has never seen the like."""
+        described = has_tools and not self.template.reads_tools
+        # Past calls must look as the description asks for them.
+        asks_for_json = described and self._owner.write_calls is write_json_lines
+        return Fit(
+            tools_as_text=described,
+            calls_as_text=asks_for_json,
+            results_as_text=asks_for_json or "tool" not in self.program.source,
+            system=not self.template.knows_developer,
+        )
 
-        If the last message is the assistant's own, the prompt continues that message instead.
-        """
-        chat = parse_messages(messages)
-        functions = parse_tools(tools)
-        source = self._tool_source if functions else self._source
-        if source is None:
-            raise RequestError(
-                "messages needs a chat template, and this model has none. Start the server with --chat-template, "
-                "or send text_input."
-            )
-        last = chat[-1]
-        continues = last["role"] == "assistant" and last.get("content") and "tool_calls" not in last
-        if continues:  # A mark shows where to cut. A search for the message's text could find the template's own.
-            chat[-1] = last | {"content": last["content"] + _CONTINUE_MARK}
-        try:
-            text = self._fill(source, _adapt(chat, functions, source), functions)
-        except Exception as error:  # A template is the checkpoint's code, and may raise anything.
-            raise RequestError(f"The model's chat template refused these messages: {error}") from None
-        return text.rsplit(_CONTINUE_MARK, 1)[0] if continues else text
+    def _write_calls(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
+        """Arguments that were JSON text until now may spell a token with escapes, so they are marked again."""
+        return self._owner.write_calls(self.markup.strict.mark(calls))
 
-    def _fill(self, source: str, chat: list[Message], tools: list[Tool], add_generation_prompt: bool = True) -> str:
-        """Renders part by part, so that a template cannot use up the memory."""
-        template = _compile(source)
-        parts = []
-        size = 0
-        for part in template.generate(
-            messages=chat,
-            tools=tools or None,
-            documents=None,
-            add_generation_prompt=add_generation_prompt,
-            **self._special_tokens,
-        ):
-            parts.append(part)
-            size += len(part)
-            if size > _MAX_CHARACTERS:
-                raise OverflowError(f"it makes more than {_MAX_CHARACTERS} characters of them")
-        return "".join(parts)
+
+def _continues(last: Message, asked: bool | None, answers: bool) -> bool:
+    if asked is None:
+        return answers and last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last
+    if asked and "tool_calls" in last:
+        raise RequestError("continue_final_message cannot continue a message with tool_calls. Send their results.")
+    return asked
+
+
+def _cut_to_continue(text: str) -> str:
+    before, mark, after = text.rpartition(_CONTINUE_MARK.strip())
+    if not mark:
+        raise RequestError(
+            "The model's chat template leaves out the last message, so it cannot be continued. "
+            "Set continue_final_message to false."
+        )
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def _start_of_turn(template: Template, question: Message, tools: list[Tool], answered: str) -> int:
+    asked = template.attempt([question], tools, add_generation_prompt=False)
+    shared = commonprefix([asked, template.attempt([question], tools), answered])  # noqa: RUF071
+    if shared != asked:  # The texts may part inside a token, as <|endoftext|> and <|assistant|> do.
+        shared = re.sub(r"<[^<>\s]*\Z", "", shared)
+    return len(shared)
 
 
 def read_template(given: str) -> str:
@@ -113,65 +206,10 @@ def read_template(given: str) -> str:
             source = json.loads(source)["chat_template"]
             if isinstance(source, list):
                 source = {each["name"]: each["template"] for each in source}["default"]
-        _compile(source)
+        compile_template(source)
     except (OSError, ValueError, LookupError, TypeError, jinja2.TemplateError) as error:
         raise LoadError(
             f"Cannot read a template from --chat-template {given[:200]} ({type(error).__name__}: {error}). "
             "Give a Jinja file, or a tokenizer_config.json that has a chat_template."
         ) from None
     return source
-
-
-def _adapt(chat: list[Message], tools: list[Tool], source: str) -> list[Message]:
-    """Rewrites what this template does not support. A role is not a variable, so it is looked for in the source."""
-    ignores_tools = bool(tools) and "tools" not in _variables(source)
-    ignores_results = "tool" not in source and any(message["role"] == "tool" for message in chat)
-    if ignores_tools or ignores_results:
-        chat = with_tools_as_text(chat, tools)
-    if "developer" not in source:  # OpenAI's newer name for the system role.
-        chat = [message | {"role": "system"} if message["role"] == "developer" else message for message in chat]
-    return chat
-
-
-@cache
-def _variables(source: str) -> set[str]:
-    """The variables that a template reads from its caller."""
-    return jinja2.meta.find_undeclared_variables(_environment().parse(source))
-
-
-@cache
-def _compile(source: str) -> jinja2.Template:
-    return _environment().from_string(source)
-
-
-@cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
-    return environment
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """{% generation %} marks the assistant's tokens for training, and adds no text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Unlike Jinja's own filter, this neither escapes HTML nor sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)

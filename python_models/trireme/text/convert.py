@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from trireme.checkpoint.ask_transformers import answer
-from trireme.checkpoint.files import clean_view
+from trireme.checkpoint.config import read_json
+from trireme.checkpoint.files import NAMED_TEMPLATES, PROCESSOR_FILES, clean_view
 from trireme.text.converted_file import ConvertedTokenizer
 
 
@@ -22,7 +23,7 @@ def convert(source: Path, family: str, trust_remote_code: str, *names: str) -> C
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     from transformers import AutoTokenizer
 
-    with clean_view(source, names) as folder:
+    with clean_view(source, set(names).difference(NAMED_TEMPLATES.values(), PROCESSOR_FILES)) as folder:
         # The model's own config.json is left out, as transformers may be unable to read it.
         (folder / "config.json").write_text(json.dumps({"model_type": family}))
         trusted = trust_remote_code == "True" and any(name.endswith(".py") for name in names)
@@ -33,9 +34,7 @@ def convert(source: Path, family: str, trust_remote_code: str, *names: str) -> C
     pipeline = json.loads(backend.to_str())
     from_sentencepiece = "tokenizer.json" not in names and "vocab.json" not in names
     separator_ids = _keep_whitespace(pipeline) if from_sentencepiece else []
-    templates = tokenizer.chat_template
-    if not isinstance(templates, dict):
-        templates = {"default": templates}
+    templates = _templates(tokenizer.chat_template, source, names)
     return ConvertedTokenizer(
         tokenizer=json.dumps(pipeline),
         chat_template=templates.get("default"),
@@ -46,6 +45,24 @@ def convert(source: Path, family: str, trust_remote_code: str, *names: str) -> C
         longest_token=max(map(len, backend.get_vocab())),
         separator_ids=separator_ids,
     )
+
+
+def _templates(of_tokenizer: Any, source: Path, names: tuple[str, ...]) -> dict[str, str]:
+    """The templates by name. A multimodal checkpoint may have them only among its processor's files."""
+    templates = _by_name(of_tokenizer)
+    for name, file in NAMED_TEMPLATES.items():
+        if file in names:
+            templates[name] = (source / file).read_text("utf-8-sig")
+    for file in PROCESSOR_FILES:
+        if file in names and "default" not in templates:
+            templates = _by_name(read_json(source / file).get("chat_template")) | templates
+    return templates
+
+
+def _by_name(templates: Any) -> dict[str, str]:
+    if isinstance(templates, list):
+        return {each["name"]: each["template"] for each in templates}
+    return {"default": templates} if isinstance(templates, str) else dict(templates or {})
 
 
 def _keep_whitespace(pipeline: dict[str, Any]) -> list[int]:

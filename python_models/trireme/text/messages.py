@@ -13,17 +13,17 @@ Tool = dict[str, Any]
 
 _EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 _TOOLS_EXAMPLE = '[{"type": "function", "function": {"name": "f", "parameters": {}}}]'
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
-def parse_messages(text: str) -> list[Message]:
-    """Decodes and checks the `messages` field."""
+def parse_messages(text: str, decode_arguments: bool = True) -> list[Message]:
+    """Decodes and checks the `messages` field. Each message gets a string as its content."""
     chat = limits.parse_json("messages", text, _EXAMPLE)
     if not _is_list_of_objects(chat) or not chat or not all(isinstance(each.get("role"), str) for each in chat):
         raise RequestError(f"messages must be JSON with at least one message, each with a role, like {_EXAMPLE}.")
     if len(chat) > limits.MESSAGES:
         raise RequestError(f"messages may hold {limits.MESSAGES} messages, not {len(chat)}. Drop the oldest.")
-    return [_normalize(message) for message in chat]
+    return [_normalize(message, decode_arguments) for message in chat]
 
 
 def parse_tools(text: str | None) -> list[Tool]:
@@ -34,57 +34,75 @@ def parse_tools(text: str | None) -> list[Tool]:
     return tools
 
 
-def with_tools_as_text(chat: list[Message], tools: list[Tool]) -> list[Message]:
-    """Rewrites tools, their calls and their results as plain messages, for a template that does not support them."""
-    plain = [_as_plain_text(message) for message in chat]
-    if tools:
-        listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-        how = 'To call one, answer with only {"name": <its name>, "arguments": <an object>}.'
-        # They join the first message, because some templates allow no system message.
-        content = f"You can call these functions:\n{listed}\n{how}\n\n{plain[0].get('content', '')}"
-        plain[0] = plain[0] | {"content": content}
-    return plain
+def parse_template_kwargs(text: str) -> dict[str, Any]:
+    """Decodes and checks the `chat_template_kwargs` field."""
+    example = '{"enable_thinking": false}'
+    variables = limits.parse_json("chat_template_kwargs", text or "{}", example)
+    if not isinstance(variables, dict):
+        raise RequestError(f"chat_template_kwargs must be a JSON object, like {example}.")
+    if taken := sorted(variables.keys() & {"messages", "tools"}):
+        raise RequestError(f"chat_template_kwargs may not set {taken[0]}. Send it as the request's own field.")
+    if "chat_template" in variables:
+        raise RequestError("chat_template_kwargs may not set chat_template. Start the server with --chat-template.")
+    return variables
 
 
-def _as_plain_text(message: Message) -> Message:
-    content = message.get("content", "")
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"The function returned: {content}"}
-    lines = [content] if content else []
-    for call in message.get("tool_calls", ()):
-        lines.append(json.dumps({key: call["function"].get(key) for key in ("name", "arguments")}))
-    return message | {"content": "\n".join(lines)} if lines else message
+def arguments_object(call: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments. Those that are no JSON object are kept as they came, under the key "arguments"."""
+    arguments = _decoded(call["function"].get("arguments"))
+    return arguments if isinstance(arguments, dict) else {"arguments": arguments}
 
 
-def _normalize(message: Message) -> Message:
+def _normalize(message: Message, decode_arguments: bool) -> Message:
     # Templates expect a key to be absent where OpenAI's clients send null.
     message = {key: value for key, value in message.items() if value is not None}
     # Templates disagree on the key for reasoning.
-    if reasoning := [message[key] for key in _REASONING_KEYS if key in message]:
+    if reasoning := [message[key] for key in REASONING_KEYS if key in message]:
         message["reasoning_content"] = reasoning[0]
         message.setdefault("thinking", reasoning[0])
-    if not isinstance(message.get("content", ""), str):
-        message["content"] = _join_text_parts(message["content"])
+    content = message.get("content", "")
+    message["content"] = content if isinstance(content, str) else _join_text_parts(content)
+    if not message["content"] and isinstance(message.get("refusal"), str):
+        message["content"] = message["refusal"]
+    # OpenAI's older form of results and calls.
+    if message["role"] == "function":
+        message["role"] = "tool"
+    if "function_call" in message and not message.get("tool_calls"):
+        message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
     if calls := message.pop("tool_calls", None):
-        _decode_arguments(calls)
-        message = {"content": "", **message, "tool_calls": calls}
+        _normalize_calls(calls, decode_arguments)
+        message["tool_calls"] = calls
     return message
 
 
 def _join_text_parts(parts: Any) -> str:
-    if not _is_list_of_objects(parts) or not all(isinstance(part.get("text"), str) for part in parts):
+    texts = [part.get("text", part.get("refusal")) for part in parts] if _is_list_of_objects(parts) else [None]
+    if not all(isinstance(text, str) for text in texts):
         raise RequestError("In messages, content must be a string or a list of text parts. Only text is served.")
-    return "".join(part["text"] for part in parts)
+    return "".join(map(str, texts))
 
 
-def _decode_arguments(calls: Any) -> None:
-    """OpenAI's clients send a call's arguments as a JSON string, and templates expect an object."""
+def _normalize_calls(calls: Any, decode_arguments: bool) -> None:
+    """OpenAI's clients send a call's arguments as a JSON string, and most templates expect an object."""
     if not _is_list_of_objects(calls) or not _is_list_of_objects([call.get("function") for call in calls]):
         raise RequestError('In messages, each of tool_calls must be like {"function": {"name": "f"}}.')
-    for call in calls:
-        function = call["function"]
-        with suppress(TypeError, ValueError):  # Anything else is passed on as it is.
-            function["arguments"] = limits.parse_json("arguments", function.get("arguments"), "{}")
+    for function in (call["function"] for call in calls if "name" in call["function"]):
+        decoded = _decoded(function.get("arguments"))
+        if decode_arguments or not decoded:
+            function["arguments"] = decoded
+
+
+def _decoded(arguments: Any) -> dict[str, Any] | str:
+    """An object if they are one or are empty, or else their text."""
+    if isinstance(arguments, dict):
+        return arguments
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    if text.strip() in ("", "null"):
+        return {}
+    with suppress(RequestError):
+        if isinstance(decoded := limits.parse_json("arguments", text, "{}"), dict):
+            return decoded
+    return text
 
 
 def _is_list_of_objects(value: Any) -> bool:

@@ -16,6 +16,7 @@ from trireme.config.errors import RequestError
 from trireme.config.limits import parse_json
 from trireme.config.request import PROMPT_FIELDS, Limits, Request, SamplingParams
 from trireme.text.chat import ChatTemplate
+from trireme.text.control_tokens import MarkedEncoder, Prompt
 from trireme.text.converted_file import ConvertedTokenizer
 from trireme.text.details import PromptSpans, TokenSpan
 from trireme.text.grammar import grammar_of
@@ -36,7 +37,7 @@ def converted(files: list[Path], family: str, trust_remote_code: bool = False) -
     return cached_answer(
         "trireme.text.convert",
         files,
-        [family, str(trust_remote_code), *(file.name for file in files)],
+        [family, str(trust_remote_code), *(str(file.relative_to(folder)) for file in files)],
         doing="Converting the tokenizer",
         failure=f"transformers cannot load the tokenizer in {folder} ({{}}). "
         "Restore its files, or pass --tokenizer with another Hub id or folder.",
@@ -58,10 +59,16 @@ class Tokenizer:
         self._backend.encode_special_tokens = stored.split_special_tokens
         self._longest_token = stored.longest_token
         self._separators = frozenset(stored.separator_ids)
-        if chat_template:
-            self.template = ChatTemplate(chat_template, stored.special_tokens)
-        else:
-            self.template = ChatTemplate(stored.chat_template, stored.special_tokens, stored.tool_template)
+        self.template = ChatTemplate(
+            chat_template or stored.chat_template,
+            stored.special_tokens,
+            tool_source=None if chat_template else stored.tool_template,
+            added_tokens={token.content: token.special for token in self._backend.get_added_tokens_decoder().values()},
+        )
+
+    @cached_property
+    def _marked_encoder(self) -> MarkedEncoder:
+        return MarkedEncoder(self._backend, self.template.control_tokens())
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
@@ -105,18 +112,29 @@ class Tokenizer:
         banned = self._bad_word_ids(params.bad_words)
         # These can be megabytes long, and the engine needs only what was made of them.
         params = replace(
-            params, text_input=None, messages=None, input_ids=None, tools=None, logit_bias="", guided_decoding_guide=""
+            params,
+            text_input=None,
+            messages=None,
+            input_ids=None,
+            tools=None,
+            chat_template_kwargs="",
+            logit_bias="",
+            guided_decoding_guide="",
         )
         return Request(prompt, params, banned, bias, grammar)
 
     def spans(self, params: SamplingParams) -> PromptSpans:
         """The prompt's text and its tokens with their offsets, for the gateway's /tokenize."""
-        text = self._prompt_text(params) or ""
-        [encoding] = self._backend.encode_batch([text], add_special_tokens=params.messages is None)
-        spans = [TokenSpan(id, *offsets) for id, offsets in zip(encoding.ids, encoding.offsets, strict=True)]
-        return PromptSpans(text, self._truncate(spans, params))
+        prompt = self._prompt(params) or Prompt("")
+        return PromptSpans(prompt.text, self._truncate(self._spans(prompt, _adds_special_tokens(params)), params))
 
-    def _prompt_text(self, params: SamplingParams) -> str | None:
+    def _spans(self, prompt: Prompt, add_special_tokens: bool) -> list[TokenSpan]:
+        if prompt.breaks:
+            return self._marked_encoder.spans(prompt, add_special_tokens)
+        [encoding] = self._backend.encode_batch([prompt.text], add_special_tokens=add_special_tokens)
+        return [TokenSpan(id, *offsets) for id, offsets in zip(encoding.ids, encoding.offsets, strict=True)]
+
+    def _prompt(self, params: SamplingParams) -> Prompt | None:
         """None if the prompt came as ids."""
         given = [name for name in PROMPT_FIELDS if getattr(params, name) is not None]
         if len(given) != 1:
@@ -124,31 +142,36 @@ class Tokenizer:
                 f"Send exactly one of {', '.join(PROMPT_FIELDS)}; this request has {' and '.join(given) or 'none'}."
             )
         if params.messages is not None:
-            return self.template.render(params.messages, params.tools)
+            return self.template.prompt(params)
         if params.tools:
             raise RequestError("tools go into the chat template. Send messages with them.")
-        return params.text_input
+        for name in ("chat_template_kwargs", "reasoning_effort"):
+            if getattr(params, name):
+                raise RequestError(f"{name} goes into the chat template. Send messages with it.")
+        return None if params.text_input is None else Prompt(params.text_input)
 
     def _prompt_ids(self, params: SamplingParams, limits: Limits) -> list[int]:
-        text = self._prompt_text(params)
-        if text is None:
+        prompt = self._prompt(params)
+        if prompt is None:
             return list(params.input_ids or ())
         # Encoding megabytes would hold up other requests, only to show that they cannot fit.
         max_characters = (limits.max_input_tokens + 1) * max(self._longest_token, _MIN_CHARACTERS_PER_TOKEN)
-        if len(text) > max_characters and not params.truncate:
+        if len(prompt.text) > max_characters and not params.truncate:
             raise RequestError(
-                f"The prompt (text_input or messages) has {len(text)} characters, more than max_input_tokens "
+                f"The prompt (text_input or messages) has {len(prompt.text)} characters, more than max_input_tokens "
                 f"{limits.max_input_tokens} can hold. Shorten it, or set truncate."
             )
-        # A chat template writes its own special tokens.
-        return self.encode(text[-max_characters:], add_special_tokens=params.messages is None)
+        prompt = prompt.tail(max_characters)
+        if prompt.breaks:
+            return [span.id for span in self._spans(prompt, _adds_special_tokens(params))]
+        return self.encode(prompt.text, _adds_special_tokens(params))
 
     def _truncate(self, tokens: list[_Item], params: SamplingParams) -> list[_Item]:
         """Drops tokens from the left. A BOS that the tokenizer added stays, as many models need it."""
         if not params.truncate or len(tokens) <= params.truncate:
             return tokens
         leading = 0
-        if params.text_input is not None:
+        if params.input_ids is None and _adds_special_tokens(params):
             is_added = self._backend.encode("a").special_tokens_mask
             leading = min(len(list(takewhile(bool, is_added))), params.truncate - 1)
         trailing = params.truncate - leading
@@ -158,6 +181,11 @@ class Tokenizer:
         """Each word as it was given, and after a space, where it has other tokens."""
         spellings = {*words, *(" " + word.lstrip() for word in words if word.strip())}
         return [ids for text in sorted(spellings) if (ids := self.encode(text, add_special_tokens=False))]
+
+
+def _adds_special_tokens(params: SamplingParams) -> bool:
+    """A chat template writes its own, so they are added to a chat only on request."""
+    return params.messages is None if params.add_special_tokens is None else params.add_special_tokens
 
 
 def _parse_logit_bias(text: str) -> dict[int, float]:

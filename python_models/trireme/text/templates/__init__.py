@@ -1,0 +1,1 @@
+"""Runs chat templates, and finds out what each one expects of a chat."""
