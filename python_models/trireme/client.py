@@ -1,7 +1,7 @@
 """Calling the ensemble over gRPC: a request's tensors, and a blocking client for the command line and benchmarks."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, fields
 from queue import SimpleQueue
 from typing import Any
 
@@ -13,30 +13,28 @@ from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 from trireme.config.errors import EngineError, LoadError, RequestError
 from trireme.config.options import DEFAULT_NAME, model_name
 from trireme.config.request import INPUTS, SamplingParams, tensor_of
+from trireme.config.sampling_defaults import SamplingDefaults
 from trireme.text.details import TokenDetails
 
 _OUTPUTS = [InferRequestedOutput(name) for name in ("text_output", "output_ids", "token_details", "finish_reason")]
 
 
-def input_tensors(params: SamplingParams) -> list[InferInput]:
-    """A tensor for each field that differs from its default.
+def input_tensor(name: str, value: Any) -> InferInput:
+    tensor = tensor_of(INPUTS[name])
+    datatype = "BYTES" if tensor.datatype == "STRING" else tensor.datatype
+    array = np.array([value if tensor.many else [value]], triton_to_np_dtype(datatype))  # [1, values]
+    return InferInput(name, array.shape, datatype).set_data_from_numpy(array)
+
+
+def _input_tensors(params: SamplingParams, always: Collection[str]) -> list[InferInput]:
+    """A tensor for each field that differs from its default, and for those named in `always`.
 
     The values are checked first, because one that does not fit its tensor's type would wrap around or fail to encode.
     """
-    checked = SamplingParams.parse(_changed_fields(params))
-    tensors = []
-    for name, value in _changed_fields(checked).items():
-        if name == "input_ids" and not value:
-            raise RequestError("The prompt is empty. Send some text.")
-        tensor = tensor_of(INPUTS[name])
-        datatype = "BYTES" if tensor.datatype == "STRING" else tensor.datatype
-        array = np.array([value if tensor.many else [value]], triton_to_np_dtype(datatype))  # [1, values]
-        tensors.append(InferInput(name, array.shape, datatype).set_data_from_numpy(array))
-    return tensors
-
-
-def _changed_fields(params: SamplingParams) -> dict[str, Any]:
-    return {name: value for name, value in vars(params).items() if value != INPUTS[name].default}
+    checked = SamplingParams.parse(params.changed())
+    if checked.input_ids == ():
+        raise RequestError("The prompt is empty. Send some text.")
+    return [input_tensor(name, getattr(checked, name)) for name in {*checked.changed(), *always}]
 
 
 @dataclass(frozen=True)
@@ -67,9 +65,14 @@ class Client:
         # Those of its config.pbtxt, which hold the model flags.
         self.parameters = {key: value.string_value for key, value in config.parameters.items()}
 
-    def generate(self, params: SamplingParams) -> Iterator[Output]:
-        """Yields the responses to one request. Closing the iterator early cancels the request."""
-        inputs = input_tensors(params)
+    def generate(self, params: SamplingParams, unset: Collection[str] = ()) -> Iterator[Output]:
+        """Yields the responses to one request. Closing the iterator early cancels the request.
+
+        Only the sampling fields named in `unset` are left to the server's --generation-config.
+        """
+        has_defaults = self.parameters.get("generation_config") == "auto"
+        always = [entry.name for entry in fields(SamplingDefaults) if has_defaults and entry.name not in unset]
+        inputs = _input_tensors(params, always)
         results: SimpleQueue[InferResult | InferenceServerException] = SimpleQueue()
         # With this header an error keeps its status code, which tells a bad request from a fault of the server.
         self._triton.start_stream(

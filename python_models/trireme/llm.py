@@ -6,7 +6,7 @@ import threading
 import uuid
 import weakref
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from trireme.config.errors import EngineError, RequestError
@@ -16,8 +16,11 @@ from trireme.engine.messages import Update
 from trireme.preflight.check import fetch
 from trireme.runtime.supervisor import Supervisor
 from trireme.text.answer import Answer
+from trireme.text.parsers.openai_form import as_openai_call
+from trireme.text.parsers.parts import join
 
 Prompt = str | Sequence[int] | Sequence[dict[str, Any]]  # Text, token ids, or a chat's messages.
+_JSON_FIELDS = ("tools", "chat_template_kwargs", "logit_bias")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,13 @@ class Generation:
     logprobs: list[float]
     finish_reason: str  # "length", "eos_token" or "stop_sequence".
     token_details: dict[str, Any] | None  # Triton's `token_details` output, decoded. None unless asked for.
+    reasoning: str = ""  # With parse_response.
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # With parse_response, in OpenAI's form.
+    stop_string: str | None = None  # The one that ended the answer.
+    cum_logprob: float = 0.0  # The sum of `logprobs`.
+    reasoning_tokens: int = 0
+    # Those of the prompt that came from the prefix cache. Answers that differ only in this are equal.
+    cached_tokens: int = field(default=0, compare=False)
 
 
 class LLM:
@@ -67,9 +77,11 @@ class LLM:
         self.close()
 
     def _request(self, prompt: Prompt, fields: dict[str, Any]) -> Request:
-        params = SamplingParams.parse(
-            {"return_log_probs": True, **self._defaults.fill(fields), **_prompt_field(prompt)}
-        )
+        values = {"return_log_probs": True, **fields, **_prompt_field(prompt)}
+        for name in _JSON_FIELDS:
+            if isinstance(values.get(name), list | dict):
+                values[name] = _as_json(name, values[name])
+        params = SamplingParams.parse(self._defaults.fill(values))
         return self._engine.admit(self._tokenizer.tokenize(params, self._limits))
 
     def _run(self, requests: dict[str, Request]) -> dict[str, list[Update]]:
@@ -94,8 +106,27 @@ class LLM:
     def _generation(self, request: Request, updates: list[Update]) -> Generation:
         tokens = [update.token for update in updates if update.token]
         answer = Answer(self._tokenizer, request).extend(tokens, updates[0].prompt_logprobs, finished=True)
-        details = answer.details.to_dict() if answer.details else None
-        return Generation(answer.text, answer.token_ids, answer.logprobs, updates[-1].finish_reason, details)
+        message = join(answer.parts)
+        return Generation(
+            text=answer.text,
+            token_ids=answer.token_ids,
+            logprobs=answer.logprobs,
+            finish_reason=updates[-1].finish_reason,
+            token_details=answer.details.to_dict() if answer.details else None,
+            reasoning=message.reasoning,
+            tool_calls=list(map(as_openai_call, message.calls)),
+            stop_string=answer.stop_string,
+            cum_logprob=answer.cum_logprob,
+            reasoning_tokens=answer.reasoning_tokens,
+            cached_tokens=updates[0].cached_tokens,
+        )
+
+
+def _as_json(name: str, value: object) -> str:
+    try:
+        return json.dumps(value)
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"{name} must hold only what JSON can: {error}.") from None
 
 
 def _prompt_field(prompt: Prompt) -> dict[str, Any]:
@@ -105,5 +136,5 @@ def _prompt_field(prompt: Prompt) -> dict[str, Any]:
     if not hasattr(prompt, "__getitem__") or isinstance(prompt, dict):  # A NumPy array is no Sequence, but will do.
         raise RequestError("Each prompt must be a string, a list of ids or a list of messages.")
     if len(prompt) and isinstance(prompt[0], dict):
-        return {"messages": json.dumps(prompt)}
+        return {"messages": _as_json("messages", prompt)}
     return {"input_ids": prompt}

@@ -8,40 +8,42 @@ nothing.
 from __future__ import annotations  # Triton adds its classes to pb_utils only after it has imported this module.
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass
 
 import msgspec
-import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from trireme.backend.cancel import cancel
-from trireme.backend.startup import InitializeArgs, model_options, starting
+from trireme.backend.outputs import PublicOutputs, free_cached_tensors, gateway_response
+from trireme.backend.startup import InitializeArgs, declared_outputs, model_options, starting
 from trireme.backend.tensors import FINAL, ResponseSender, error_response, input_bytes, send
 from trireme.backend.wire import Progress, Tokenized
-from trireme.config.request import OUTPUTS, Request
+from trireme.config.request import Request
 from trireme.preflight.setup import prepare
 from trireme.text.answer import Answer, AnswerDelta
-from trireme.text.details import Timings, TokenDetails
 
 _DECODER = msgspec.msgpack.Decoder(Progress)
-_DTYPES: dict[str, type[np.generic]] = {"STRING": np.object_, "INT32": np.int32, "FP32": np.float32}
 _QUICK_TOKENS = 1024
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Stream:
     """A client's request that is being answered."""
 
     answer: Answer
     start: Tokenized
     slow: bool  # It is detokenized in a thread, so that other streams do not wait for it.
+    outputs: PublicOutputs
+    cached_tokens: int = 0
 
 
 class TritonPythonModel:
     def initialize(self, args: InitializeArgs) -> None:
         with starting(args):
-            self._tokenizer = prepare(model_options(args)).tokenizer()
+            options = model_options(args)
+            self._tokenizer = prepare(options).tokenizer()
+        self._outputs = PublicOutputs(declared_outputs(args))
+        self._direct_outputs = PublicOutputs(declared_outputs(args), options.flat_text_output)
         self._streams: dict[str, _Stream] = {}
         self._thread = ThreadPoolExecutor(1)  # Only one, which keeps a stream's responses in order.
 
@@ -56,7 +58,7 @@ class TritonPythonModel:
                 continue
             if progress.reply:
                 text = progress.reply.text_output.decode(errors="replace")
-                send(sender, _response(AnswerDelta(text)), FINAL, "status")
+                send(sender, self._outputs.response(AnswerDelta(text)), FINAL, "status")
             elif stream is None:
                 send(sender, None, FINAL)
             elif stream.slow:
@@ -66,13 +68,14 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self._thread.shutdown()
-        _cached_tensor.cache_clear()  # The tensors must be freed while their shared memory still exists.
+        free_cached_tensors()
 
     def _find_stream(self, progress: Progress, request: pb_utils.InferenceRequest) -> _Stream | None:
         """Opens, finds or closes the stream that a message belongs to. None if its client has left."""
         if start := progress.start:
             answer = Answer(self._tokenizer, start.request)
-            self._streams[progress.id] = _Stream(answer, start, _is_slow(start.request))
+            outputs = self._outputs if start.caller else self._direct_outputs
+            self._streams[progress.id] = _Stream(answer, start, _is_slow(start.request), outputs)
         if progress.is_last:
             return self._streams.pop(progress.id, None)
         if progress.id not in self._streams or request.is_cancelled():
@@ -118,14 +121,15 @@ def _responses(stream: _Stream, progress: Progress) -> list[pb_utils.InferenceRe
     # A request that is not streamed gets exactly one response, so it gets no partial text before an error.
     if progress.tokens and (start.request.params.stream or not progress.error):
         delta = stream.answer.extend(progress.tokens, progress.prompt_logprobs, finished=progress.is_last)
-        if start.caller == "gateway" and progress.queue_seconds is not None:
-            details = delta.details or TokenDetails()
-            details.timings = Timings(start.validation_seconds, progress.queue_seconds)
-            delta = replace(delta, details=details)
-        responses.append(_response(delta, progress.finish_reason, len(start.request.prompt)))
+        if start.caller == "gateway":
+            responses.append(gateway_response(delta, start, progress))
+        else:
+            stream.cached_tokens += progress.cached_tokens
+            length = len(start.request.prompt)
+            responses.append(stream.outputs.response(delta, progress.finish_reason, length, stream.cached_tokens))
     elif start.caller == "unary" and not progress.is_last:
         # Only ensemble_unary can see that its client has left. So it gets the heartbeats, with the id to cancel.
-        responses.append(_response(AnswerDelta(text=progress.id)))
+        responses.append(stream.outputs.response(AnswerDelta(text=progress.id)))
     if progress.error:
         responses.append(error_response(progress.error, progress.error_code, start.caller))
     return responses
@@ -133,32 +137,3 @@ def _responses(stream: _Stream, progress: Progress) -> list[pb_utils.InferenceRe
 
 def _bad_input_response(error: Exception) -> pb_utils.InferenceResponse:
     return error_response(f"progress is not llm's output ({error}). Call the model ensemble instead.", "INVALID_ARG")
-
-
-def _response(delta: AnswerDelta, finish_reason: str = "", prompt_length: int = 0) -> pb_utils.InferenceResponse:
-    logprobs = _tensor("output_log_probs", *delta.logprobs) if delta.logprobs else _cached_tensor("output_log_probs")
-    details = _tensor("token_details", _json(delta.details)) if delta.details else _cached_tensor("token_details", b"")
-    return pb_utils.InferenceResponse(
-        [
-            _tensor("text_output", delta.text.encode()),
-            _tensor("output_ids", *delta.token_ids),
-            logprobs,
-            details,
-            _cached_tensor("finish_reason", finish_reason.encode()),
-            _cached_tensor("num_input_tokens", prompt_length),
-            _cached_tensor("num_output_tokens", len(delta.token_ids)),
-        ]
-    )
-
-
-def _json(details: TokenDetails) -> bytes:
-    return msgspec.json.encode(details.to_dict() | ({"timings": details.timings} if details.timings else {}))
-
-
-def _tensor(name: str, *values: bytes | float) -> pb_utils.Tensor:
-    """An output of shape [1, len(values)]."""
-    return pb_utils.Tensor(name, np.array([values], _DTYPES[OUTPUTS[name].datatype]))
-
-
-# For values that recur. Making tensors is most of a response's cost, and one that was sent stays in shared memory.
-_cached_tensor = lru_cache(1024)(_tensor)

@@ -22,10 +22,15 @@ class _Parameter(msgspec.Struct):
     string_value: str
 
 
+class _Output(msgspec.Struct):
+    name: str
+
+
 class _ModelConfig(msgspec.Struct):
     """The part of config.pbtxt that the models read. Triton hands it over as JSON."""
 
     parameters: dict[str, _Parameter] = {}
+    output: list[_Output] = []
 
 
 @contextmanager
@@ -48,6 +53,10 @@ def starting(args: InitializeArgs) -> Iterator[None]:
 def config_parameters(args: InitializeArgs) -> dict[str, str]:
     config = msgspec.json.decode(args["model_config"], type=_ModelConfig)
     return {name: parameter.string_value for name, parameter in config.parameters.items()}
+
+
+def declared_outputs(args: InitializeArgs) -> list[str]:
+    return [output.name for output in msgspec.json.decode(args["model_config"], type=_ModelConfig).output]
 
 
 def model_options(args: InitializeArgs) -> ModelOptions:

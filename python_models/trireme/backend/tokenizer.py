@@ -5,12 +5,14 @@ from __future__ import annotations  # Triton adds its classes to pb_utils only a
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any, get_args
 
 import msgspec
 import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
+from trireme.backend.gateway_wire import REQUEST_TENSOR, Detokenized, PackedRequest
 from trireme.backend.startup import InitializeArgs, model_options, starting
 from trireme.backend.tensors import (
     FINAL,
@@ -25,9 +27,13 @@ from trireme.backend.wire import Reply, StatusQuery, Tokenized, ToLlm
 from trireme.config import callers
 from trireme.config.errors import RequestError
 from trireme.config.request import INPUTS, SamplingParams, tensor_of
+from trireme.config.sampling_defaults import SamplingDefaults
 from trireme.preflight.setup import prepare
+from trireme.text.token_bytes import spelling_of
 
 _QUICK_BYTES = 16 << 10
+_GRAMMAR_FIELDS = {"guided_decoding_guide", "tools"}
+_PACKED_DECODER = msgspec.msgpack.Decoder(PackedRequest)
 
 
 class _RawRequest:
@@ -42,20 +48,39 @@ class _RawRequest:
     @property
     def is_quick(self) -> bool:
         """Whether it is small and has no grammar to translate."""
-        size = sum(map(size_in_bytes, self._arrays.values()))
-        return size <= _QUICK_BYTES and "guided_decoding_guide" not in self._arrays
+        if sum(map(size_in_bytes, self._arrays.values())) > _QUICK_BYTES:
+            return False
+        try:
+            return not self.unpacked.fields.keys() & _GRAMMAR_FIELDS
+        except RequestError:  # validate() meets it again.
+            return True
 
-    def validate(self) -> SamplingParams:
+    @cached_property
+    def unpacked(self) -> PackedRequest:
+        """Its fields, which the gateway packs into one tensor, and other clients send as one tensor each."""
+        if self.caller not in get_args(callers.Caller):
+            raise RequestError(f"Unknown field {callers.PARAMETER}.")
+        values = {name: _field_value(name, array) for name, array in self._arrays.items()}
+        if not self._is_from_gateway:
+            return PackedRequest(values)
+        try:
+            return _PACKED_DECODER.decode(values.get(REQUEST_TENSOR, b""))
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            raise RequestError("The gateway and Triton must run the same version of Trireme.") from None
+
+    def validate(self, defaults: SamplingDefaults) -> SamplingParams:
         for name in self._parameters.keys() & INPUTS.keys():
             raise RequestError(f"{name} was sent as a request parameter. Send it as an input tensor.")
         # Any other parameter is a misspelt field, which parse() refuses with a suggestion.
-        values = self._parameters | {name: _field_value(name, array) for name, array in self._arrays.items()}
+        values = self._parameters | self.unpacked.fields
         if self.caller == "unary":
             values["stream"] = False
-        params = SamplingParams.parse(values)
-        if self.caller not in get_args(callers.Caller):
-            raise RequestError(f"Unknown field {callers.PARAMETER}.")
-        return params
+        # The gateway has applied the defaults, as only it knows which fields its client set.
+        return SamplingParams.parse(values if self._is_from_gateway else defaults.fill(values))
+
+    @property
+    def _is_from_gateway(self) -> bool:
+        return self.caller not in ("", "unary")
 
 
 class TritonPythonModel:
@@ -64,6 +89,7 @@ class TritonPythonModel:
             setup = prepare(model_options(args))
             self._tokenizer = setup.tokenizer()
             self._limits = setup.limits
+            self._defaults = setup.sampling_defaults
         self._threads = ThreadPoolExecutor(2)
         self._capacity = setup.options.max_concurrent_requests
         self._queue_slots = threading.Semaphore(self._capacity)  # Bounds the requests that wait for a thread.
@@ -98,14 +124,22 @@ class TritonPythonModel:
             return error_response(f"The tokenizer failed: {type(error).__name__}: {error}", "INTERNAL", raw.caller)
 
     def _message_for_llm(self, raw: _RawRequest) -> ToLlm:
-        params = raw.validate()
+        params = raw.validate(self._defaults)
         if raw.caller == "status":
             return StatusQuery()
         if raw.caller == "tokens":
             return Reply(msgspec.json.encode(self._tokenizer.spans(params)))
+        if raw.caller == "text":
+            return Reply(msgspec.json.encode(self._detokenize(params.input_ids or ())))
         request = self._tokenizer.tokenize(params, self._limits)
         request.check(self._limits)
-        return Tokenized(request, raw.caller, validation_seconds=time.monotonic() - raw.arrived)
+        return Tokenized(request, raw.caller, time.monotonic() - raw.arrived, raw.unpacked.with_ids)
+
+    def _detokenize(self, ids: tuple[int, ...]) -> Detokenized:
+        size = max(self._limits.vocab_size, self._tokenizer.size)
+        if ids and max(ids) >= size:
+            raise RequestError(f"input_ids holds token {max(ids)}, and the model's ids run from 0 to {size - 1}.")
+        return Detokenized(self._tokenizer.decode(ids), [spelling_of(self._tokenizer, id) for id in ids])
 
 
 def _field_value(name: str, array: NDArray[Any]) -> Any:

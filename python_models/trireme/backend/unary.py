@@ -7,16 +7,16 @@ import threading
 import triton_python_backend_utils as pb_utils
 
 from trireme.backend.cancel import cancel
-from trireme.backend.startup import InitializeArgs, config_parameters, starting
+from trireme.backend.startup import InitializeArgs, config_parameters, declared_outputs, starting
 from trireme.backend.tensors import FINAL, ResponseSender, error_response, request_parameters
 from trireme.config import callers
-from trireme.config.request import OUTPUTS
 
 
 class TritonPythonModel:
     def initialize(self, args: InitializeArgs) -> None:
         with starting(args):
             self._ensemble = config_parameters(args)["ensemble"]
+            self._outputs = declared_outputs(args)
 
     def execute(self, requests: list[pb_utils.InferenceRequest]) -> list[None]:
         """Answers each request from a thread. Waiting here would give the engine only one request at a time."""
@@ -26,7 +26,7 @@ class TritonPythonModel:
             call = pb_utils.InferenceRequest(
                 model_name=self._ensemble,
                 inputs=request.inputs(),
-                requested_output_names=list(OUTPUTS),
+                requested_output_names=self._outputs,
                 parameters=parameters,
             )
             threading.Thread(target=_forward, args=(call, request.get_response_sender()), daemon=True).start()

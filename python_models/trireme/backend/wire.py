@@ -13,6 +13,7 @@ class Tokenized(Struct, tag=True):
     request: Request
     caller: Caller = ""
     validation_seconds: float = 0.0  # The time that it spent in `tokenizer`.
+    with_ids: bool = False  # As in the gateway's PackedRequest.
 
 
 class StatusQuery(Struct, tag=True):

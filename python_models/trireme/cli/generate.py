@@ -15,8 +15,8 @@ def generate(
     prompt: Annotated[str, typer.Argument(help="The text to continue, or with --chat the user's message.")],
     chat: Annotated[bool, typer.Option("--chat", help="Apply the model's chat template.")] = False,
     max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 128,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
-    top_p: Annotated[float, typer.Option(help="Sample among the likeliest tokens with this mass.")] = 1.0,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the server's.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample among the likeliest tokens with this mass.")] = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same sample.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="A stop string; may be repeated.")] = None,
     hostname: Hostname = "127.0.0.1",
@@ -26,18 +26,19 @@ def generate(
     """Stream an answer from a running server."""
     from trireme.client import Client
     from trireme.config.request import SamplingParams
+    from trireme.config.sampling_defaults import SamplingDefaults
 
+    sampling = SamplingDefaults(temperature=temperature, top_p=top_p)
     params = SamplingParams(
         text_input=None if chat else prompt,
         messages=json.dumps([{"role": "user", "content": prompt}]) if chat else None,
         max_tokens=max_tokens,
-        temperature=temperature,
-        top_p=top_p,
         seed=seed,
         stop_words=tuple(stop or ()),
         stream=True,
+        **sampling.given(),
     )
     with closing(Client(str(Address(hostname, grpc_port)), name)) as client:
-        for output in client.generate(params):
+        for output in client.generate(params, unset=vars(sampling).keys() - sampling.given().keys()):
             print(output.text, end="", flush=True)
     print()

@@ -15,9 +15,11 @@ PARAMETER = "trireme_caller"
 Caller = Literal[
     "",  # Any other client.
     "unary",  # Gets heartbeats, and then the whole answer in one response.
-    "gateway",  # Gets timings among the token details.
+    # The rest are the gateway, whose messages backend/gateway_wire.py describes.
+    "gateway",  # Generates.
     "status",  # Generates nothing. text_output is a Status, as JSON.
     "tokens",  # Generates nothing. text_output is a PromptSpans, as JSON.
+    "text",  # Generates nothing. text_output is input_ids as a Detokenized, as JSON.
 ]
 ErrorCode = Literal["INVALID_ARG", "UNAVAILABLE", "INTERNAL", "CANCELLED"]  # As Triton names them.
 

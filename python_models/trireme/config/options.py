@@ -69,6 +69,9 @@ class ModelOptions:
         None,
         "auto takes [sampling defaults](#sampling-defaults) from the checkpoint. The others do not.",
     )
+    flat_text_output: bool = _flag(
+        False, "Give text_output the shape [1], as [TensorRT-LLM's clients](#tensorrt-llms-clients) expect."
+    )
     base_model: str | None = _flag(
         None, "If --model-id is a LoRA adapter: the Hub id or folder to apply it to. Default: the one that it names."
     )

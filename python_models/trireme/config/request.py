@@ -41,10 +41,13 @@ class Tensor:
     above: float | None = None  # An exclusive lower bound.
     high: float | None = None  # An inclusive upper bound.
     choices: tuple[str, ...] = ()
+    only_false: bool = False  # A BOOL that asks for something that Trireme lacks.
     most_bytes: int = size_limits.PROMPT_BYTES
 
     def bounds(self) -> str:
         """The allowed values in words, for errors and the docs."""
+        if self.only_false:
+            return "false"
         if self.choices:
             return ", ".join(filter(None, self.choices))
         if self.low is not None and self.low == self.high:
@@ -148,6 +151,11 @@ class SamplingParams:
     return_num_output_tokens: bool = _field("BOOL", False, "No effect: the count is always sent.")
     pad_id: int | None = _field("INT32", None, "No effect.")
     beam_width: int = _field("INT32", 1, "There is no beam search.", low=1, high=1)
+    length_penalty: float = _field("FP32", 1.0, "No effect: it ranks the beams of a beam search.")
+    num_return_sequences: int = _field("INT32", 1, "Send a request for each sample.", low=1, high=1)
+    return_context_logits: bool = _field("BOOL", False, "See `return_prompt_log_probs`.", only_false=True)
+    return_generation_logits: bool = _field("BOOL", False, "See `top_logprobs`.", only_false=True)
+    return_perf_metrics: bool = _field("BOOL", False, "See Triton's metrics port.", only_false=True)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -164,6 +172,10 @@ class SamplingParams:
                 raise RequestError(f"{own_name} and {tensor.alias} are the same field. Send one of them.")
             parsed[own_name] = (_parse_many if tensor.many else _parse_one)(name, tensor, value)
         return cls(**parsed)
+
+    def changed(self) -> dict[str, Any]:
+        """The fields that differ from their defaults."""
+        return {name: value for name, value in vars(self).items() if value != INPUTS[name].default}
 
     @property
     def parses_response(self) -> bool:
@@ -196,6 +208,11 @@ OUTPUTS = {
     "finish_reason": Tensor("STRING", "Empty until the last response: `length`, `eos_token`, `stop_sequence`."),
     "num_input_tokens": Tensor("INT32", "The prompt's length."),
     "num_output_tokens": Tensor("INT32", "How many tokens this response holds."),
+    "reasoning_output": Tensor("STRING", "With `parse_response`: the new reasoning."),
+    "tool_calls": Tensor("STRING", "With `parse_response`: JSON, described below; empty if there is nothing new."),
+    "cum_log_probs": Tensor("FP32", "The sum of `output_log_probs` over the answer so far."),
+    "num_cached_tokens": Tensor("INT32", "How many of the prompt's tokens came from the prefix cache."),
+    "num_reasoning_tokens": Tensor("INT32", "How many of this response's tokens are reasoning."),
 }
 
 
@@ -320,6 +337,8 @@ def _parse_one(name: str, tensor: Tensor, value: Any) -> Any:
     if not isinstance(value, datatype.python_types) or isinstance(value, bool) != (tensor.datatype == "BOOL"):
         raise RequestError(f"{name} must be {datatype.description}, not {type(value).__name__}.")
     if isinstance(value, bool):
+        if value and tensor.only_false:
+            raise RequestError(f"{name} is not supported, and must be false. {tensor.doc}")
         return value
     if isinstance(value, str | bytes):
         return _parse_text(name, tensor, value)

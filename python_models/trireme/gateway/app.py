@@ -23,7 +23,7 @@ from trireme.gateway.dialects.responses.routes import responses
 from trireme.gateway.dialects.tgi.generate import compat_generate, generate, generate_stream
 from trireme.gateway.dialects.tgi.info import info
 from trireme.gateway.dialects.tgi.schema import GenerateRequest
-from trireme.gateway.dialects.tgi.tokenize import chat_tokenize, tokenize
+from trireme.gateway.dialects.tokenize import DetokenizeRequest, chat_tokenize, detokenize, tokenize
 from trireme.gateway.errors import ErrorBody, GatewayError
 from trireme.gateway.guard import HEALTH_PATHS, Guard
 from trireme.gateway.http import Body, error_response, json_response, parse_body
@@ -63,7 +63,8 @@ def make_app(settings: Settings) -> FastAPI:
     post("/", GenerateRequest, compat_generate)
     post("/generate", GenerateRequest, generate)
     post("/generate_stream", GenerateRequest, generate_stream)
-    post("/tokenize", GenerateRequest, tokenize)
+    app.add_route("/tokenize", _tokenize, ["POST"])
+    post("/detokenize", DetokenizeRequest, detokenize)
     post("/chat_tokenize", ChatRequest, chat_tokenize)
     post("/v1/completions", CompletionRequest, completions)
     post("/v1/chat/completions", ChatRequest, chat_completions)
@@ -108,6 +109,10 @@ async def _invocations(request: Request) -> Response:
     if invocation.prompt:
         return await completions(_service(request), parse_body(CompletionRequest, body))
     return await compat_generate(_service(request), parse_body(GenerateRequest, body))
+
+
+async def _tokenize(request: Request) -> Response:
+    return await tokenize(_service(request), await request.body())
 
 
 async def _health(request: Request) -> Response:

@@ -25,7 +25,12 @@ class Text(Struct):
     choice: int
     text: str
     tokens: list[TokenDetail] = []  # All new tokens, if the request asked for details.
-    prompt: list[TokenDetail] = []  # The scored prompt, in a choice's first event, if the request asked for it.
+    token_ids: list[int] = []  # Their ids, if the job asked for ids.
+    # The rest are in a choice's first event only.
+    prompt: list[TokenDetail] = []  # The scored prompt, if the request asked for it.
+    prompt_ids: list[int] = []  # If the job asked for ids.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # Those of the prompt that came from the prefix cache.
 
 
 class Reasoning(Struct):
@@ -94,6 +99,8 @@ class Choice:
     reasoning: str = ""
     tokens: list[TokenDetail] = field(default_factory=list)
     prompt: list[TokenDetail] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    prompt_ids: list[int] = field(default_factory=list)
     tool_calls: list[ToolCall] = field(default_factory=list)  # Each with all of its arguments.
 
     @property
@@ -126,6 +133,8 @@ def _join(parts: list[Text | Reasoning | ToolCall], end: End) -> Choice:
             choice.text += part.text
             choice.tokens += part.tokens
             choice.prompt += part.prompt
+            choice.token_ids += part.token_ids
+            choice.prompt_ids += part.prompt_ids
         elif isinstance(part, Reasoning):
             choice.reasoning += part.text
         elif part.index == len(choice.tool_calls):

@@ -3,16 +3,16 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
+from trireme.backend.gateway_wire import Extras, PackedPart
 from trireme.config.request import SamplingParams
 from trireme.gateway.errors import GatewayError
-from trireme.gateway.events import Durations, End, Event, EventStream, Text, Usage
+from trireme.gateway.events import Durations, End, Event, EventStream, Reasoning, Text, ToolCall, Usage
 from trireme.gateway.metrics import Metrics
 from trireme.gateway.settings import Settings
-from trireme.gateway.tools import ToolParser
 from trireme.gateway.triton import EnsembleClient, EnsembleResponse
 from trireme.text.details import Timings
 
@@ -24,7 +24,7 @@ class Job:
     prompts: Sequence[SamplingParams]  # Each prompt with its parameters.
     field_names: Mapping[str, str]  # The dialect's names for the ensemble's fields, for error messages.
     samples: int = 1  # For each prompt. Sample `s` of prompt `p` is the choice `p * samples + s`.
-    tool_parser: Callable[[], ToolParser] | None = None  # Makes a parser for each choice.
+    with_ids: bool = False  # Whether Text is to list the ids of the prompt and of the new tokens.
 
     @property
     def size(self) -> int:
@@ -35,36 +35,76 @@ class Job:
 class _Generation:
     """One request to the ensemble. Turns its responses into the events of one choice."""
 
-    def __init__(self, choice: int, params: SamplingParams, seed: int, tool_parser: ToolParser | None) -> None:
+    def __init__(self, choice: int, params: SamplingParams, seed: int) -> None:
         self.params = replace(params, seed=seed)
         self.end: End | None = None
         self._choice = choice
         self._seed = seed
-        self._tool_parser = tool_parser
         self._started_at = time.monotonic()
         self._timings = Timings(validation=0.0, queue=0.0)
         self._generated_tokens = 0
+        self._reasoning_tokens = 0
+        self._cached_tokens = 0
+        self._called_tools = False
 
     def events(self, response: EnsembleResponse) -> list[Event]:
-        self._generated_tokens += response.new_tokens
         text = Text(self._choice, response.text)
-        if details := response.details:
-            text.tokens = details.tokens or []
-            text.prompt = details.prompt or []
-            self._timings = details.timings or self._timings
-        events: list[Event] = [*self._tool_parser.push(text, response.finish_reason)] if self._tool_parser else [text]
+        events: list[Event] = [text]
+        if not self._generated_tokens:
+            text.prompt_tokens = response.prompt_tokens
+        self._generated_tokens += response.new_tokens
+        if extras := response.extras:
+            self._add_extras(extras, text)
+            if extras.parts:
+                events = self._parsed_events(extras.parts, text)
         if response.finish_reason:
-            self.end = End(
-                choice=self._choice,
-                finish_reason=response.finish_reason,
-                called_tools=self._tool_parser is not None and self._tool_parser.found_calls,
-                seed=self._seed,
-                prompt_tokens=response.prompt_tokens,
-                generated_tokens=self._generated_tokens,
-                durations=Durations(self._timings.validation, self._timings.queue, time.monotonic() - self._started_at),
-            )
+            self.end = self._end(response)
             events.append(self.end)
         return events
+
+    def _add_extras(self, extras: Extras, text: Text) -> None:
+        text.tokens = extras.tokens
+        text.token_ids = extras.token_ids
+        text.prompt = extras.prompt
+        text.prompt_ids = extras.prompt_ids
+        text.cached_tokens = extras.cached_tokens
+        self._timings = extras.timings or self._timings
+        self._cached_tokens += extras.cached_tokens
+        self._reasoning_tokens += extras.reasoning_tokens
+
+    def _parsed_events(self, parts: list[PackedPart], first: Text) -> list[Event]:
+        """`first` keeps only the text that comes before any reasoning or call."""
+        first.text = ""
+        events: list[Event] = [first]
+        for part in parts:
+            last = events[-1]
+            if call := part.call:
+                self._called_tools = True
+                if isinstance(last, ToolCall) and last.index == call.index:
+                    last.arguments += call.arguments
+                else:
+                    events.append(ToolCall(self._choice, call.index, call.arguments, call.name, call.id))
+            elif prose := part.content or part.thought:
+                kind = Text if part.content else Reasoning
+                if isinstance(last, kind):
+                    last.text += prose.text
+                else:
+                    events.append(kind(self._choice, prose.text))
+        return events
+
+    def _end(self, response: EnsembleResponse) -> End:
+        return End(
+            choice=self._choice,
+            finish_reason=response.finish_reason,
+            called_tools=self._called_tools,
+            seed=self._seed,
+            prompt_tokens=response.prompt_tokens,
+            generated_tokens=self._generated_tokens,
+            durations=Durations(self._timings.validation, self._timings.queue, time.monotonic() - self._started_at),
+            reasoning_tokens=self._reasoning_tokens,
+            cached_tokens=self._cached_tokens,
+            stop_string=response.extras.stop_string if response.extras else None,
+        )
 
 
 _Arrivals = asyncio.Queue[tuple[_Generation, EnsembleResponse] | Exception]
@@ -85,7 +125,7 @@ class Service:
         self.metrics.record_started(len(generations))
         # The queue has no bound. Triton is read as fast as it writes, so that a slow client holds up nothing there.
         arrivals: _Arrivals = asyncio.Queue()
-        readers = [asyncio.create_task(self._read(generation, arrivals)) for generation in generations]
+        readers = [asyncio.create_task(self._read(generation, job.with_ids, arrivals)) for generation in generations]
         ends: list[End] = []
         try:
             while len(ends) < len(generations):
@@ -104,8 +144,7 @@ class Service:
         finally:
             for reader in readers:
                 reader.cancel()
-        prompt_tokens = sum(end.prompt_tokens for end in ends if end.choice % job.samples == 0)
-        yield [Usage(prompt_tokens, sum(end.generated_tokens for end in ends))]
+        yield [_usage(ends, job.samples)]
 
     async def _check_size(self, job: Job) -> None:
         """A job that could never fit is the client's mistake. As an overload, it would be retried for ever."""
@@ -116,9 +155,9 @@ class Service:
             cause = f"This asks for {job.size} answers at once, and --max-concurrent-requests is {capacity}."
             raise GatewayError("validation", f"{cause} Ask for fewer.")
 
-    async def _read(self, generation: _Generation, arrivals: _Arrivals) -> None:
+    async def _read(self, generation: _Generation, with_ids: bool, arrivals: _Arrivals) -> None:
         try:
-            async with aclosing(self.ensemble.generate(generation.params)) as responses:
+            async with aclosing(self.ensemble.generate(generation.params, with_ids)) as responses:
                 async for response in responses:
                     arrivals.put_nowait((generation, response))
         except Exception as error:
@@ -129,9 +168,20 @@ def _generations(job: Job) -> list[_Generation]:
     generations: list[_Generation] = []
     for params in job.prompts:
         for seed in _seeds(params.seed, job.samples):
-            tool_parser = job.tool_parser() if job.tool_parser else None
-            generations.append(_Generation(len(generations), params, seed, tool_parser))
+            generations.append(_Generation(len(generations), params, seed))
     return generations
+
+
+def _usage(ends: list[End], samples: int) -> Usage:
+    by_choice = sorted(ends, key=lambda end: end.choice)
+    by_prompt = [by_choice[start : start + samples] for start in range(0, len(ends), samples)]
+    return Usage(
+        prompt_tokens=sum(group[0].prompt_tokens for group in by_prompt),
+        generated_tokens=sum(end.generated_tokens for end in ends),
+        reasoning_tokens=sum(end.reasoning_tokens for end in ends),
+        # One of a prompt's samples computes it, and the others find it in the cache.
+        cached_tokens=sum(min(end.cached_tokens for end in group) for group in by_prompt),
+    )
 
 
 def _seeds(first: int | None, count: int) -> list[int]:

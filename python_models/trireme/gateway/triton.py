@@ -1,7 +1,7 @@
 """The gateway's connection to Triton: an asyncio gRPC client of the ensemble."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
@@ -9,18 +9,16 @@ import grpc
 import msgspec
 from tritonclient.grpc.aio import InferenceServerClient, InferRequestedOutput, InferResult
 
-from trireme.client import input_tensors
+from trireme.backend.gateway_wire import OUTPUT_TENSORS, REQUEST_TENSOR, Detokenized, Extras, PackedRequest
+from trireme.client import input_tensor
 from trireme.config import callers
 from trireme.config.callers import Caller, ErrorCode, Status
 from trireme.config.errors import RequestError
 from trireme.config.request import SamplingParams
 from trireme.gateway.errors import GatewayError, Kind
-from trireme.text.details import PromptSpans, TokenDetails
+from trireme.text.details import PromptSpans
 
-_OUTPUTS = [
-    InferRequestedOutput(name)
-    for name in ("text_output", "token_details", "finish_reason", "num_input_tokens", "num_output_tokens")
-]
+_OUTPUTS = [InferRequestedOutput(name) for name in OUTPUT_TENSORS]
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
@@ -35,7 +33,7 @@ _ERROR_KINDS: dict[ErrorCode, Kind] = {
     "CANCELLED": "unavailable",
 }
 _STATUS_SECONDS = 10
-_DETAILS_DECODER = msgspec.json.Decoder(TokenDetails)
+_EXTRAS_DECODER = msgspec.msgpack.Decoder(Extras)
 _Reply = TypeVar("_Reply")
 
 
@@ -43,7 +41,7 @@ class EnsembleResponse(msgspec.Struct):
     """The outputs of one response."""
 
     text: str
-    details: TokenDetails | None
+    extras: Extras | None
     finish_reason: str  # Empty until the last response.
     prompt_tokens: int
     new_tokens: int
@@ -61,12 +59,15 @@ class EnsembleClient:
     async def close(self) -> None:
         await self._triton.close()
 
-    def generate(self, params: SamplingParams) -> AsyncGenerator[EnsembleResponse, None]:
+    def generate(self, params: SamplingParams, with_ids: bool = False) -> AsyncGenerator[EnsembleResponse, None]:
         """Yields the responses to one request. Closing the generator early cancels the request."""
-        return self._call(params, "gateway")
+        return self._call(params, "gateway", with_ids)
 
     async def tokenize(self, params: SamplingParams) -> PromptSpans:
         return await self._query(params, "tokens", PromptSpans)
+
+    async def detokenize(self, ids: Sequence[int]) -> Detokenized:
+        return await self._query(SamplingParams(input_ids=tuple(ids)), "text", Detokenized)
 
     async def status(self) -> Status:
         """Also a health check, because the query passes through all three of the ensemble's steps."""
@@ -87,12 +88,15 @@ class EnsembleClient:
             response = await anext(responses)
         return msgspec.json.decode(response.text, type=reply)
 
-    async def _call(self, params: SamplingParams, caller: Caller) -> AsyncGenerator[EnsembleResponse, None]:
+    async def _call(
+        self, params: SamplingParams, caller: Caller, with_ids: bool = False
+    ) -> AsyncGenerator[EnsembleResponse, None]:
         """Each request has a gRPC stream of its own, because only a whole stream can be cancelled."""
         try:
-            inputs = input_tensors(params)
+            checked = SamplingParams.parse(params.changed())  # Not every wrong value can be encoded.
         except RequestError as error:
             raise GatewayError("validation", str(error)) from None
+        inputs = [input_tensor(REQUEST_TENSOR, msgspec.msgpack.encode(PackedRequest(checked.changed(), with_ids)))]
         parameters = {callers.PARAMETER: caller}
         stream = self._triton.stream_infer(
             _one_request(model_name=self._name, inputs=inputs, outputs=_OUTPUTS, parameters=parameters)
@@ -149,10 +153,10 @@ def _read_response(result: InferResult) -> EnsembleResponse | None:
     if not raw:
         return None
     # A string comes after four bytes that hold its length.
-    details = raw["token_details"][4:]
+    extras = raw["token_details"][4:]
     return EnsembleResponse(
         text=raw["text_output"][4:].decode(),
-        details=_DETAILS_DECODER.decode(details) if details else None,
+        extras=_EXTRAS_DECODER.decode(extras) if extras else None,
         finish_reason=raw["finish_reason"][4:].decode(),
         prompt_tokens=int.from_bytes(raw["num_input_tokens"], "little"),
         new_tokens=int.from_bytes(raw["num_output_tokens"], "little"),

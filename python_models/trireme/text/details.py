@@ -48,7 +48,6 @@ class TokenDetails:
 
     prompt: list[TokenDetail] | None = None  # In the first response only.
     tokens: list[TokenDetail] | None = None
-    timings: Timings | None = None  # In the first response only, and only for the gateway.
 
     def to_dict(self) -> dict[str, Any]:
         """The public form, which `Generation.token_details` has."""

@@ -11,11 +11,16 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): byte for n,
 _FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")  # As SentencePiece spells one.
 
 
+def spelling_of(tokenizer: Tokenizer, id: int) -> str:
+    """A token as the vocabulary has it, such as "Ġthe". Empty for an id that has no token."""
+    return str(tokenizer._backend.id_to_token(id) or "")
+
+
 def raw_bytes(tokenizer: Tokenizer, id: int) -> bytes | None:
     """None for a token of whole characters, whose bytes are those of its text."""
     if "\ufffd" not in tokenizer.decode([id]):
         return None
-    spelling: str = tokenizer._backend.id_to_token(id)
+    spelling = spelling_of(tokenizer, id)
     if match := _FALLBACK_BYTE.fullmatch(spelling):
         return bytes.fromhex(match[1])
     if all(character in _BYTE_OF for character in spelling):

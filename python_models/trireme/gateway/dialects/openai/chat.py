@@ -1,29 +1,26 @@
 """OpenAI's /v1/chat/completions. In a response, a field that is UNSET is left out."""
 
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 from fastapi import Response
 from msgspec import UNSET, Struct, UnsetType
 
-from trireme.config.request import SamplingParams
+from trireme.gateway.dialects.openai.chat_prompt import chat_prompt
 from trireme.gateway.dialects.openai.common import (
-    FIELD_NAMES,
+    Completion,
     Envelope,
+    field_names,
     finish_reason,
     model_name,
     render_stream,
     with_sampling,
 )
 from trireme.gateway.dialects.openai.requests import ChatRequest
-from trireme.gateway.errors import GatewayError
-from trireme.gateway.events import Choice, End, Event, Text, ToolCall, collect
-from trireme.gateway.http import SseResponse, as_json, json_response
+from trireme.gateway.dialects.openai.tokens import TokenRenderer
+from trireme.gateway.events import Choice, End, Event, Reasoning, Text, ToolCall, collect
+from trireme.gateway.http import SseResponse, json_response
 from trireme.gateway.service import Job, Service
-from trireme.gateway.tools import ForcedCall, FreeCalls, call_grammar
 from trireme.text.details import TokenDetail
-from trireme.text.grammar import JsonSchema
 
 
 class FunctionCall(Struct, kw_only=True):
@@ -57,6 +54,7 @@ class Logprobs(Struct):
 class Message(Struct):
     role: str = "assistant"
     content: str | None = None
+    reasoning_content: str | UnsetType = UNSET
     tool_calls: list[MessageToolCall] | UnsetType = UNSET
 
 
@@ -65,12 +63,14 @@ class ChatChoice(Struct):
     message: Message
     logprobs: Logprobs | None
     finish_reason: str
+    token_ids: list[int] | UnsetType = UNSET
 
 
 class Delta(Struct):
-    role: str = "assistant"  # OpenAI sends it only in the first chunk, but TGI's client needs it in each.
-    tool_calls: list[MessageToolCall] | None = None
+    role: str | UnsetType = UNSET
+    tool_calls: list[MessageToolCall] | None = None  # TGI's client needs this key in each chunk.
     content: str | UnsetType = UNSET
+    reasoning_content: str | UnsetType = UNSET
 
 
 class ChunkChoice(Struct):
@@ -78,97 +78,93 @@ class ChunkChoice(Struct):
     delta: Delta
     finish_reason: str | None = None
     logprobs: Logprobs | UnsetType | None = UNSET
+    token_ids: list[int] | UnsetType = UNSET
 
 
 async def chat_completions(service: Service, request: ChatRequest) -> Response:
     job = await _job(service, request)
     model = await model_name(service, job.prompts[0])
+    tokens = TokenRenderer(request, request.top_logprobs)
     if request.stream:
         envelope = Envelope("chat.completion.chunk", model)
-        render = partial(_render_chunks, with_logprobs=request.logprobs, with_tools=job.tool_parser is not None)
+        render = _ChunkRenderer(request, envelope, tokens)
         return SseResponse(render_stream(service.generate(job), envelope, render, request.stream_options.include_usage))
     choices, usage = await collect(service.generate(job))
-    rendered = [_render_choice(choice, with_logprobs=request.logprobs) for choice in choices]
-    return json_response(Envelope("chat.completion", model).wrap(rendered, usage))
-
-
-def chat_prompt(request: ChatRequest) -> SamplingParams:
-    """Parameters that hold only what the chat template reads: the messages and the tools."""
-    if request.functions:
-        raise GatewayError("validation", "functions is not supported. Send them as tools.")
-    if not _callable_functions(request):
-        return SamplingParams(messages=as_json(request.messages))
-    messages = request.messages
-    if request.tool_prompt and messages:
-        messages = [*messages[:-1], _with_text_added(messages[-1], f"\n---\n{request.tool_prompt}")]
-    tools = [tool.model_dump(exclude_none=True) for tool in request.tools]
-    return SamplingParams(messages=as_json(messages), tools=as_json(tools))
+    rendered = [_render_choice(choice, request, tokens) for choice in choices]
+    completion = Envelope("chat.completion", model).wrap(rendered, usage)
+    completion.prompt_logprobs = tokens.prompt_logprobs(choices[0].prompt)
+    completion.prompt_token_ids = tokens.ids(choices[0].prompt_ids)
+    return json_response(completion)
 
 
 async def _job(service: Service, request: ChatRequest) -> Job:
     params = replace(
-        await with_sampling(chat_prompt(request), request, service),
+        chat_prompt(request),
         max_tokens=request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens,
+        parse_response=True,
+        thinking_token_budget=None if request.thinking_token_budget == -1 else request.thinking_token_budget,
         return_token_details=request.logprobs,
         top_logprobs=request.top_logprobs if request.logprobs else 0,
     )
-    functions = _callable_functions(request)
-    if request.forces_call:
-        # The call is the whole answer, and no stop string may cut it.
-        grammar = call_grammar(functions)
-        params = replace(params, guided_decoding_guide_type="grammar", guided_decoding_guide=grammar, stop_words=())
-        return Job([params], FIELD_NAMES | {"guided_decoding_guide": "tools"}, request.n, ForcedCall)
-    parser = partial(FreeCalls, functions, request.parallel_tool_calls) if functions else None
-    return Job([params], FIELD_NAMES, request.n, parser)
+    params = await with_sampling(params, request, service)
+    names = field_names(request)
+    if params.tool_choice == "required":  # The answer is a call, so there is no text for a format to shape.
+        params = replace(params, guided_decoding_guide_type="", guided_decoding_guide="")
+        names["guided_decoding_guide"] = "tools"
+    return Job([params], names, request.n, with_ids=request.return_token_ids)
 
 
-def _callable_functions(request: ChatRequest) -> dict[str, JsonSchema]:
-    """The functions that `tool_choice` allows, each with the schema of its arguments."""
-    choice = request.tool_choice
-    if choice == "none":
-        return {}
-    functions = {tool.function.name: tool.function.parameters for tool in request.tools}
-    if choice == "auto" or (choice == "required" and functions):
-        return functions
-    name = choice if isinstance(choice, str) else choice.function.name
-    if name not in functions:
-        raise GatewayError("validation", f"tool_choice is {name[:100]!r}, but tools has no such function. Add it.")
-    return {name: functions[name]}
-
-
-def _with_text_added(message: dict[str, Any], text: str) -> dict[str, Any]:
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        return message | {"content": [*content, {"text": text}]}
-    return message | {"content": f"{content}{text}"}
-
-
-def _render_choice(choice: Choice, with_logprobs: bool) -> ChatChoice:
+def _render_choice(choice: Choice, request: ChatRequest, tokens: TokenRenderer) -> ChatChoice:
     message = Message(content=choice.text)
+    if choice.reasoning and request.include_reasoning:
+        message.reasoning_content = choice.reasoning
     if choice.tool_calls:
         message.content = choice.text or None
         message.tool_calls = [_tool_call(call, index=UNSET) for call in choice.tool_calls]
-    logprobs = _logprobs(choice.tokens) if with_logprobs else None
-    return ChatChoice(choice.end.choice, message, logprobs, finish_reason(choice.end))
+    logprobs = _logprobs(choice.tokens, tokens) if request.logprobs else None
+    return ChatChoice(choice.end.choice, message, logprobs, finish_reason(choice.end), tokens.ids(choice.token_ids))
 
 
-def _render_chunks(events: list[Event], with_logprobs: bool, with_tools: bool) -> list[ChunkChoice]:
-    """A chunk for the text and one for each tool call. The last has the log-probabilities and any finish reason."""
-    text, *others = events
-    assert isinstance(text, Text)
-    deltas = []
-    if text.text or not with_tools:  # Even an empty string would give a message of tool calls some content.
-        deltas.append(Delta(content=text.text))
-    reason = None
-    for event in others:
-        if isinstance(event, ToolCall):
-            deltas.append(Delta(tool_calls=[_tool_call(event, event.index)]))
-        elif isinstance(event, End):
-            reason = finish_reason(event)
-    chunks = [ChunkChoice(text.choice, delta) for delta in deltas or [Delta()]]
-    chunks[-1].finish_reason = reason
-    chunks[-1].logprobs = _logprobs(text.tokens) if with_logprobs else None
-    return chunks
+class _ChunkRenderer:
+    def __init__(self, request: ChatRequest, envelope: Envelope, tokens: TokenRenderer) -> None:
+        self._request = request
+        self._envelope = envelope
+        self._tokens = tokens
+        self._repeats_role = request.wants_role_in_each_chunk
+
+    def __call__(self, events: list[Event]) -> list[Completion]:
+        """A chunk for each piece of the answer. The last has the tokens' details and any finish reason."""
+        text = events[0]
+        assert isinstance(text, Text)
+        choices = [ChunkChoice(text.choice, delta) for delta in self._deltas(events)]
+        last = choices[-1]
+        last.logprobs = _logprobs(text.tokens, self._tokens) if self._request.logprobs else None
+        last.token_ids = self._tokens.ids(text.token_ids)
+        if isinstance(end := events[-1], End):
+            last.finish_reason = finish_reason(end)
+            if not end.called_tools:  # An answer without calls has content, even if that is empty.
+                last.delta.content = last.delta.content or ""
+        if self._repeats_role:
+            for choice in choices:
+                choice.delta.role = "assistant"
+        chunks = [self._envelope.wrap([choice]) for choice in choices]
+        if text.prompt_tokens:  # It is the choice's first batch.
+            choices[0].delta.role = "assistant"
+            chunks[0].prompt_logprobs = self._tokens.prompt_logprobs(text.prompt)
+            chunks[0].prompt_token_ids = self._tokens.ids(text.prompt_ids)
+        return chunks
+
+    def _deltas(self, events: list[Event]) -> list[Delta]:
+        deltas = []
+        for event in events:
+            if isinstance(event, Text) and event.text:
+                deltas.append(Delta(content=event.text))
+            elif isinstance(event, Reasoning) and self._request.include_reasoning:
+                deltas.append(Delta(reasoning_content=event.text))
+            elif isinstance(event, ToolCall):
+                deltas.append(Delta(tool_calls=[_tool_call(event, event.index)]))
+        # Even an empty string would give a message of tool calls some content.
+        return deltas or [Delta() if self._request.tools else Delta(content="")]
 
 
 def _tool_call(call: ToolCall, index: int | UnsetType) -> MessageToolCall:
@@ -178,9 +174,9 @@ def _tool_call(call: ToolCall, index: int | UnsetType) -> MessageToolCall:
     return MessageToolCall(index=index, id=call.id, type="function", function=function)
 
 
-def _logprobs(tokens: list[TokenDetail]) -> Logprobs:
+def _logprobs(details: list[TokenDetail], tokens: TokenRenderer) -> Logprobs:
     content = []
-    for token in tokens:
-        top = [TopLogprob(each.text, each.logprob, each.own_bytes) for each in token.top_logprobs]
-        content.append(Logprob(token.text, token.logprob, token.own_bytes, top))
+    for token in details:
+        top = [TopLogprob(tokens.name(each), each.logprob, each.own_bytes) for each in tokens.top(token)]
+        content.append(Logprob(tokens.name(token), token.logprob, token.own_bytes, top))
     return Logprobs(content)

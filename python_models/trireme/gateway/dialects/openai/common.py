@@ -13,32 +13,41 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from trireme.config.request import SamplingParams
 from trireme.gateway.dialects.openai.models import adapter_id
 from trireme.gateway.dialects.openai.requests import OpenAIRequest
+from trireme.gateway.dialects.openai.tokens import PromptLogprobs
+from trireme.gateway.dialects.sampling import with_sampling_fields
 from trireme.gateway.errors import GatewayError
 from trireme.gateway.events import End, Event, EventStream, Usage
 from trireme.gateway.http import SseBatch, as_json
 from trireme.gateway.service import Service
 
-# OpenAI's names for the ensemble's fields.
-FIELD_NAMES = {
+_FIELD_NAMES = {
     "text_input": "prompt",
     "input_ids": "prompt",
     "stop_words": "stop",
     "adapter_id": "model",
-    "guided_decoding_guide": "response_format",
+    "truncate": "truncate_prompt_tokens",
     "guided_decoding_guide_type": "type",
 }
 _FINGERPRINT = f"trireme-{version('trireme-llm')}"
 _DONE = Raw(b"[DONE]")
 
 ObjectType = Literal["text_completion", "chat.completion", "chat.completion.chunk"]
-# Renders one choice's batch of events. Each result becomes the only choice of a chunk.
-ChunkRenderer = Callable[[list[Event]], Sequence[Struct]]
+
+
+class PromptTokensDetails(Struct):
+    cached_tokens: int
+
+
+class CompletionTokensDetails(Struct):
+    reasoning_tokens: int
 
 
 class TokenUsage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
 
 
 class Completion(Struct):
@@ -51,6 +60,12 @@ class Completion(Struct):
     system_fingerprint: str
     choices: Sequence[Struct]
     usage: TokenUsage | UnsetType = UNSET
+    # vLLM has these here for a chat, and in each choice for a completion.
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType = UNSET
+
+
+ChunkRenderer = Callable[[list[Event]], list[Completion]]  # Takes one choice's batch of events.
 
 
 class Envelope:
@@ -66,8 +81,13 @@ class Envelope:
     def wrap(self, choices: Sequence[Struct], usage: Usage | None = None) -> Completion:
         completion = Completion(self._id, self._object, self._created, self._model, _FINGERPRINT, choices)
         if usage is not None:
-            total = usage.prompt_tokens + usage.generated_tokens
-            completion.usage = TokenUsage(usage.prompt_tokens, usage.generated_tokens, total)
+            completion.usage = TokenUsage(
+                prompt_tokens=usage.prompt_tokens,
+                completion_tokens=usage.generated_tokens,
+                total_tokens=usage.prompt_tokens + usage.generated_tokens,
+                prompt_tokens_details=PromptTokensDetails(usage.cached_tokens),
+                completion_tokens_details=CompletionTokensDetails(usage.reasoning_tokens),
+            )
         return completion
 
 
@@ -78,24 +98,53 @@ async def with_sampling(params: SamplingParams, request: OpenAIRequest, service:
     params = replace(
         params,
         adapter_id=await adapter_id(service, request.model),
+        truncate=await _truncation(service, request.truncate_prompt_tokens, params.max_tokens),
+        add_special_tokens=request.add_special_tokens,
         stream=request.stream,
         stop_words=(request.stop,) if isinstance(request.stop, str) else tuple(request.stop),
+        stop_token_ids=tuple(request.stop_token_ids),
+        include_stop_str_in_output=request.include_stop_str_in_output,
+        bad_words=tuple(request.bad_words),
         logit_bias=as_json(request.logit_bias) if request.logit_bias else "",
-        temperature=request.temperature,
-        top_p=request.top_p,
         presence_penalty=request.presence_penalty,
         frequency_penalty=request.frequency_penalty,
         seed=None if request.seed is None else request.seed % 2**64,  # OpenAI's seeds are signed.
-        top_k=0 if request.top_k == -1 else request.top_k,  # vLLM's clients send -1 for "all".
-        min_p=request.min_p,
-        repetition_penalty=request.repetition_penalty,
         min_tokens=request.min_tokens,
         ignore_eos=request.ignore_eos,
         skip_special_tokens=request.skip_special_tokens,
     )
-    if request.top_p == 0:  # This leaves only the likeliest token, which the ensemble calls greedy.
-        params = replace(params, top_p=1, temperature=0)
-    return request.response_format.constrain(params) if request.response_format else params
+    if request.prompt_logprobs is not None:
+        alternatives = max(params.top_logprobs, request.prompt_logprobs)
+        params = replace(params, return_prompt_log_probs=True, top_logprobs=alternatives)
+    if constraint := request.constraint():
+        params = constraint.format.constrain(params)
+    return await with_sampling_fields(
+        service,
+        params,
+        temperature=request.temperature,
+        top_k=request.top_k,
+        top_p=request.top_p,
+        min_p=request.min_p,
+        typical_p=request.typical_p,
+        repetition_penalty=request.repetition_penalty,
+    )
+
+
+def field_names(request: OpenAIRequest) -> dict[str, str]:
+    """The request's names for the ensemble's fields."""
+    constraint = request.constraint()
+    return _FIELD_NAMES | {
+        "guided_decoding_guide": constraint.field if constraint else "tools",
+        "return_prompt_log_probs": "echo" if request.prompt_logprobs is None else "prompt_logprobs",
+    }
+
+
+async def _truncation(service: Service, asked: int | None, max_tokens: int | None) -> int | None:
+    """vLLM's -1 keeps as much of the prompt as leaves room for the answer."""
+    if asked != -1:
+        return asked
+    limits = (await service.ensemble.cached_status()).limits
+    return max(min(limits.max_input_tokens, limits.max_total_tokens - (max_tokens or 0)), 1)
 
 
 async def model_name(service: Service, params: SamplingParams) -> str:
@@ -117,7 +166,7 @@ async def render_stream(
         async for events in stream:
             first = events[0]
             if not isinstance(first, Usage):
-                yield [envelope.wrap([choice]) for choice in render(events)]
+                yield render(events)
             elif include_usage:
                 yield [envelope.wrap([], first)]
     yield [_DONE]

@@ -5,18 +5,20 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from fastapi import Response
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from trireme.config.request import SamplingParams
 from trireme.gateway.dialects.openai.common import (
-    FIELD_NAMES,
+    Completion,
     Envelope,
+    field_names,
     finish_reason,
     model_name,
     render_stream,
     with_sampling,
 )
 from trireme.gateway.dialects.openai.requests import CompletionRequest
+from trireme.gateway.dialects.openai.tokens import PromptLogprobs, TokenRenderer
 from trireme.gateway.errors import GatewayError
 from trireme.gateway.events import Choice, End, Event, EventStream, Text, Usage, collect
 from trireme.gateway.http import SseResponse, json_response
@@ -41,6 +43,9 @@ class CompletionChoice(Struct):
     text: str
     logprobs: Logprobs | None
     finish_reason: str | None
+    token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType = UNSET
 
 
 async def completions(service: Service, request: CompletionRequest) -> Response:
@@ -49,16 +54,17 @@ async def completions(service: Service, request: CompletionRequest) -> Response:
     stream = service.generate(job)
     if request.echo:
         stream = _with_echo(stream, job, request)
+    envelope = Envelope("text_completion", model)
+    tokens = TokenRenderer(request, request.logprobs or 0)
     if request.stream:
-        envelope = Envelope("text_completion", model)
-        render = _ChunkRenderer(with_logprobs=request.logprobs is not None)
+        render = _ChunkRenderer(request, envelope, tokens)
         return SseResponse(render_stream(stream, envelope, render, request.stream_options.include_usage))
     choices, usage = await collect(stream)
-    rendered = []
-    for index, choice in enumerate(_best_choices(choices, job.samples, request.n)):
-        logprobs = None if request.logprobs is None else _logprobs([*choice.prompt, *choice.tokens], offset=0)
-        rendered.append(CompletionChoice(index, choice.text, logprobs, finish_reason(choice.end)))
-    return json_response(Envelope("text_completion", model).wrap(rendered, usage))
+    rendered = [
+        _render_choice(index, choice, finish_reason(choice.end), request, tokens)
+        for index, choice in enumerate(_best_choices(choices, job.samples, request.n))
+    ]
+    return json_response(envelope.wrap(rendered, usage))
 
 
 async def _job(service: Service, request: CompletionRequest) -> Job:
@@ -79,14 +85,10 @@ async def _job(service: Service, request: CompletionRequest) -> Job:
         replace(params, text_input=prompt) if isinstance(prompt, str) else replace(params, input_ids=tuple(prompt))
         for prompt in request.prompts
     ]
-    return Job(prompts, FIELD_NAMES, samples)
+    return Job(prompts, field_names(request), samples, with_ids=request.return_token_ids)
 
 
 def _check(request: CompletionRequest, samples: int, settings: Settings) -> None:
-    if request.suffix:
-        raise GatewayError(
-            "validation", "suffix is not supported. Put the model's fill-in-the-middle tokens in the prompt."
-        )
     if len(request.prompts) > settings.max_client_batch_size:
         limit = f"{settings.max_client_batch_size} prompts (--max-client-batch-size)"
         raise GatewayError("validation", f"prompt may hold {limit}, not {len(request.prompts)}.")
@@ -105,6 +107,7 @@ async def _with_echo(stream: EventStream, job: Job, request: CompletionRequest) 
                     case Text() if request.only_scores_prompt:
                         event.text = unechoed.pop(event.choice) or "".join(token.text for token in event.prompt)
                         event.tokens = []
+                        event.token_ids = []
                     case Text():
                         event.text = (unechoed.pop(event.choice, None) or "") + event.text
                     case End() if request.only_scores_prompt:
@@ -125,29 +128,49 @@ def _best_choices(choices: list[Choice], samples: int, n: int) -> list[Choice]:
 
 
 class _ChunkRenderer:
-    def __init__(self, with_logprobs: bool) -> None:
-        self._with_logprobs = with_logprobs
+    def __init__(self, request: CompletionRequest, envelope: Envelope, tokens: TokenRenderer) -> None:
+        self._request = request
+        self._envelope = envelope
+        self._tokens = tokens
         self._offsets = Counter[int]()  # For each choice, the characters in the tokens that were sent so far.
 
-    def __call__(self, events: list[Event]) -> list[CompletionChoice]:
+    def __call__(self, events: list[Event]) -> list[Completion]:
         text = events[0]
         assert isinstance(text, Text)
-        logprobs = None
-        if self._with_logprobs:
-            logprobs = _logprobs([*text.prompt, *text.tokens], self._offsets[text.choice])
-            self._offsets[text.choice] += sum(map(len, logprobs.tokens))
         reason = finish_reason(events[-1]) if isinstance(events[-1], End) else None
-        return [CompletionChoice(text.choice, text.text, logprobs, reason)]
+        choice = _render_choice(text.choice, text, reason, self._request, self._tokens, self._offsets[text.choice])
+        if choice.logprobs:
+            self._offsets[text.choice] += sum(len(token.text) for token in _shown_tokens(text, self._request))
+        return [self._envelope.wrap([choice])]
 
 
-def _logprobs(tokens: list[TokenDetail], offset: int) -> Logprobs:
+def _render_choice(
+    index: int,
+    answer: Choice | Text,
+    reason: str | None,
+    request: CompletionRequest,
+    tokens: TokenRenderer,
+    offset: int = 0,
+) -> CompletionChoice:
     """`offset` is the position of the first token in its choice's text."""
+    logprobs = None if request.logprobs is None else _logprobs(_shown_tokens(answer, request), tokens, offset)
+    choice = CompletionChoice(index, answer.text, logprobs, reason, tokens.ids(answer.token_ids))
+    choice.prompt_logprobs = tokens.prompt_logprobs(answer.prompt)
+    choice.prompt_token_ids = answer.prompt_ids or UNSET
+    return choice
+
+
+def _shown_tokens(answer: Choice | Text, request: CompletionRequest) -> list[TokenDetail]:
+    return [*answer.prompt, *answer.tokens] if request.echo else answer.tokens
+
+
+def _logprobs(details: list[TokenDetail], tokens: TokenRenderer, offset: int) -> Logprobs:
     logprobs = Logprobs([], [], [], [])
-    for token in tokens:
+    for token in details:
         top: dict[str, float | None] = {}
-        for candidate in (*token.top_logprobs, token):  # Of tokens with the same text, the likeliest stays.
-            top.setdefault(candidate.text, candidate.logprob)
-        logprobs.tokens.append(token.text)
+        for candidate in (*tokens.top(token), token):  # Of tokens with the same text, the likeliest stays.
+            top.setdefault(tokens.name(candidate), candidate.logprob)
+        logprobs.tokens.append(tokens.name(token))
         logprobs.token_logprobs.append(token.logprob)
         logprobs.top_logprobs.append(None if token.logprob is None else top)
         logprobs.text_offset.append(offset)

@@ -43,7 +43,7 @@ async def generate(service: Service, request: GenerateRequest) -> Response:
 async def generate_stream(service: Service, request: GenerateRequest) -> Response:
     if request.parameters.best_of > 1 or request.parameters.decoder_input_details:
         raise GatewayError("validation", "best_of and decoder_input_details cannot be streamed. Use /generate.")
-    job = Job([_sampling_params(request, stream=True)], _FIELD_NAMES)
+    job = Job([await _sampling_params(service, request, stream=True)], _FIELD_NAMES)
     return SseResponse(_render_stream(service.generate(job), request), _compute_headers(request))
 
 
@@ -57,10 +57,11 @@ async def compat_generate(service: Service, request: GenerateRequest) -> Respons
     return json_response([body], headers)
 
 
-def _sampling_params(request: GenerateRequest, stream: bool) -> SamplingParams:
+async def _sampling_params(service: Service, request: GenerateRequest, stream: bool) -> SamplingParams:
     given = request.parameters
     if given.watermark:
         raise GatewayError("validation", "watermark is not supported. Leave it out.")
+    given.apply_defaults((await service.ensemble.cached_status()).sampling_defaults)
     params = SamplingParams(
         text_input=request.inputs,
         truncate=given.truncate,
@@ -70,6 +71,7 @@ def _sampling_params(request: GenerateRequest, stream: bool) -> SamplingParams:
         temperature=given.temperature if given.is_sampled else 0,
         top_k=given.top_k,
         top_p=given.top_p,
+        min_p=given.min_p,
         typical_p=given.typical_p,
         repetition_penalty=given.repetition_penalty,
         frequency_penalty=given.frequency_penalty,
@@ -89,7 +91,7 @@ async def _generate(service: Service, request: GenerateRequest) -> tuple[Generat
     """The body and the headers of a response that is not streamed."""
     started_at = time.monotonic()
     given = request.parameters
-    params = _sampling_params(request, stream=False)
+    params = await _sampling_params(service, request, stream=False)
     _check_best_of(given, service.settings.max_best_of)
     if given.decoder_input_details and not await _is_encoder_decoder(service):
         params = replace(params, return_prompt_log_probs=True)

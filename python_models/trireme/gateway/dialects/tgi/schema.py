@@ -3,6 +3,7 @@
 from msgspec import UNSET, Struct, UnsetType
 from pydantic import Field
 
+from trireme.config.sampling_defaults import SamplingDefaults
 from trireme.gateway.dialects.formats import Format
 from trireme.gateway.http import Body
 
@@ -16,6 +17,7 @@ class Parameters(Body):
     frequency_penalty: float = 0
     grammar: Format | None = None
     max_new_tokens: int | None = None
+    min_p: float = 0  # TGI itself does not have it.
     repetition_penalty: float = 1
     return_full_text: bool | None = None
     seed: int | None = None
@@ -31,8 +33,21 @@ class Parameters(Body):
     @property
     def is_sampled(self) -> bool:
         """As in TGI, a temperature or a filter turns sampling on, even without do_sample."""
-        warped = self.temperature != 1 or self.top_k != 0 or self.top_p != 1 or self.typical_p != 1
+        warped = self.temperature != 1 or self.top_k != 0 or self.top_p != 1 or self.typical_p != 1 or self.min_p > 0
         return (self.do_sample or warped) and self.temperature != 0
+
+    def apply_defaults(self, defaults: SamplingDefaults) -> None:
+        """Fills the sampling fields that the request left out with the checkpoint's."""
+        unset = {name: value for name, value in defaults.given().items() if name not in self.model_fields_set}
+        if not unset:
+            return
+        samples = self.is_sampled
+        if "do_sample" not in self.model_fields_set and defaults.temperature and self.temperature:
+            samples = True
+        for name, value in unset.items():
+            setattr(self, name, value)
+        self.do_sample = samples
+        self.temperature = (self.temperature or 1) if samples else 0
 
 
 class GenerateRequest(Body):

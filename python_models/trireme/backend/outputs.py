@@ -1,0 +1,113 @@
+"""Builds the detokenizer's responses: the ensemble's output tensors."""
+
+from __future__ import annotations  # Triton adds its classes to pb_utils only after it has imported this module.
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import lru_cache
+
+import msgspec
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from trireme.backend.gateway_wire import Extras, PackedPart
+from trireme.backend.wire import Progress, Tokenized
+from trireme.config.request import OUTPUTS
+from trireme.text.answer import AnswerDelta
+from trireme.text.details import Timings
+from trireme.text.parsers.openai_form import as_openai_call
+from trireme.text.parsers.parts import Content, join
+
+_DTYPES: dict[str, type[np.generic]] = {"STRING": np.object_, "INT32": np.int32, "FP32": np.float32}
+_NO_EXTRAS = Extras()
+
+
+@dataclass(frozen=True)
+class PublicOutputs:
+    """Responses for Triton's own clients.
+
+    Each must hold every output that the repository declares. A step is not told which of them the client asked for,
+    and an ensemble silently drops a response that lacks one of those.
+    """
+
+    declared: Collection[str]  # An earlier release's repository has fewer than OUTPUTS.
+    flat_text: bool = False  # For --flat-text-output.
+
+    def response(
+        self, delta: AnswerDelta, finish_reason: str = "", prompt_length: int = 0, cached_tokens: int = 0
+    ) -> pb_utils.InferenceResponse:
+        message = join(delta.parts)
+        calls = msgspec.json.encode(list(map(as_openai_call, message.calls))) if message.calls else b""
+        details = msgspec.json.encode(delta.details.to_dict()) if delta.details else b""
+        text = delta.text.encode()
+        tensors = [
+            pb_utils.Tensor("text_output", np.array([text] if self.flat_text else [[text]], np.object_)),
+            _tensor("output_ids", *delta.token_ids),
+            _tensor("output_log_probs", *delta.logprobs) if delta.logprobs else _cached_tensor("output_log_probs"),
+            _often_empty("token_details", details),
+            *_summary(finish_reason, prompt_length, delta),
+        ]
+        if len(self.declared) > len(tensors):
+            later = [
+                _often_empty("reasoning_output", message.reasoning.encode()),
+                _often_empty("tool_calls", calls),
+                _often_empty("cum_log_probs", delta.cum_logprob),
+                _cached_tensor("num_cached_tokens", cached_tokens),
+                _cached_tensor("num_reasoning_tokens", delta.reasoning_tokens),
+            ]
+            tensors += [tensor for tensor in later if tensor.name() in self.declared]
+        return pb_utils.InferenceResponse(tensors)
+
+
+def gateway_response(delta: AnswerDelta, start: Tokenized, progress: Progress) -> pb_utils.InferenceResponse:
+    """It holds only the outputs that the gateway asks for."""
+    extras = _extras(delta, start, progress)
+    return pb_utils.InferenceResponse(
+        [
+            _tensor("text_output", delta.text.encode()),
+            _often_empty("token_details", b"" if extras == _NO_EXTRAS else msgspec.msgpack.encode(extras)),
+            *_summary(progress.finish_reason, len(start.request.prompt), delta),
+        ]
+    )
+
+
+def free_cached_tensors() -> None:
+    """They must be freed while their shared memory still exists."""
+    _cached_tensor.cache_clear()
+
+
+def _extras(delta: AnswerDelta, start: Tokenized, progress: Progress) -> Extras:
+    extras = Extras(reasoning_tokens=delta.reasoning_tokens, stop_string=delta.stop_string)
+    if delta.details:
+        extras.tokens = delta.details.tokens or []
+        extras.prompt = delta.details.prompt or []
+    if start.with_ids:
+        extras.token_ids = delta.token_ids
+    if not all(isinstance(part, Content) for part in delta.parts):
+        extras.parts = list(map(PackedPart.of, delta.parts))
+    if progress.queue_seconds is not None:  # It has the first token.
+        extras.timings = Timings(start.validation_seconds, progress.queue_seconds)
+        extras.cached_tokens = progress.cached_tokens
+        extras.prompt_ids = start.request.prompt if start.with_ids else []
+    return extras
+
+
+def _summary(finish_reason: str, prompt_length: int, delta: AnswerDelta) -> list[pb_utils.Tensor]:
+    return [
+        _cached_tensor("finish_reason", finish_reason.encode()),
+        _cached_tensor("num_input_tokens", prompt_length),
+        _cached_tensor("num_output_tokens", len(delta.token_ids)),
+    ]
+
+
+def _often_empty(name: str, value: bytes | float) -> pb_utils.Tensor:
+    return _tensor(name, value) if value else _cached_tensor(name, value)
+
+
+def _tensor(name: str, *values: bytes | float) -> pb_utils.Tensor:
+    """An output of shape [1, len(values)]."""
+    return pb_utils.Tensor(name, np.array([values], _DTYPES[OUTPUTS[name].datatype]))
+
+
+# For values that recur. Making tensors is most of a response's cost, and one that was sent stays in shared memory.
+_cached_tensor = lru_cache(1024)(_tensor)

@@ -1,0 +1,46 @@
+"""What both of OpenAI's routes say about single tokens, as far as a request asked for it."""
+
+from dataclasses import dataclass
+
+from msgspec import UNSET, Struct, UnsetType
+
+from trireme.gateway.dialects.openai.requests import OpenAIRequest
+from trireme.text.details import TokenDetail, TokenLogprob
+
+
+class PromptLogprob(Struct):
+    logprob: float | None
+    rank: int | None  # From 1. None for a token of the prompt that is not among the likeliest.
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[int, PromptLogprob] | None]  # By token id, for each position but the first.
+
+
+@dataclass(frozen=True)
+class TokenRenderer:
+    request: OpenAIRequest
+    alternatives: int  # How many `logprobs` is to show. The ensemble gives more if `prompt_logprobs` asks for more.
+
+    def name(self, token: TokenLogprob) -> str:
+        return f"token_id:{token.id}" if self.request.return_tokens_as_token_ids else token.text
+
+    def top(self, token: TokenDetail) -> list[TokenLogprob]:
+        return token.top_logprobs[: self.alternatives]
+
+    def ids(self, ids: list[int]) -> list[int] | UnsetType:
+        return ids if self.request.return_token_ids else UNSET
+
+    def prompt_logprobs(self, prompt: list[TokenDetail]) -> PromptLogprobs | UnsetType:
+        """In vLLM's form."""
+        count = self.request.prompt_logprobs
+        if count is None or not prompt:
+            return UNSET
+        return [None, *(_ranked(token, count) for token in prompt[1:])]
+
+
+def _ranked(token: TokenDetail, count: int) -> dict[int, PromptLogprob]:
+    """The prompt's own token, and then the likeliest."""
+    ranks = {each.id: rank for rank, each in enumerate(token.top_logprobs, 1)}
+    shown = (token, *(each for each in token.top_logprobs[:count] if each.id != token.id))
+    return {each.id: PromptLogprob(each.logprob, ranks.get(each.id), each.text) for each in shown}
