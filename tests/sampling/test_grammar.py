@@ -2,8 +2,11 @@
 
 import json
 import re
+from decimal import Decimal
+from pathlib import Path
 
 import jsonschema
+import pydantic
 import pytest
 import torch
 from tritonclient.utils import InferenceServerException
@@ -117,3 +120,26 @@ def test_overlapped_steps_follow_a_guide_and_a_bias(llama, monkeypatch):
     monkeypatch.setattr("trireme.kernels.reference.kernels.ReferenceKernels.queued", True)
     queued = LocalEngine(llama.folder, kernels="reference").generate(tiny.prompts(3, 9), **fields)
     assert [output.token_ids for output in queued] == [output.token_ids for output in expected]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "schema"),
+    [
+        (set[int], {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}),
+        (Path, {"type": "string", "format": "path"}),
+        (Decimal, {"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}]}),
+    ],
+)
+def test_schemas_from_pydantic_in_response_format(llama, server, annotation, schema):
+    model = pydantic.create_model("Answer", value=(annotation, ...))
+    # A random model needs some urging to end a string or a list.
+    vocabulary = json.loads((llama.folder / "tokenizer.json").read_text())["model"]["vocab"]
+    body = {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "response_format": {"type": "json_schema", "json_schema": {"name": "Answer", "schema": closed(value=schema)}},
+        "logit_bias": {vocabulary[closer]: 2 + 2 * (annotation is Path) for closer in '"]}'},
+    }
+    for seed in range(5):
+        status, reply = server.call("/v1/chat/completions", body | {"seed": seed, "temperature": 1, "max_tokens": 200})
+        assert status == 200, reply
+        model.model_validate_json(reply["choices"][0]["message"]["content"])
