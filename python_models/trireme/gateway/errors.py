@@ -1,10 +1,12 @@
-"""The errors that the gateway returns. Routes under /v1 give them OpenAI's form, and all others TGI's."""
+"""The errors that the gateway returns. A route's path decides their form: Anthropic's, OpenAI's or TGI's."""
 
 import re
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, Self
 
 from msgspec import Struct
+
+from trireme.config.errors import exceeds_context
 
 # The `error_type` in an error's body.
 Kind = Literal["validation", "not_found", "unauthorized", "too_large", "overloaded", "unavailable", "generation"]
@@ -14,17 +16,19 @@ class _Form(NamedTuple):
     tgi_status: int
     openai_status: int
     openai_type: str
+    anthropic_status: int
+    anthropic_type: str
     tgi_prefix: str = ""  # What TGI's own message begins with.
 
 
 _FORMS: dict[Kind, _Form] = {
-    "validation": _Form(422, 400, "invalid_request_error", "Input validation error: "),
-    "not_found": _Form(404, 404, "invalid_request_error"),
-    "unauthorized": _Form(401, 401, "authentication_error"),
-    "too_large": _Form(413, 413, "invalid_request_error"),
-    "overloaded": _Form(429, 429, "rate_limit_error", "Model is overloaded. "),
-    "unavailable": _Form(503, 503, "server_error"),
-    "generation": _Form(424, 500, "server_error"),
+    "validation": _Form(422, 400, "invalid_request_error", 400, "invalid_request_error", "Input validation error: "),
+    "not_found": _Form(404, 404, "invalid_request_error", 404, "not_found_error"),
+    "unauthorized": _Form(401, 401, "authentication_error", 401, "authentication_error"),
+    "too_large": _Form(413, 413, "invalid_request_error", 413, "request_too_large"),
+    "overloaded": _Form(429, 429, "rate_limit_error", 529, "overloaded_error", "Model is overloaded. "),
+    "unavailable": _Form(503, 503, "server_error", 503, "api_error"),
+    "generation": _Form(424, 500, "server_error", 500, "api_error"),
 }
 
 
@@ -32,12 +36,22 @@ class OpenAIError(Struct):
     message: str
     type: str
     param: None
-    code: Kind
+    code: Kind | Literal["context_length_exceeded"]
 
 
 class ErrorBody(Struct):
     error: str | OpenAIError
     error_type: Kind | Literal["healthcheck"]
+
+
+class AnthropicError(Struct):
+    type: str
+    message: str
+
+
+class AnthropicErrorBody(Struct, kw_only=True):
+    type: str = "error"
+    error: AnthropicError
 
 
 class GatewayError(Exception):
@@ -48,20 +62,43 @@ class GatewayError(Exception):
         self.message = message
 
     def with_field_names(self, names: Mapping[str, str]) -> Self:
-        """The same error, with the ensemble's field names replaced by those of the client's API."""
+        """The same error, with the ensemble's field names replaced by those of the client's API.
+
+        An empty name stands for a field that this API lacks, and the advice to set it is dropped.
+        """
         message = re.sub(r" \(text_input[^)]*\)", "", self.message)  # The list of the ensemble's prompt fields.
-        message = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), message)
+        message = re.sub(r", or (?:set|send) (\w+)", lambda fix: "" if names.get(fix[1]) == "" else fix[0], message)
+        message = re.sub(r"\w+", lambda word: names.get(word[0]) or word[0], message)
         return type(self)(self.kind, message)
 
     def status(self, path: str) -> int:
         form = _FORMS[self.kind]
+        if _is_anthropic_route(path):
+            return form.anthropic_status
         return form.openai_status if _is_openai_route(path) else form.tgi_status
 
-    def body(self, path: str) -> ErrorBody:
-        form = _FORMS[self.kind]
+    def body(self, path: str) -> ErrorBody | AnthropicErrorBody:
+        if _is_anthropic_route(path):
+            return AnthropicErrorBody(error=self._for_anthropic())
         if _is_openai_route(path):
-            return ErrorBody(OpenAIError(self.message, form.openai_type, param=None, code=self.kind), self.kind)
-        return ErrorBody(form.tgi_prefix + self.message, self.kind)
+            return ErrorBody(self.for_openai(), self.kind)
+        return ErrorBody(_FORMS[self.kind].tgi_prefix + self.message, self.kind)
+
+    def for_openai(self) -> OpenAIError:
+        """Agents shorten their history when they see the code context_length_exceeded."""
+        error = OpenAIError(self.message, _FORMS[self.kind].openai_type, param=None, code=self.kind)
+        if exceeds_context(self.message):
+            error.code = "context_length_exceeded"
+        return error
+
+    def _for_anthropic(self) -> AnthropicError:
+        """Anthropic's errors have no code, so agents look for these words instead."""
+        prefix = "prompt is too long: " if exceeds_context(self.message) else ""
+        return AnthropicError(_FORMS[self.kind].anthropic_type, prefix + self.message)
+
+
+def _is_anthropic_route(path: str) -> bool:
+    return f"{path}/".startswith("/v1/messages/")
 
 
 def _is_openai_route(path: str) -> bool:

@@ -40,10 +40,11 @@ class Guard:
         is_health_check = scope["method"] in ("GET", "HEAD") and scope["path"] in HEALTH_PATHS
         if self._key_digest is None or is_health_check:
             return
-        if not hmac.compare_digest(_digest(_offered_key(headers)), self._key_digest):
-            raise GatewayError(
-                "unauthorized", "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
-            )
+        # Anthropic's clients send x-api-key, and may send both.
+        offered = (_authorization_key(headers), headers.get("x-api-key", "").strip().encode("latin-1"))
+        if not any(hmac.compare_digest(_digest(key), self._key_digest) for key in offered):
+            fix = "Send the header Authorization: Bearer KEY, or x-api-key: KEY."
+            raise GatewayError("unauthorized", f"The API key is missing or wrong. {fix}")
 
     async def _read_body(self, receive: Receive) -> bytes | None:
         """None if the client leaves before it has sent all of it."""
@@ -86,7 +87,7 @@ def _challenge(path: str) -> dict[str, str]:
     return {"www-authenticate": scheme}
 
 
-def _offered_key(headers: Headers) -> bytes:
+def _authorization_key(headers: Headers) -> bytes:
     """The bearer token, or the password of basic authentication."""
     scheme, _, value = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "basic":

@@ -68,7 +68,7 @@ class SseResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(batch: SseBatch) -> None:
-            if body := b"".join([b"data: %b\n\n" % msgspec.json.encode(data) for data in batch]):
+            if body := b"".join(map(self._encode, batch)):
                 await send({"type": "http.response.body", "body": body, "more_body": True})
 
         async def keep_alive() -> None:
@@ -89,3 +89,13 @@ class SseResponse(Response):
             finally:
                 keeping_alive.cancel()
         await send({"type": "http.response.body"})
+
+    def _encode(self, data: Any) -> bytes:
+        return b"data: %b\n\n" % msgspec.json.encode(data)
+
+
+class NamedSseResponse(SseResponse):
+    """Server-sent events that are named after the `type` field of their data."""
+
+    def _encode(self, data: Any) -> bytes:
+        return b"event: %b\n%b" % (data.type.encode(), super()._encode(data))

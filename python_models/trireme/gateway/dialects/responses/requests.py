@@ -1,7 +1,187 @@
 """The body that /v1/responses takes."""
 
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from trireme.gateway.dialects.validators import of_type, refusal, refused, string_as
 from trireme.gateway.http import Body
+
+_STATELESS = "This server stores nothing. Send the whole conversation as input"
+_ONLY_FUNCTIONS = "The only tools are functions that the client runs"
+
+
+class TextPart(Body):
+    text: str = ""
+    refusal: str = ""
+
+
+_TEXT_TYPES = ("input_text", "output_text", "text", "refusal")
+Content = Annotated[
+    list[Annotated[TextPart, of_type(*_TEXT_TYPES, why="Only text is served")]], string_as("text", type="text")
+]
+
+
+class MessageItem(Body):
+    type: Literal["message"]
+    role: Literal["user", "assistant", "system", "developer"]
+    content: Content = []
+    status: str = "completed"
+
+
+class ReasoningItem(Body):
+    type: Literal["reasoning"]
+    content: list[TextPart] = []
+    summary: list[TextPart] = []
+
+
+class CallItem(Body):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    namespace: str = ""
+    arguments: str = ""
+
+
+class ResultItem(Body):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Content
+
+
+def _refuse_reference(item: Any) -> Any:
+    """A reference need not name its type."""
+    if isinstance(item, dict):
+        is_bare_id = "id" in item and not item.get("type") and "role" not in item
+        if is_bare_id or item.get("type") == "item_reference":
+            raise refusal(f"The type 'item_reference' is not supported. {_STATELESS}")
+    return item
+
+
+Item = Annotated[
+    MessageItem | ReasoningItem | CallItem | ResultItem,
+    Field(discriminator="type"),
+    of_type("message", "reasoning", "function_call", "function_call_output", why=_ONLY_FUNCTIONS, default="message"),
+    BeforeValidator(_refuse_reference),  # It runs first.
+]
+
+
+class Function(Body):
+    type: Literal["function"]
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] = {}
+    strict: bool | None = None
+
+
+class Namespace(Body):
+    """A group of functions. Codex has one for each MCP server."""
+
+    type: Literal["namespace"]
+    name: str
+    description: str = ""
+    tools: list[Annotated[Function, of_type("function", why=_ONLY_FUNCTIONS)]]
+
+
+Tool = Annotated[
+    Function | Namespace, Field(discriminator="type"), of_type("function", "namespace", why=_ONLY_FUNCTIONS)
+]
+
+
+class NamedFunction(Body):
+    type: Literal["function"]
+    name: str
+    namespace: str | None = None
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Annotated[NamedFunction, of_type("function", why=_ONLY_FUNCTIONS)]]
+
+
+class Mode(Body):
+    """A tool_choice that is a string."""
+
+    type: Literal["auto", "none", "required"]
+
+
+ToolChoice = Annotated[
+    Mode | NamedFunction | AllowedTools,
+    Field(discriminator="type"),
+    of_type("auto", "none", "required", "function", "allowed_tools", why=_ONLY_FUNCTIONS),
+    BeforeValidator(lambda choice: {"type": choice} if isinstance(choice, str) else choice),
+]
+
+
+class TextFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str | None = None
+    description: str | None = None
+    json_schema: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool | None = None
+
+
+class TextOptions(Body):
+    format: TextFormat = TextFormat()
+    verbosity: Literal["medium"] = "medium"  # No open model has this setting.
+
+
+class ReasoningOptions(Body):
+    effort: str | None = None
 
 
 class ResponsesRequest(Body):
     model: str = ""
+    instructions: str | None = None
+    input: Annotated[list[Item], string_as("content", role="user")] = []
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = Mode(type="auto")
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    max_output_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    include: list[str] = []
+    top_logprobs: int = 0
+    stream: bool = False
+    metadata: dict[str, Any] = {}
+    # OpenAI itself does not have these. vLLM has them under the same names.
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    seed: int | None = None
+    stop: str | list[str] = []
+    chat_template_kwargs: dict[str, Any] = {}
+    thinking_token_budget: int | None = None
+
+    previous_response_id: Annotated[None, refused(_STATELESS)] = None
+    conversation: Annotated[None, refused(_STATELESS)] = None
+    prompt: Annotated[None, refused("This server stores no prompts. Send instructions")] = None
+    background: Annotated[None, refused("This server stores nothing. Wait for the response, or stream it")] = None
+    context_management: Annotated[None, refused("Shorten the input in the client")] = None
+    moderation: Annotated[None, refused("This server has no moderation model. Leave it out")] = None
+    truncation: Literal["disabled"] = "disabled"
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return "message.output_text.logprobs" in self.include or self.top_logprobs > 0
+
+    @property
+    def functions(self) -> dict[str, tuple[Namespace | None, Function]]:
+        """By the names under which the model knows them."""
+        functions: dict[str, tuple[Namespace | None, Function]] = {}
+        for tool in self.tools:
+            if isinstance(tool, Namespace):
+                functions |= {full_name(tool.name, function.name): (tool, function) for function in tool.tools}
+            else:
+                functions[tool.name] = (None, tool)
+        return functions
+
+
+def full_name(namespace: str | None, name: str) -> str:
+    """Chat templates have no namespaces. Many formats of calls give a dot a meaning of their own."""
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
