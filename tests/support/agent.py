@@ -1,5 +1,7 @@
 """The model behind the `agent` fixture: a template in Qwen3's manner, and what the model says under it."""
 
+import json
+
 from tests.support import scripted
 
 CONTEXT = 8192
@@ -43,6 +45,17 @@ TEMPLATE = r"""
 {%- endif %}
 """.strip()
 
+TIDE = {
+    "type": "object",
+    "properties": {"port": {"type": "string"}, "days": {"type": "integer"}},
+    "required": ["port", "days"],
+}
+CLOCK = {"type": "object", "properties": {}}
+FUNCTIONS = [
+    {"name": "tide", "description": "The tides of a port.", "parameters": TIDE},
+    {"name": "clock", "description": "The hour.", "parameters": CLOCK},
+]
+
 
 def think(*pieces):
     return ["<think>", "\n", *pieces, "\n", "</think>", "\n\n"]
@@ -66,6 +79,8 @@ SCRIPTS = {
     "@two_calls": [*DELOS, "\n", *call("clock", "{}")],
     "@call_then_text": [*SAMOS, "\n", "One", " moment", "."],
     "@text_then_call": ["One", " moment", ".", "\n", *SAMOS],
+    "@namespaced": call("sea__tide", '{"port": ', '"Delos", ', '"days": 3}'),
+    "@think_rower": [*think("Row", "."), "Row", " ", b"\xf0\x9f", b"\x9a", b"\xa3", "\n", *call("clock", "{}")],
     # A loop: the user says @voyage, `tide` answers with @ebb, and `clock` with @noon.
     "@voyage": [*think("The", " tide", " first", "."), *DELOS],
     "@ebb": [*think("Now", " the", " hour", "."), "One", " moment", ".", "\n", *call("clock", "{}")],
@@ -76,3 +91,20 @@ SCRIPTS = {
 def save(folder):
     added = [f"<{slash}{name}>" for name in ("think", "tool_call", "tool_response") for slash in ("", "/")]
     return scripted.save(folder, SCRIPTS, TEMPLATE, special=["<|im_start|>"], added=added, context=CONTEXT)
+
+
+def chat_prompt_tokens(server, messages, **fields):
+    """The length of a chat's prompt at /v1/chat/completions."""
+    status, body = server.call("/v1/chat/completions", {"messages": messages, "max_tokens": 1, **fields})
+    assert status == 200, body
+    return body["usage"]["prompt_tokens"]
+
+
+def named_events(text):
+    """The data of server-sent events, each of which must be named after its type."""
+    events = []
+    for event in filter(None, text.split("\n\n")):
+        name, data = event.split("\n")
+        events.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {events[-1]['type']}"
+    return events
