@@ -1,25 +1,19 @@
 """Real clients and agent frameworks run one tool loop of three turns, whole and streamed.
 
 The model thinks and calls `tide`; thinks, speaks and calls `clock`; and then thinks and answers.
+The frameworks take seconds to import, so only the worker that runs these tests imports them.
 """
 
 import asyncio
 import json
 
-import agents
 import anthropic
 import openai
-import pydantic_ai
 import pytest
-from pydantic_ai.models.anthropic import AnthropicModel
-from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
-from pydantic_ai.providers.anthropic import AnthropicProvider
-from pydantic_ai.providers.openai import OpenAIProvider
 
 from tests.support.agent import FUNCTIONS
 
 QUESTION = "Plan the @voyage."
-agents.set_tracing_disabled(True)  # It would send each run to OpenAI.
 
 
 def openai_client(url, kind=openai.OpenAI):
@@ -76,9 +70,14 @@ def anthropic_tool_runner(url, tools, stream):
 
 def agents_sdk(model):
     async def run(url, tools, stream):
+        import agents
+
+        agents.set_tracing_disabled(True)  # It would send each run to OpenAI.
         async with openai_client(url, openai.AsyncOpenAI) as client:
             agent = agents.Agent(
-                "helmsman", model=model("tgi", client), tools=[*map(agents.function_tool, tools.values())]
+                "helmsman",
+                model=getattr(agents, model)("tgi", client),
+                tools=[*map(agents.function_tool, tools.values())],
             )
             if not stream:
                 return (await agents.Runner.run(agent, QUESTION, max_turns=3)).final_output
@@ -90,9 +89,18 @@ def agents_sdk(model):
     return lambda *arguments: asyncio.run(run(*arguments))
 
 
-def pydantic_agent(model, provider, path):
+def pydantic_agent(model):
     async def run(url, tools, stream):
-        served = model("tgi", provider=provider(base_url=url + path, api_key="-"))
+        import pydantic_ai
+        from pydantic_ai.models import anthropic as anthropic_models
+        from pydantic_ai.models import openai as openai_models
+        from pydantic_ai.providers.anthropic import AnthropicProvider
+        from pydantic_ai.providers.openai import OpenAIProvider
+
+        if model == "AnthropicModel":
+            served = anthropic_models.AnthropicModel("tgi", provider=AnthropicProvider(base_url=url, api_key="-"))
+        else:
+            served = getattr(openai_models, model)("tgi", provider=OpenAIProvider(base_url=url + "/v1", api_key="-"))
         agent = pydantic_ai.Agent(served, tools=[*tools.values()], model_settings={"max_tokens": 200})
         kinds = set()
 
@@ -112,11 +120,11 @@ LOOPS = {
     "openai-chat": openai_chat,
     "openai-responses": openai_responses,
     "anthropic": anthropic_tool_runner,
-    "agents-chat": agents_sdk(agents.OpenAIChatCompletionsModel),
-    "agents-responses": agents_sdk(agents.OpenAIResponsesModel),
-    "pydantic-ai-chat": pydantic_agent(OpenAIChatModel, OpenAIProvider, "/v1"),
-    "pydantic-ai-responses": pydantic_agent(OpenAIResponsesModel, OpenAIProvider, "/v1"),
-    "pydantic-ai-anthropic": pydantic_agent(AnthropicModel, AnthropicProvider, ""),
+    "agents-chat": agents_sdk("OpenAIChatCompletionsModel"),
+    "agents-responses": agents_sdk("OpenAIResponsesModel"),
+    "pydantic-ai-chat": pydantic_agent("OpenAIChatModel"),
+    "pydantic-ai-responses": pydantic_agent("OpenAIResponsesModel"),
+    "pydantic-ai-anthropic": pydantic_agent("AnthropicModel"),
 }
 
 
