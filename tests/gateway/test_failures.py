@@ -71,7 +71,7 @@ def claude(gateway, **keys):
 
 
 def test_either_header_may_hold_the_key(gateway):
-    for keys in ({"api_key": KEY}, {"auth_token": KEY}, {"api_key": KEY, "auth_token": "-"}):
+    for keys in ({"api_key": KEY}, {"auth_token": KEY}, {"auth_token": "-", "default_headers": {"x-api-key": KEY}}):
         assert claude(gateway, **keys).messages.create(**ASK).stop_reason == "end_turn"
     assert gateway.call("/info", **{"x-api-key": KEY})[0] == 200
     assert gateway.call("/info", **{"x-api-key": "é"})[0] == 401
@@ -115,7 +115,7 @@ def test_a_message_s_stream_ends_with_an_error_event(gateway, link):
 
 def test_a_response_s_stream_ends_with_an_error_and_then_fails(gateway, link):
     client = openai.OpenAI(base_url=gateway.url + "/v1", api_key=KEY, max_retries=0)
-    request = {"model": "tgi", "input": "Go on.", "text": {"format": ENDLESS}, "stream": True}
+    request = {"model": "tgi", "input": "Go on.", "text": {"format": ENDLESS | {"name": "long"}}, "stream": True}
     parsed, raw = client.responses.create(**request), client.responses.create(**request).response
     link.cut()
     with pytest.raises(openai.APIError, match="Triton"):

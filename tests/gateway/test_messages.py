@@ -186,6 +186,7 @@ IMAGE = [{"type": "image", "source": {"type": "base64", "media_type": "image/png
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "needs a name"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "oar"}}, "oar"),
         ({"tool_choice": {"type": "any"}}, "tool_choice"),
+        ({"thread": {"type": "create"}}, "thread is not supported"),
         ({"mcp_servers": [{"name": "sea"}]}, "mcp_servers: This field is not supported"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "'compact_20260112' is not supported"),
         ({"thinking": {"type": "enabled", "budget_tokens": -1}}, "thinking.budget_tokens must be at least 0"),

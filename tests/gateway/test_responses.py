@@ -195,6 +195,7 @@ IMAGE = [{"type": "input_image", "image_url": "data:image/png;base64,"}]
         ({"background": True}, "background: "),
         ({"prompt": {"id": "pmpt_1"}}, "prompt: "),
         ({"context_management": [{"type": "compaction"}]}, "context_management: "),
+        ({"structured_outputs": {"regex": "a"}}, "structured_outputs is not supported"),
         ({"truncation": "auto"}, "truncation: "),
         ({"text": {"verbosity": "low"}}, "text.verbosity: "),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "'item_reference' is not supported"),

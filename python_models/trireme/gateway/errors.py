@@ -44,9 +44,14 @@ class ErrorBody(Struct):
     error_type: Kind | Literal["healthcheck"]
 
 
-class AnthropicError(Struct):
+class AnthropicDetails(Struct):
+    error_code: str
+
+
+class AnthropicError(Struct, omit_defaults=True):
     type: str
     message: str
+    details: AnthropicDetails | None = None
 
 
 class AnthropicErrorBody(Struct, kw_only=True):
@@ -57,9 +62,10 @@ class AnthropicErrorBody(Struct, kw_only=True):
 class GatewayError(Exception):
     """Ends a request with an HTTP error, or with an error event if its stream has begun."""
 
-    def __init__(self, kind: Kind, message: str) -> None:
+    def __init__(self, kind: Kind, message: str, details: AnthropicDetails | None = None) -> None:
         self.kind = kind
         self.message = message
+        self.details = details
 
     def with_field_names(self, names: Mapping[str, str]) -> Self:
         """The same error, with the ensemble's field names replaced by those of the client's API.
@@ -69,7 +75,7 @@ class GatewayError(Exception):
         message = re.sub(r" \(text_input[^)]*\)", "", self.message)  # The list of the ensemble's prompt fields.
         message = re.sub(r", or (?:set|send) (\w+)", lambda fix: "" if names.get(fix[1]) == "" else fix[0], message)
         message = re.sub(r"\w+", lambda word: names.get(word[0]) or word[0], message)
-        return type(self)(self.kind, message)
+        return type(self)(self.kind, message, self.details)
 
     def status(self, path: str) -> int:
         form = _FORMS[self.kind]
@@ -92,9 +98,9 @@ class GatewayError(Exception):
         return error
 
     def _for_anthropic(self) -> AnthropicError:
-        """Anthropic's errors have no code, so agents look for these words instead."""
+        """Agents shorten their history when they see these words."""
         prefix = "prompt is too long: " if exceeds_context(self.message) else ""
-        return AnthropicError(_FORMS[self.kind].anthropic_type, prefix + self.message)
+        return AnthropicError(_FORMS[self.kind].anthropic_type, prefix + self.message, self.details)
 
 
 def _is_anthropic_route(path: str) -> bool:

@@ -41,9 +41,11 @@ class History:
         return self.messages[-1]
 
 
-def function_tool(name: str, description: str | None, parameters: dict[str, Any]) -> dict[str, Any]:
-    described = {} if description is None else {"description": description}
-    return {"type": "function", "function": {"name": name, **described, "parameters": parameters}}
+def function_tool(
+    name: str, description: str | None, parameters: dict[str, Any], strict: bool | None
+) -> dict[str, Any]:
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
 def _parts(texts: Iterable[str]) -> list[dict[str, str]]:

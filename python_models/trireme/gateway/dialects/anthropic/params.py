@@ -119,4 +119,4 @@ def _tool(tool: Tool) -> dict[str, Any]:
     description = tool.description
     if tool.input_examples:
         description = f"{description or ''}\n\nExamples of its input: {as_json(tool.input_examples)}".strip()
-    return function_tool(tool.name, description, tool.input_schema)
+    return function_tool(tool.name, description, tool.input_schema, tool.strict)

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from trireme.gateway.dialects.validators import of_type, refusal, refused, string_as
+from trireme.gateway.errors import AnthropicDetails, GatewayError
 from trireme.gateway.http import Body
 
 _ONLY_TEXT = "Only text is served"
@@ -71,6 +72,7 @@ class Tool(Cacheable):
     description: str | None = None
     input_schema: dict[str, Any]
     input_examples: list[Any] = []
+    strict: bool | None = None
 
 
 class ToolChoice(Body):
@@ -107,6 +109,12 @@ def _check_edits(management: ContextManagement) -> ContextManagement:
     return management
 
 
+def _refuse_thread(_: Any) -> None:
+    """The tool runner of Anthropic's client asks for a thread by default. On this code it goes on without one."""
+    message = "thread is not supported, as this server stores nothing. Send the whole conversation as messages."
+    raise GatewayError("validation", message, AnthropicDetails("thread_unsupported_request"))
+
+
 class CountTokensRequest(Cacheable):
     """All that goes into the prompt."""
 
@@ -124,7 +132,7 @@ class CountTokensRequest(Cacheable):
     compaction: Annotated[None, refused(_EDIT_IN_CLIENT)] = None
     mcp_servers: Annotated[None, refused(_ONLY_CLIENT_TOOLS)] = None
     container: Annotated[None, refused(_ONLY_CLIENT_TOOLS)] = None
-    thread: Annotated[None, refused("This server stores nothing. Send the whole conversation as messages")] = None
+    thread: Annotated[None, BeforeValidator(_refuse_thread)] = None
 
     @property
     def asks_for_caching(self) -> bool:

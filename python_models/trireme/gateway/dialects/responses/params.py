@@ -119,7 +119,7 @@ def _tool(name: str, namespace: Namespace | None, function: Function) -> dict[st
     description = function.description
     if namespace and namespace.description:
         description = f"{namespace.description}\n\n{description or ''}".strip()
-    return function_tool(name, description, function.parameters)
+    return function_tool(name, description, function.parameters, function.strict)
 
 
 def _with_format(params: SamplingParams, format: TextFormat) -> SamplingParams:

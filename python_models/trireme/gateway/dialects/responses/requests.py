@@ -2,13 +2,23 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
+from trireme.gateway.dialects.openai.unsupported import IN_BOTH_ROUTES, Unsupported, refuse_unsupported
 from trireme.gateway.dialects.validators import of_type, refusal, refused, string_as
 from trireme.gateway.http import Body
 
 _STATELESS = "This server stores nothing. Send the whole conversation as input"
 _ONLY_FUNCTIONS = "The only tools are functions that the client runs"
+_UNSUPPORTED = IN_BOTH_ROUTES | {
+    "ignore_eos": Unsupported((False,), "Use /v1/chat/completions."),
+    "include_stop_str_in_output": Unsupported((False,), "Use /v1/chat/completions."),
+    "logit_bias": Unsupported(({},), "Use /v1/chat/completions."),
+    "previous_input_messages": Unsupported(([],), "Send them as input."),
+    "response_format": Unsupported(fix="Use text.format."),
+    "skip_special_tokens": Unsupported((True,), "Use /v1/chat/completions."),
+    "structured_outputs": Unsupported(({},), "Use text.format."),
+}
 
 
 class TextPart(Body):
@@ -165,6 +175,13 @@ class ResponsesRequest(Body):
     context_management: Annotated[None, refused("Shorten the input in the client")] = None
     moderation: Annotated[None, refused("This server has no moderation model. Leave it out")] = None
     truncation: Literal["disabled"] = "disabled"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_vllm_fields(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            refuse_unsupported(values, _UNSUPPORTED)
+        return values
 
     @property
     def wants_logprobs(self) -> bool:
