@@ -25,7 +25,8 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         parts = urlparse(self.path).path.strip("/").split("/")
         self.server.requests.append((self.command, parts[-1], self.headers.get("Range")))
-        files = {path.name: path.read_bytes() for path in self.server.folder.iterdir()}
+        folder = self.server.folder
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         if refused := {"gated": "GatedRepo", "unknown": "RepoNotFound", "v9": "RevisionNotFound"}.get(
             next((part for part in parts if part in ("gated", "unknown", "v9")), None)
         ):
@@ -40,7 +41,7 @@ class Hub(BaseHTTPRequestHandler):
         if parts[0] == "api":
             siblings = [{"rfilename": name} for name in files]
             return self.reply(200, json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode())
-        data = files[parts[-1]]
+        data = files["/".join(parts[parts.index("resolve") + 2 :])]
         headers = {"ETag": f'"{digest(data)}"', "X-Repo-Commit": COMMIT}
         if wanted := self.headers.get("Range"):
             start, end = map(int, wanted.removeprefix("bytes=").split("-"))
@@ -165,6 +166,15 @@ def test_a_repository_may_hold_only_a_tokenizer_but_not_nothing(hub, llama):
         path.unlink()
     result = hub.run("check", "--model-id", "org/empty")
     assert (result.returncode, "org/empty has no config.json" in result.stderr) == (2, True), result
+
+
+def test_templates_are_downloaded_wherever_they_lie(hub):
+    (hub.folder / "chat_template.json").write_text('{"chat_template": "{{ messages }}"}')
+    (hub.folder / "additional_chat_templates").mkdir()
+    (hub.folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}{{ messages }}")
+    result = hub.run("check", "--model-id", "org/model")
+    assert result.returncode == 0, result
+    assert {"chat_template.json", "additional_chat_templates"} <= hub.downloaded()
 
 
 def test_a_folder_that_cannot_be_read(tmp_path):

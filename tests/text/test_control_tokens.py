@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 import pytest
 import tokenizers
-from tokenizers import AddedToken, models, pre_tokenizers
+from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
 from tests.support import tiny
 from trireme import RequestError
@@ -33,7 +33,11 @@ def vocabulary(kind):
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
         return backend
     theirs = tiny.byte_level_tokenizer() if kind == "bytes" else tiny.sentencepiece_tokenizer()
-    return tokenizers.Tokenizer.from_str(theirs.backend_tokenizer.to_str())
+    backend = tokenizers.Tokenizer.from_str(theirs.backend_tokenizer.to_str())
+    if kind == "prepended":  # Llama 2's own tokenizer.json adds the leading space in its normalizer.
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        backend.pre_tokenizer = None
+    return backend
 
 
 def build(folder, kind="bytes", template=TEMPLATE, **end):
@@ -87,7 +91,7 @@ def test_only_the_template_writes_control_tokens(tmp_path, request_, expected):
     assert added_tokens(*build(tmp_path), request_) == expected
 
 
-@pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
+@pytest.mark.parametrize("kind", ["bytes", "sentencepiece", "prepended"])
 @pytest.mark.parametrize("strip", [False, True])
 def test_spelled_tokens_have_the_ids_and_offsets_of_ordinary_text(tmp_path, kind, strip):
     template = "{% for m in messages %}{{ m.content }} <|end|> {% endfor %}"
