@@ -105,6 +105,15 @@ def test_the_playground_streams_a_chat_and_keeps_markup_as_text(smollm2, browser
     assert all(address.startswith(smollm2.url) for address in addresses)
 
 
+def test_the_playground_shows_reasoning_apart(agent, browser):
+    page = browser.new_page()
+    page.goto(agent.url + "/playground")
+    page.fill("#prompt", "@think")
+    page.click("#send")
+    expect(page.locator(".assistant")).to_have_text("It has 170.", timeout=120_000)
+    expect(page.locator(".reasoning")).to_have_text("Three banks of oars.")
+
+
 def test_the_playground_takes_the_key_as_a_password_and_shows_errors(guarded, browser):
     page = browser.new_context(http_credentials={"username": "", "password": KEY}).new_page()
     page.goto(guarded.url + "/playground")

@@ -14,13 +14,13 @@ import msgspec
 import triton_python_backend_utils as pb_utils
 
 from trireme.backend.cancel import cancel
-from trireme.backend.outputs import PublicOutputs, free_cached_tensors, gateway_response
+from trireme.backend.outputs import PublicOutputs, free_cached_tensors, gateway_response, text_response
 from trireme.backend.startup import InitializeArgs, declared_outputs, model_options, starting
 from trireme.backend.tensors import FINAL, ResponseSender, error_response, input_bytes, send
 from trireme.backend.wire import Progress, Tokenized
 from trireme.config.request import Request
 from trireme.preflight.setup import prepare
-from trireme.text.answer import Answer, AnswerDelta
+from trireme.text.answer import Answer
 
 _DECODER = msgspec.msgpack.Decoder(Progress)
 _QUICK_TOKENS = 1024
@@ -42,8 +42,7 @@ class TritonPythonModel:
         with starting(args):
             options = model_options(args)
             self._tokenizer = prepare(options).tokenizer()
-        self._outputs = PublicOutputs(declared_outputs(args))
-        self._direct_outputs = PublicOutputs(declared_outputs(args), options.flat_text_output)
+        self._outputs = PublicOutputs(declared_outputs(args), options.flat_text_output)
         self._streams: dict[str, _Stream] = {}
         self._thread = ThreadPoolExecutor(1)  # Only one, which keeps a stream's responses in order.
 
@@ -58,7 +57,7 @@ class TritonPythonModel:
                 continue
             if progress.reply:
                 text = progress.reply.text_output.decode(errors="replace")
-                send(sender, self._outputs.response(AnswerDelta(text)), FINAL, "status")
+                send(sender, text_response(text), FINAL, "status")
             elif stream is None:
                 send(sender, None, FINAL)
             elif stream.slow:
@@ -74,8 +73,7 @@ class TritonPythonModel:
         """Opens, finds or closes the stream that a message belongs to. None if its client has left."""
         if start := progress.start:
             answer = Answer(self._tokenizer, start.request)
-            outputs = self._outputs if start.caller else self._direct_outputs
-            self._streams[progress.id] = _Stream(answer, start, _is_slow(start.request), outputs)
+            self._streams[progress.id] = _Stream(answer, start, _is_slow(start.request), self._outputs)
         if progress.is_last:
             return self._streams.pop(progress.id, None)
         if progress.id not in self._streams or request.is_cancelled():
@@ -125,11 +123,10 @@ def _responses(stream: _Stream, progress: Progress) -> list[pb_utils.InferenceRe
             responses.append(gateway_response(delta, start, progress))
         else:
             stream.cached_tokens += progress.cached_tokens
-            length = len(start.request.prompt)
-            responses.append(stream.outputs.response(delta, progress.finish_reason, length, stream.cached_tokens))
+            responses.append(stream.outputs.response(delta, start, progress.finish_reason, stream.cached_tokens))
     elif start.caller == "unary" and not progress.is_last:
         # Only ensemble_unary can see that its client has left. So it gets the heartbeats, with the id to cancel.
-        responses.append(stream.outputs.response(AnswerDelta(text=progress.id)))
+        responses.append(text_response(progress.id))
     if progress.error:
         responses.append(error_response(progress.error, progress.error_code, start.caller))
     return responses

@@ -24,39 +24,39 @@ _NO_EXTRAS = Extras()
 
 @dataclass(frozen=True)
 class PublicOutputs:
-    """Responses for Triton's own clients.
-
-    Each must hold every output that the repository declares. A step is not told which of them the client asked for,
-    and an ensemble silently drops a response that lacks one of those.
-    """
+    """Makes the responses for Triton's own clients."""
 
     declared: Collection[str]  # An earlier release's repository has fewer than OUTPUTS.
-    flat_text: bool = False  # For --flat-text-output.
+    flat_text: bool  # --flat-text-output
 
     def response(
-        self, delta: AnswerDelta, finish_reason: str = "", prompt_length: int = 0, cached_tokens: int = 0
+        self, delta: AnswerDelta, start: Tokenized, finish_reason: str, cached_tokens: int
     ) -> pb_utils.InferenceResponse:
-        message = join(delta.parts)
-        calls = msgspec.json.encode(list(map(as_openai_call, message.calls))) if message.calls else b""
-        details = msgspec.json.encode(delta.details.to_dict()) if delta.details else b""
+        """An output that says nothing about this request is left out, as each tensor costs CPU time."""
+        params = start.request.params
+        optional = _parsed_tensors(delta) if params.parses_response else []
+        if params.return_log_probs:
+            optional.append(_tensor("cum_log_probs", delta.cum_logprob))
+        if finish_reason:
+            optional.append(_cached_tensor("num_cached_tokens", cached_tokens))
         text = delta.text.encode()
-        tensors = [
-            pb_utils.Tensor("text_output", np.array([text] if self.flat_text else [[text]], np.object_)),
-            _tensor("output_ids", *delta.token_ids),
-            _tensor("output_log_probs", *delta.logprobs) if delta.logprobs else _cached_tensor("output_log_probs"),
-            _often_empty("token_details", details),
-            *_summary(finish_reason, prompt_length, delta),
-        ]
-        if len(self.declared) > len(tensors):
-            later = [
-                _often_empty("reasoning_output", message.reasoning.encode()),
-                _often_empty("tool_calls", calls),
-                _often_empty("cum_log_probs", delta.cum_logprob),
-                _cached_tensor("num_cached_tokens", cached_tokens),
-                _cached_tensor("num_reasoning_tokens", delta.reasoning_tokens),
+        is_flat = self.flat_text and not start.caller
+        return pb_utils.InferenceResponse(
+            [
+                pb_utils.Tensor("text_output", np.array([text] if is_flat else [[text]], np.object_)),
+                *_token_tensors(delta),
+                *_summary(finish_reason, len(start.request.prompt), delta),
+                *(tensor for tensor in optional if tensor.name() in self.declared),
             ]
-            tensors += [tensor for tensor in later if tensor.name() in self.declared]
-        return pb_utils.InferenceResponse(tensors)
+        )
+
+
+def text_response(text: str) -> pb_utils.InferenceResponse:
+    """For Trireme's own callers: a reply to a query, or a heartbeat."""
+    delta = AnswerDelta(text)
+    return pb_utils.InferenceResponse(
+        [_tensor("text_output", text.encode()), *_token_tensors(delta), *_summary("", 0, delta)]
+    )
 
 
 def gateway_response(delta: AnswerDelta, start: Tokenized, progress: Progress) -> pb_utils.InferenceResponse:
@@ -92,6 +92,24 @@ def _extras(delta: AnswerDelta, start: Tokenized, progress: Progress) -> Extras:
     return extras
 
 
+def _token_tensors(delta: AnswerDelta) -> list[pb_utils.Tensor]:
+    return [
+        _tensor("output_ids", *delta.token_ids),
+        _tensor("output_log_probs", *delta.logprobs) if delta.logprobs else _cached_tensor("output_log_probs"),
+        _often_empty("token_details", msgspec.json.encode(delta.details.to_dict()) if delta.details else b""),
+    ]
+
+
+def _parsed_tensors(delta: AnswerDelta) -> list[pb_utils.Tensor]:
+    message = join(delta.parts)
+    calls = [as_openai_call(call) for call in message.calls]
+    return [
+        _often_empty("reasoning_output", message.reasoning.encode()),
+        _often_empty("tool_calls", msgspec.json.encode(calls) if calls else b""),
+        _cached_tensor("num_reasoning_tokens", delta.reasoning_tokens),
+    ]
+
+
 def _summary(finish_reason: str, prompt_length: int, delta: AnswerDelta) -> list[pb_utils.Tensor]:
     return [
         _cached_tensor("finish_reason", finish_reason.encode()),
@@ -100,7 +118,7 @@ def _summary(finish_reason: str, prompt_length: int, delta: AnswerDelta) -> list
     ]
 
 
-def _often_empty(name: str, value: bytes | float) -> pb_utils.Tensor:
+def _often_empty(name: str, value: bytes) -> pb_utils.Tensor:
     return _tensor(name, value) if value else _cached_tensor(name, value)
 
 

@@ -208,11 +208,11 @@ OUTPUTS = {
     "finish_reason": Tensor("STRING", "Empty until the last response: `length`, `eos_token`, `stop_sequence`."),
     "num_input_tokens": Tensor("INT32", "The prompt's length."),
     "num_output_tokens": Tensor("INT32", "How many tokens this response holds."),
-    "reasoning_output": Tensor("STRING", "With `parse_response`: the new reasoning."),
-    "tool_calls": Tensor("STRING", "With `parse_response`: JSON, described below; empty if there is nothing new."),
-    "cum_log_probs": Tensor("FP32", "The sum of `output_log_probs` over the answer so far."),
-    "num_cached_tokens": Tensor("INT32", "How many of the prompt's tokens came from the prefix cache."),
-    "num_reasoning_tokens": Tensor("INT32", "How many of this response's tokens are reasoning."),
+    "num_cached_tokens": Tensor("INT32", "In the last response only: the prompt's tokens from the prefix cache."),
+    "cum_log_probs": Tensor("FP32", "Only with `return_log_probs`: their sum over the answer so far."),
+    "reasoning_output": Tensor("STRING", "Only with `parse_response`: the new reasoning."),
+    "tool_calls": Tensor("STRING", "Only with `parse_response`: JSON, described below; empty if nothing is new."),
+    "num_reasoning_tokens": Tensor("INT32", "Only with `parse_response`: those among this response's tokens."),
 }
 
 

@@ -1,0 +1,97 @@
+"""Reasoning, tool calls and template arguments on /v1/chat/completions. tests/support/agent.py has the scripts."""
+
+import json
+
+import openai
+import pytest
+
+TIDE = {"type": "object", "properties": {"port": {"type": "string"}, "days": {"type": "integer"}}}
+TOOLS = [
+    {"type": "function", "function": {"name": "tide", "parameters": TIDE}},
+    {"type": "function", "function": {"name": "clock"}},
+]
+DELOS = ("tide", {"port": "Delos", "days": 3})
+SAMOS = ("tide", {"port": "Samos", "days": 1})
+CLOCK = ("clock", {})
+
+
+@pytest.fixture(scope="module")
+def client(agent):
+    return openai.OpenAI(base_url=agent.url + "/v1", api_key="none", max_retries=0)
+
+
+def summary(completion):
+    [choice] = completion.choices
+    message = choice.message
+    assert message.role == "assistant"
+    assert all(call.id for call in message.tool_calls or ())
+    calls = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or ()]
+    reasoning_tokens = completion.usage.completion_tokens_details.reasoning_tokens
+    return getattr(message, "reasoning_content", None), message.content, calls, choice.finish_reason, reasoning_tokens
+
+
+def chat(client, content, **fields):
+    """The reasoning, the content, the calls and the finish reason, which must be the same whole and streamed."""
+    fields |= {"model": "tgi", "messages": [{"role": "user", "content": content}], "temperature": 0}
+    whole = summary(client.chat.completions.create(**fields))
+    with client.chat.completions.stream(stream_options={"include_usage": True}, **fields) as stream:
+        assert summary(stream.get_final_completion()) == whole
+    return whole[:-1]
+
+
+def test_reasoning_is_apart_from_the_content(client):
+    assert chat(client, "@think") == ("Three banks of oars.", "It has 170.", [], "stop")
+    assert chat(client, "@think", extra_body={"include_reasoning": False}) == (None, "It has 170.", [], "stop")
+    usage = client.chat.completions.create(model="tgi", messages=[{"role": "user", "content": "@think"}]).usage
+    assert 5 <= usage.completion_tokens_details.reasoning_tokens <= usage.completion_tokens - 5
+
+
+@pytest.mark.parametrize("fields", [{"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}])
+def test_thinking_can_be_turned_off(agent, client, fields):
+    assert chat(client, "@think", extra_body=fields) == (None, "It has 170.", [], "stop")
+    prompt = agent.call("/chat_tokenize", {"messages": [{"role": "user", "content": "Hi"}], **fields})[1]
+    assert prompt["templated_text"].endswith("assistant\n<think>\n\n</think>\n\n")
+
+
+def test_a_thinking_budget(client):
+    reasoning, *_ = chat(client, "@think", max_tokens=100, extra_body={"thinking_token_budget": 3})
+    assert reasoning in ("Three", "Three banks", "Three banks of")
+
+
+def test_the_end_of_the_prompt(agent, client):
+    def prompt(**fields):
+        return agent.call("/chat_tokenize", {"messages": messages, **fields})[1]["templated_text"]
+
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Fair winds"}]
+    assert prompt(continue_final_message=True, add_generation_prompt=False).endswith("assistant\nFair winds")
+    assert prompt(continue_final_message=False).endswith("Fair winds<|im_end|>\n<|im_start|>assistant\n")
+    assert prompt(continue_final_message=False, add_generation_prompt=False).endswith("Fair winds<|im_end|>\n")
+
+
+@pytest.mark.parametrize(
+    ("cue", "expected"),
+    [
+        ("", (None, "Fair winds to you.", [], "stop")),
+        ("@two_calls", (None, None, [DELOS, CLOCK], "tool_calls")),
+        ("@call_then_text", (None, "One moment.", [SAMOS], "tool_calls")),
+        ("@ebb", ("Now the hour.", "One moment.", [CLOCK], "tool_calls")),
+    ],
+)
+def test_calls(client, cue, expected):
+    assert chat(client, cue, tools=TOOLS) == expected
+
+
+def test_tool_choice(client):
+    def calls(cue, **fields):
+        return chat(client, cue, tools=TOOLS, **fields)[2]
+
+    def allowed(mode, *tools):
+        return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(tools)}}
+
+    assert calls("@two_calls", parallel_tool_calls=False) == [DELOS]
+    assert calls("@two_calls", tool_choice={"type": "function", "function": {"name": "tide"}}) == [DELOS]
+    assert calls("@call", tool_choice=allowed("required", TOOLS[0])) == [DELOS]
+    assert calls("@call", tool_choice="required", response_format={"type": "json_object"}) == [DELOS]
+    assert calls("", tool_choice=allowed("auto", TOOLS[0])) == calls("", tool_choice="none") == []
+    with pytest.raises(openai.BadRequestError, match="'oar', but tools has no such function"):
+        calls("", tool_choice=allowed("auto", {"type": "function", "function": {"name": "oar"}}))
