@@ -9,6 +9,8 @@ import transformers
 
 from tests.support import agent as scripts
 from tests.support import tiny
+from trireme.gateway.dialects.openai.chat_prompt import chat_prompt
+from trireme.gateway.dialects.openai.requests import ChatRequest
 
 CHAT = [{"role": "user", "content": "Go on."}]
 PORT = {"type": "object", "properties": {"port": {"type": "string"}, "days": {"type": "integer"}}}
@@ -158,6 +160,13 @@ def test_tokenize_and_detokenize(agent, tokenizer):
         status, error = agent.call("/detokenize", body)
         assert (status, words in error["error"]) == (422, True)
     assert "one of inputs, prompt and messages" in agent.call("/tokenize", {})[1]["error"]
+
+
+def test_add_special_tokens_and_documents_reach_the_tokenizer():
+    request = {"messages": CHAT, "add_special_tokens": True, "documents": [{"text": "Oars"}]}
+    params = chat_prompt(ChatRequest.model_validate(request | {"chat_template_kwargs": {"cite": True}}))
+    assert params.add_special_tokens
+    assert json.loads(params.chat_template_kwargs) == {"cite": True, "documents": [{"text": "Oars"}]}
 
 
 def test_tools_reach_the_template_as_they_were_written(agent, tokenizer):

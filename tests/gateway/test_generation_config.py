@@ -48,6 +48,16 @@ def test_a_field_that_is_set_overrides_that_field_alone(server, expected):
         assert server.call("/generate", body)[1]["generated_text"] == text
 
 
+def test_the_responses_and_messages_apis(server, expected):
+    """They take no seed. But with top_k 1, only the checkpoint's repetition penalty decides the answer."""
+    body = {"model": "tgi", "messages": [{"role": "user", "content": "Row"}], "max_tokens": 20, "top_k": 1}
+    assert server.call("/v1/messages", body)[1]["content"][0]["text"] == expected[3]
+    answer = server.call("/v1/responses", {"input": "Row", "max_output_tokens": 20, "temperature": 0})[1]
+    assert answer["output"][0]["content"][0]["text"] == expected[3]
+    greedy = server.generate(text_input=PROMPT, max_tokens=20, temperature=0.0, repetition_penalty=1.0)
+    assert greedy["text_output"] != expected[3]
+
+
 def test_the_command_line_and_the_llm_class(folder, server, expected):
     command = ["generate", PROMPT, "--seed", 1, "--max-tokens", 20, "--grpc-port", server.grpc_port]
     for flags, text in (([], expected[0]), (["--temperature", 0], expected[3])):
