@@ -69,7 +69,7 @@ def costs(tokenizer: Tokenizer, length: int, depth: int) -> tuple[float, float, 
     answers = [Answer(tokenizer, request) for request in requests]
     for id in range(1000, 1000 + NEW_TOKENS):
         for answer in answers:
-            answer.extend([Token(id)], [], False)
+            answer.extend([Token(id)], [], finish_reason="")
     return 1e6 * scheduled, 1e6 * median(steady), 1e6 * (time.process_time() - began) / depth / NEW_TOKENS
 
 

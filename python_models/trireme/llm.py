@@ -105,7 +105,7 @@ class LLM:
 
     def _generation(self, request: Request, updates: list[Update]) -> Generation:
         tokens = [update.token for update in updates if update.token]
-        answer = Answer(self._tokenizer, request).extend(tokens, updates[0].prompt_logprobs, finished=True)
+        answer = Answer(self._tokenizer, request).extend(tokens, updates[0].prompt_logprobs, updates[-1].finish_reason)
         message = join(answer.parts)
         return Generation(
             text=answer.text,

@@ -118,7 +118,9 @@ def _responses(stream: _Stream, progress: Progress) -> list[pb_utils.InferenceRe
     responses = []
     # A request that is not streamed gets exactly one response, so it gets no partial text before an error.
     if progress.tokens and (start.request.params.stream or not progress.error):
-        delta = stream.answer.extend(progress.tokens, progress.prompt_logprobs, finished=progress.is_last)
+        delta = stream.answer.extend(
+            progress.tokens, progress.prompt_logprobs, progress.finish_reason or progress.error
+        )
         if start.caller == "gateway":
             responses.append(gateway_response(delta, start, progress))
         else:

@@ -9,6 +9,7 @@ import numpy as np
 
 from trireme.config import limits as size_limits
 from trireme.config.errors import RequestError, did_you_mean
+from trireme.config.parsing import Parsing
 
 PROMPT_FIELDS = ("text_input", "messages", "input_ids")
 
@@ -236,6 +237,7 @@ class Request:
     banned: list[list[int]]  # bad_words, as tokens.
     bias: dict[int, float] = field(default_factory=dict)  # logit_bias, parsed.
     grammar: str = ""  # The schema, pattern or grammar for structured output, in llguidance's form.
+    parsing: Parsing | None = None  # Set if the answer is parsed. Then `grammar` is one for a ChatGrammar.
 
     def check(self, limits: Limits) -> None:
         """Raises RequestError if the model cannot serve it."""

@@ -15,7 +15,7 @@ from trireme.config.request import Limits, SamplingParams
 from trireme.engine.messages import Load, Submit, Update
 from trireme.engine.probation import Probation
 from trireme.engine.stops import StopWatcher
-from trireme.sampling.grammar import Grammar, GrammarCompiler
+from trireme.sampling.grammar import Grammar, GrammarCompiler, grammar_error
 from trireme.sampling.sampler import ModelOutput, Sampled, Sampler, read_logprobs
 from trireme.scheduler.chunk import Chunk
 from trireme.scheduler.scheduler import Scheduler, Work
@@ -172,7 +172,7 @@ class Engine:
         """Takes the next token, and then the one after each draft token for as long as the drafts were right."""
         for number, token in enumerate(sampled):
             if number:
-                if sequence.tokens[-1] != sequence.draft_tokens[number - 1]:
+                if sequence.tokens[-1] != sequence.draft_tokens[number - 1] or sequence.is_masked:
                     return
                 sequence.computed += 1
                 sequence.append(0)
@@ -185,10 +185,12 @@ class Engine:
         """Reports a sequence's new token, and removes the sequence if that ends it."""
         if token and sequence.grammar:
             sequence.grammar.advance(token.id)
-        grammar_error = sequence.grammar.error if sequence.grammar else ""
-        if grammar_error or token is None:
+        if cause := sequence.grammar and sequence.grammar.cause:
             self.remove(sequence.id)
-            return Update(sequence.id, error=grammar_error or _NO_CHOICE, mistake=bool(grammar_error))
+            return Update(sequence.id, error=grammar_error(sequence.request, cause), mistake=True)
+        if token is None:
+            self.remove(sequence.id)
+            return Update(sequence.id, error=_NO_CHOICE)
         update = Update(sequence.id, token, self._finish_reason(sequence, token.id))
         if sequence.generated == 1:
             update.prompt_logprobs = sequence.prompt_logprobs

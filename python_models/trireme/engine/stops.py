@@ -1,14 +1,14 @@
 """Watches an answer for its stop strings. Nothing flows back from the detokenizer, so the engine must look too."""
 
 from trireme.config.request import Request
-from trireme.text.stream import Decoder, StopFilter
+from trireme.text.stream import StopFilter, answer_decoder
 from trireme.text.tokenizer import Tokenizer
 
 
 class StopWatcher:
     def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
         self._tokenizer = tokenizer
-        self._decoder = Decoder(tokenizer, request.prompt, request.params.skip_special_tokens)
+        self._decoder = answer_decoder(tokenizer, request)
         self._filter = StopFilter(request.params.stop_words)
 
     def push(self, token: int) -> bool:

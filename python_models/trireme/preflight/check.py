@@ -1,6 +1,7 @@
 """Says whether and how a checkpoint would load, from its configs and headers alone. No torch here."""
 
 import os
+import re
 from dataclasses import dataclass
 
 from trireme import host
@@ -64,7 +65,7 @@ def check(setup: Setup) -> Report:
         max_total_tokens=setup.limits.max_total_tokens,
         dtype=dtype,
         memory=memory,
-        notes=[*setup.bundle.notes, *notes, *adapters],
+        notes=[*setup.bundle.notes, *notes, *adapters, *_notes_on_formats(setup)],
     )
 
 
@@ -85,6 +86,17 @@ def resolve_dtype(options: ModelOptions, weights: Weights, on_gpu: bool) -> str:
     if options.dtype != "auto":
         return options.dtype
     return "bfloat16" if on_gpu and weights.dtype() == "float32" else weights.dtype()
+
+
+def _notes_on_formats(setup: Setup) -> list[str]:
+    """How tool calls and reasoning are read. Converting a tokenizer takes seconds, so only if it may have either."""
+    templates = [file.read_bytes() for file in setup.tokenizer_files if file.stem.endswith(("template", "config"))]
+    templates += [file.read_bytes() for file in setup.tokenizer_files if file.suffix == ".jinja"]
+    templates.append((setup.chat_template or "").encode())
+    has_flags = (setup.options.tool_call_parser, setup.options.reasoning_parser) != ("auto", "auto")
+    if has_flags or any(re.search(rb"(?i)tool|think", template) for template in templates):
+        return setup.tokenizer().formats.notes()
+    return []
 
 
 def _account_for_tensors(setup: Setup, inventory: Inventory) -> list[str]:

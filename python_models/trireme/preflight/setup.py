@@ -16,6 +16,7 @@ from trireme.config.sampling_defaults import SamplingDefaults
 from trireme.models.families import read_spec
 from trireme.models.spec import ModelSpec
 from trireme.text.chat import read_template
+from trireme.text.parsers.detect import check_flags
 from trireme.text.tokenizer import Tokenizer, converted
 
 
@@ -37,9 +38,14 @@ class Setup:
     def sampling_defaults(self) -> SamplingDefaults:
         return read_sampling_defaults(self.bundle) if self.options.generation_config == "auto" else SamplingDefaults()
 
+    @cached_property
+    def chat_template(self) -> str | None:
+        """The text of --chat-template."""
+        return self.options.chat_template and read_template(self.options.chat_template)
+
     def tokenizer(self) -> Tokenizer:
-        template = self.options.chat_template and read_template(self.options.chat_template)
-        return Tokenizer(self.converted_tokenizer, not self.limits.encoder, template)
+        parsers = self.options.tool_call_parser, self.options.reasoning_parser
+        return Tokenizer(self.converted_tokenizer, not self.limits.encoder, self.chat_template, *parsers)
 
     def inventory(self) -> Inventory | None:
         return self.bundle.inventory(self.options.quantize)
@@ -66,6 +72,7 @@ class Setup:
 
 def prepare(options: ModelOptions, *, refresh: bool = False, with_weights: bool = False) -> Setup:
     """Fetches the configs and the tokenizer, and checks the flags against them."""
+    check_flags(options.tool_call_parser, options.reasoning_parser)
     code = options.trust_remote_code
     bundle = Bundle.find(options, refresh)
     source = bundle.base

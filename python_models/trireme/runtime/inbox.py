@@ -56,7 +56,7 @@ class Inbox:
     def _compile(self, message: Submit, engine: "Engine", outbox: Outbox) -> None:
         if message.probation:  # It may have been this grammar that killed the last engine.
             outbox.announce(message.id)
-        grammar = self._compilers.submit(engine.grammars.compile, message.request.grammar, message.generated)
+        grammar = self._compilers.submit(engine.grammars.compile, message.request, message.generated)
         self._compiling[message.id] = grammar
         grammar.add_done_callback(lambda _: self._queue.put(_Compiled(message, grammar)))
         if message.probation:

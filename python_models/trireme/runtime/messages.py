@@ -24,6 +24,7 @@ class Launch:
     bundle: Bundle
     tokenizer: Path
     ranks: int = 1
+    chat_template: str | None = None  # The text of --chat-template, whose file may be gone when an engine restarts.
     rendezvous: str = ""  # The path of torch.distributed's file store, for ranks on one host.
     shared_memory: int = -1  # A file descriptor that all ranks have, for all-reduce on a CPU.
     peers: list[int] = field(default_factory=list)  # Sockets: rank 0's lead to the others, and theirs to rank 0.
@@ -31,7 +32,7 @@ class Launch:
 
     @classmethod
     def of(cls, setup: Setup, ranks: int = 1) -> Self:
-        return cls(setup.options, setup.limits, setup.bundle, setup.converted_tokenizer, ranks)
+        return cls(setup.options, setup.limits, setup.bundle, setup.converted_tokenizer, ranks, setup.chat_template)
 
     @property
     def local_ranks(self) -> int:

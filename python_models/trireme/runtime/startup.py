@@ -100,13 +100,22 @@ def make_engine(launch: Launch, rank: Rank, run_model: RunModel) -> Engine:
     kernels = rank.model.kernels
     spec = rank.model.spec
     vocab_size = rank.limits.vocab_size
-    tokenizer = Tokenizer(launch.tokenizer, continues_prompts=not rank.limits.encoder)
+    options = launch.options
+    tokenizer = Tokenizer(
+        launch.tokenizer,
+        not rank.limits.encoder,
+        launch.chat_template,
+        options.tool_call_parser,
+        options.reasoning_parser,
+    )
+    for note in tokenizer.formats.notes():
+        log.info("Note: %s", note)
     named_eos_ids = launch.bundle.eos_token_ids() | {tokenizer.eos_token_id, *spec.eos_token_ids}
     eos_ids = frozenset(id for id in named_eos_ids if id is not None and 0 <= id < vocab_size)
     sampler_class = DeviceSampler if kernels.queued or kernels.device.type != "cpu" else Sampler
     sampler = sampler_class(eos_ids, tokenizer.undecodable_ids(vocab_size), kernels.device)
-    overlaps = kernels.queued and not launch.options.speculate  # Proposing drafts needs the last token on the host.
-    scheduler = _make_scheduler(launch.options, rank)
+    overlaps = kernels.queued and not options.speculate  # Proposing drafts needs the last token on the host.
+    scheduler = _make_scheduler(options, rank)
     return Engine(scheduler, run_model, sampler, tokenizer, spec.sequence_rules, rank.limits, overlaps)
 
 

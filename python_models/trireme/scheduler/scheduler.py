@@ -100,7 +100,7 @@ class Scheduler:
         spare_rows = min(self._speculation.rows, self._token_budget) - sum(counts.values())
         for sequence in counts:
             sequence.draft_tokens = []
-            if sequence.uncomputed > 1 or not sequence.generated or sequence.grammar:
+            if sequence.uncomputed > 1 or not sequence.generated or sequence.is_masked:
                 continue
             tokens_left = (sequence.request.params.max_tokens or 0) - sequence.generated - 1
             drafts = sequence.proposer.propose(sequence.tokens, min(self._speculation.tokens, spare_rows, tokens_left))

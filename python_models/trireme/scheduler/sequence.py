@@ -72,6 +72,11 @@ class Sequence:
         return len(self.tokens) if self._rules.recompute_after else len(self.request.prompt)
 
     @property
+    def is_masked(self) -> bool:
+        """Whether a grammar restricts its next token. Draft tokens are sampled without a mask."""
+        return self.grammar is not None and not self.grammar.is_free
+
+    @property
     def smallest_chunk(self) -> int:
         """An encoder's input cannot be split."""
         return self._given if self.encoder_length and not self.computed else 1
@@ -79,7 +84,7 @@ class Sequence:
     def sampling_contexts(self) -> list[SamplingContext]:
         """One for the next token, and one for the token after each draft token, as if that were accepted."""
         history = self.tokens[self.encoder_length :] if self.encoder_length else self.tokens
-        contexts = [SamplingContext(self.request, history, self.generated, self.grammar)]
+        contexts = [SamplingContext(self.request, history, self.generated, self.grammar if self.is_masked else None)]
         for count in range(1, len(self.draft_tokens) + 1):
             contexts.append(SamplingContext(self.request, history + self.draft_tokens[:count], self.generated + count))
         return contexts

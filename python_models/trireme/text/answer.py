@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 from trireme.config.request import Request
 from trireme.text.details import TokenDetail, TokenDetails, TokenLogprob
-from trireme.text.parsers.parts import Part
-from trireme.text.stream import Decoder, StopFilter
+from trireme.text.parsers.parser import ResponseParser
+from trireme.text.parsers.parts import Content, Part
+from trireme.text.stream import Decoder, StopFilter, answer_decoder
 from trireme.text.token_bytes import raw_bytes
 from trireme.text.tokenizer import Tokenizer
 
@@ -40,32 +41,46 @@ class Answer:
     def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
         self._request = request
         self._tokenizer = tokenizer
-        self._decoder = Decoder(tokenizer, request.prompt, request.params.skip_special_tokens)
+        self._decoder = answer_decoder(tokenizer, request)
+        self._parser = ResponseParser(tokenizer.formats.response, request.parsing) if request.parsing else None
         self._stop_filter = StopFilter(request.params.stop_words, request.params.include_stop_str_in_output)
         self._started = False
         self._cum_logprob = 0.0
         self._alternatives: dict[int, tuple[str, list[int] | None]] = {}  # Their text and bytes, by id.
 
-    def extend(self, tokens: list[Token], prompt_logprobs: list[Token], finished: bool) -> AnswerDelta:
-        """Takes the next tokens. `prompt_logprobs` scores the prompt from its second token on, in the first call."""
+    def extend(self, tokens: list[Token], prompt_logprobs: list[Token], finish_reason: str) -> AnswerDelta:
+        """Takes the next tokens. `prompt_logprobs` scores the prompt from its second token on, in the first call.
+
+        `finish_reason` is empty until the last call. Anything but "eos_token" means that the answer was cut short.
+        """
+        finished = bool(finish_reason)
         params = self._request.params
         first = not self._started
         self._started = True
 
         token_texts = ["" if self._is_hidden_stop(token.id) else self._decoder.push(token.id) for token in tokens]
-        text = "".join(map(self._stop_filter.push, token_texts))
+        pieces = list(map(self._stop_filter.push, token_texts))
+        rest = ""
         if finished:
             incomplete = self._decoder.flush()  # The answer may end in the middle of a character.
-            text += self._stop_filter.push(incomplete) + self._stop_filter.flush()
+            rest = self._stop_filter.push(incomplete) + self._stop_filter.flush()
             if token_texts:
                 token_texts[-1] += incomplete
         stop_string = self._stop_filter.match
         if finished and tokens and stop_string is None:
             stop_string = self._special_stop_string(tokens[-1].id)
             if stop_string and params.include_stop_str_in_output:
-                text += stop_string
+                rest += stop_string
+        text = "".join(pieces) + rest
+        parts: list[Part] = []
+        reasoning_tokens = 0
+        if self._parser:
+            parts, reasoning_tokens = _parse(self._parser, pieces, rest, finish_reason)
+            text = "".join(part.text for part in parts if isinstance(part, Content))
         if first and not params.exclude_input_in_output:
-            text = self._tokenizer.decode(self._request.prompt, params.skip_special_tokens) + text
+            prompt = self._tokenizer.decode(self._request.prompt, params.skip_special_tokens)
+            text = prompt + text
+            parts = [Content(prompt), *parts] if self._parser else parts
 
         details = None
         if params.wants_details:
@@ -75,7 +90,7 @@ class Answer:
         logprobs = [token.logprob for token in tokens if params.return_log_probs and token.logprob is not None]
         self._cum_logprob += sum(logprobs)
         ids = [token.id for token in tokens]
-        return AnswerDelta(text, ids, logprobs, details, cum_logprob=self._cum_logprob, stop_string=stop_string)
+        return AnswerDelta(text, ids, logprobs, details, parts, reasoning_tokens, self._cum_logprob, stop_string)
 
     def _is_hidden_stop(self, id: int) -> bool:
         params = self._request.params
@@ -122,3 +137,14 @@ class Answer:
         word = self._tokenizer.encode("a", add_special_tokens=False)
         decoder = Decoder(self._tokenizer, word, skip_special_tokens=False)
         return decoder.push(id) + decoder.flush()
+
+
+def _parse(parser: ResponseParser, pieces: list[str], rest: str, finish_reason: str) -> tuple[list[Part], int]:
+    """`pieces` has each token's text. Returns the parts, and how many of the tokens are reasoning or its marks."""
+    reasoning_tokens = 0
+    for piece in pieces:
+        was_thinking = parser.thinking
+        parser.add(piece)
+        reasoning_tokens += was_thinking or parser.thinking
+    parser.add(rest)
+    return parser.finish(cut_short=finish_reason != "eos_token") if finish_reason else parser.push(""), reasoning_tokens

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from os.path import commonprefix
 from pathlib import Path
@@ -133,12 +134,13 @@ class _Renderer:
         )
         variables["add_generation_prompt"] = answers and not continues
 
+        continued = chat[-1]["content"] if continues else None
         marker = self.markup.strict
         chat = [self.markup.mark(message) for message in chat]
         if continues:
             chat[-1]["content"] += _CONTINUE_MARK
         text = self._fill(chat, marker.mark(tools), marker.mark(variables))
-        return marker.prompt(_cut_to_continue(text) if continues else text)
+        return replace(marker.prompt(_cut_to_continue(text) if continues else text), continued=continued)
 
     def _fill(self, chat: list[Message], tools: list[Tool], variables: dict[str, Any]) -> str:
         fit = fit_of(self.template, chat, bool(tools), self._least_fit(bool(tools)))

@@ -28,6 +28,7 @@ class Prompt:
 
     text: str
     breaks: list[int] = field(default_factory=list)
+    continued: str | None = None  # The text of the last message, if the prompt ends inside it.
 
     def tail(self, characters: int) -> Self:
         cut = max(len(self.text) - characters, 0)

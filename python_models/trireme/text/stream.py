@@ -1,7 +1,8 @@
 """Incremental detokenization and stop strings. A stream never shows half a character or part of a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
+from trireme.config.request import Request
 from trireme.text.tokenizer import Tokenizer
 
 _REPLACEMENT = "\ufffd"  # What bytes decode to when they are not, or not yet, a whole UTF-8 character.
@@ -15,9 +16,14 @@ class Decoder:
     a character that later tokens complete. So the pending tokens are decoded after a short context of earlier ones.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool, kept: Set[int] = frozenset()
+    ) -> None:
+        """The special tokens in `kept` are never skipped."""
         self._decode = tokenizer.decode
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        if kept:
+            self._skipped = self._skipped - kept
         self._context = self._context_from(prompt) if tokenizer.continues_prompts else []
         self._pending: list[int] = []  # Tokens whose text may still change.
         self._emitted = 0  # How many characters of their text have been returned already.
@@ -67,6 +73,12 @@ class Decoder:
         self._pending = self._pending[count:]
         self._emitted -= len(text)
         return new
+
+
+def answer_decoder(tokenizer: Tokenizer, request: Request) -> Decoder:
+    """The decoder of a request's answer. If that is parsed, its text keeps the marks that the parser reads."""
+    kept = tokenizer.mark_ids(with_calls=bool(request.parsing.tools)) if request.parsing else frozenset()
+    return Decoder(tokenizer, request.prompt, request.params.skip_special_tokens, kept)
 
 
 class StopFilter:

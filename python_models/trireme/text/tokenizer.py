@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby, takewhile
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +20,9 @@ from trireme.text.control_tokens import MarkedEncoder, Prompt
 from trireme.text.converted_file import ConvertedTokenizer
 from trireme.text.details import PromptSpans, TokenSpan
 from trireme.text.grammar import grammar_of
+from trireme.text.parsers.detect import GENERIC, choose
+from trireme.text.parsers.plan import plan_response
+from trireme.text.parsers.write import write_calls
 
 # A normalizer may drop characters, so a token is allowed at least this many, however short the vocabulary's are.
 _MIN_CHARACTERS_PER_TOKEN = 16
@@ -47,7 +50,14 @@ def converted(files: list[Path], family: str, trust_remote_code: bool = False) -
 class Tokenizer:
     """Encodes and decodes text, and turns a request's fields into the tokenized Request that the engine takes."""
 
-    def __init__(self, path: Path, continues_prompts: bool = True, chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        continues_prompts: bool = True,
+        chat_template: str | None = None,
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
+    ) -> None:
         """`path` comes from converted(), and `chat_template` replaces the checkpoint's templates.
 
         `continues_prompts` is false for an encoder-decoder model, whose answer is a text of its own.
@@ -65,10 +75,29 @@ class Tokenizer:
             tool_source=None if chat_template else stored.tool_template,
             added_tokens={token.content: token.special for token in self._backend.get_added_tokens_decoder().values()},
         )
+        self.formats = choose(self.template, self.added_tokens.values(), tool_call_parser, reasoning_parser)
+        if self.formats.tools != GENERIC:
+            self.template.write_calls = partial(write_calls, self.formats.response.calls[0])
 
     @cached_property
     def _marked_encoder(self) -> MarkedEncoder:
         return MarkedEncoder(self._backend, self.template.control_tokens())
+
+    @cached_property
+    def added_tokens(self) -> dict[int, str]:
+        return {id: token.content for id, token in self._backend.get_added_tokens_decoder().items()}
+
+    def mark_ids(self, with_calls: bool) -> frozenset[int]:
+        """The special tokens that the markup of reasoning, and perhaps that of calls, is made of."""
+        return self._mark_ids[with_calls]
+
+    @cached_property
+    def _mark_ids(self) -> dict[bool, frozenset[int]]:
+        markup = {with_calls: "\n".join(self.formats.response.marks(with_calls)) for with_calls in (False, True)}
+        return {
+            with_calls: frozenset(id for id in self.special_ids if self.added_tokens[id] in text)
+            for with_calls, text in markup.items()
+        }
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
@@ -105,10 +134,24 @@ class Tokenizer:
         return "".join(parts)
 
     def tokenize(self, params: SamplingParams, limits: Limits) -> Request:
-        """Encodes the prompt and the bad words, and parses the logit bias and the grammar."""
+        """Encodes the prompt and the bad words, and parses the logit bias, the grammar and the tools."""
         bias = _parse_logit_bias(params.logit_bias)
+        if params.tool_choice == "required":  # The call is the whole answer, and no stop string may cut it.
+            params = replace(params, stop_words=(), guided_decoding_guide_type="", guided_decoding_guide="")
         grammar = grammar_of(params)
-        prompt = self._truncate(self._prompt_ids(params, limits), params)
+        prompt = self._prompt(params)
+        ids = self._truncate(self._prompt_ids(prompt, params, limits), params)
+        parsing = None
+        if params.parses_response:
+            if prompt is None:
+                raise RequestError(
+                    "parse_response and tool_choice cannot go with input_ids. Send messages."
+                )
+            parsing, grammar = plan_response(self.formats.response, params, grammar, prompt.text, prompt.continued)
+        elif params.allowed_tools or not params.parallel_tool_calls or params.thinking_token_budget is not None:
+            raise RequestError(
+                "allowed_tools, parallel_tool_calls and thinking_token_budget apply only to a parsed answer. Set parse_response."
+            )
         banned = self._bad_word_ids(params.bad_words)
         # These can be megabytes long, and the engine needs only what was made of them.
         params = replace(
@@ -121,7 +164,7 @@ class Tokenizer:
             logit_bias="",
             guided_decoding_guide="",
         )
-        return Request(prompt, params, banned, bias, grammar)
+        return Request(ids, params, banned, bias, grammar, parsing)
 
     def spans(self, params: SamplingParams) -> PromptSpans:
         """The prompt's text and its tokens with their offsets, for the gateway's /tokenize."""
@@ -150,8 +193,7 @@ class Tokenizer:
                 raise RequestError(f"{name} goes into the chat template. Send messages with it.")
         return None if params.text_input is None else Prompt(params.text_input)
 
-    def _prompt_ids(self, params: SamplingParams, limits: Limits) -> list[int]:
-        prompt = self._prompt(params)
+    def _prompt_ids(self, prompt: Prompt | None, params: SamplingParams, limits: Limits) -> list[int]:
         if prompt is None:
             return list(params.input_ids or ())
         # Encoding megabytes would hold up other requests, only to show that they cannot fit.
