@@ -20,7 +20,9 @@ def stream(tokenizer, text, last=(), **fields):
     prompt = tokenizer.encode("The", add_special_tokens=False)
     ids = [*tokenizer.encode("The" + text, add_special_tokens=False)[len(prompt) :], *last]
     answer = Answer(tokenizer, Request(prompt, SamplingParams.parse(fields), []))
-    return [answer.extend([Token(id, -0.5, [(id, -0.5)])], [], "length" * (n == len(ids))) for n, id in enumerate(ids, 1)]
+    return [
+        answer.extend([Token(id, -0.5, [(id, -0.5)])], [], "length" * (n == len(ids))) for n, id in enumerate(ids, 1)
+    ]
 
 
 def joined(deltas):

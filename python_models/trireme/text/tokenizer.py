@@ -144,9 +144,7 @@ class Tokenizer:
         parsing = None
         if params.parses_response:
             if prompt is None:
-                raise RequestError(
-                    "parse_response and tool_choice cannot go with input_ids. Send messages."
-                )
+                raise RequestError("parse_response and tool_choice cannot go with input_ids. Send messages.")
             parsing, grammar = plan_response(self.formats.response, params, grammar, prompt.text, prompt.continued)
         elif params.allowed_tools or not params.parallel_tool_calls or params.thinking_token_budget is not None:
             raise RequestError(
