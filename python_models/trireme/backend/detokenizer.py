@@ -18,7 +18,6 @@ from trireme.backend.outputs import PublicOutputs, free_cached_tensors, gateway_
 from trireme.backend.startup import InitializeArgs, declared_outputs, model_options, starting
 from trireme.backend.tensors import FINAL, ResponseSender, error_response, input_bytes, send
 from trireme.backend.wire import Progress, Tokenized
-from trireme.config.request import Request
 from trireme.preflight.setup import prepare
 from trireme.text.answer import Answer
 
@@ -73,7 +72,7 @@ class TritonPythonModel:
         """Opens, finds or closes the stream that a message belongs to. None if its client has left."""
         if start := progress.start:
             answer = Answer(self._tokenizer, start.request)
-            self._streams[progress.id] = _Stream(answer, start, _is_slow(start.request), self._outputs)
+            self._streams[progress.id] = _Stream(answer, start, _is_slow(start), self._outputs)
         if progress.is_last:
             return self._streams.pop(progress.id, None)
         if progress.id not in self._streams or request.is_cancelled():
@@ -83,12 +82,12 @@ class TritonPythonModel:
         return self._streams[progress.id]
 
 
-def _is_slow(request: Request) -> bool:
+def _is_slow(start: Tokenized) -> bool:
     """Whether one response may have to describe many tokens, alternatives included."""
-    params = request.params
+    params = start.request.params
     tokens = 0
-    if params.return_prompt_log_probs or not params.exclude_input_in_output:
-        tokens += len(request.prompt)
+    if params.return_prompt_log_probs or not params.exclude_input_in_output or start.with_ids:
+        tokens += len(start.request.prompt)
     if not params.stream:
         if params.max_tokens is None:
             return True
