@@ -164,4 +164,6 @@ class _TokenBytes:
 def _matcher(vocabulary: "LLTokenizer", source: str) -> "LLMatcher":
     import llguidance
 
-    return llguidance.LLMatcher(vocabulary, source, log_level=0, limits=llguidance.LLParserLimits(verbose_errors=False))
+    # An optional property takes four items of a row. Look-aheads in a pattern of bounded length take the fuel.
+    limits = llguidance.LLParserLimits(max_items_in_row=20_000, step_lexer_fuel=2_000_000, verbose_errors=False)
+    return llguidance.LLMatcher(vocabulary, source, log_level=0, limits=limits)

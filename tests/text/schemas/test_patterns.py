@@ -19,6 +19,7 @@ def string(pattern, **keywords):
     ("pattern", "texts"),
     [
         (r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[a-zA-Z\d]{8,20}$", ["Trireme170", "trireme170", "Tri1"]),
+        (r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*[^\w\s]).{8,64}$", ["Trireme170!", "Trireme170"]),
         (r"^(?!\.)(?!.*\.\.)[a-z.]*[a-z]@[a-z]+$", ["a.b@c", ".a@c", "a..b@c"]),
         (r"^(?!-)[a-z-]{1,63}(?<!-)$", ["a-b", "-a", "a-"]),
         (r"^(?:(?!oar).)*$", ["boat", "board"]),

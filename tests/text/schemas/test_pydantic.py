@@ -1,5 +1,6 @@
 """Random answers to the schemas that pydantic writes, validated by pydantic itself."""
 
+import json
 from collections import deque
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -118,3 +119,13 @@ def test_decimals_as_pydantic_2_12_writes_them(limits, bounds, rest, values):
     for answer in answers(schema, 60):
         adapter.validate_json(answer)
     assert allowed(schema, [*values, "", ".", "-", "1x"]) == values
+
+
+def test_a_thousand_optional_properties():
+    model = create_model("Wide", **{f"field_{number}": (bool | None, None) for number in range(1000)})
+    schema = model.model_json_schema()
+    for answer in answers(schema, 2):
+        assert model.model_validate_json(answer).model_fields_set == json.loads(answer).keys()
+    assert allowed(schema, [{"field_0": True, "field_999": None}, {"field_1000": True}]) == [
+        {"field_0": True, "field_999": None}
+    ]
