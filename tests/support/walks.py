@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from trireme.config.request import SamplingParams
+from trireme.config.request import Request, SamplingParams
 from trireme.sampling.grammar import GrammarCompiler
 from trireme.text.grammar import grammar_of
 
@@ -31,29 +31,28 @@ def compiler():
     return GrammarCompiler(SimpleNamespace(size=EOS + 1, to_json=tokenizer.to_str), EOS + 1, {EOS})
 
 
-def source_of(schema):
-    return grammar_of(
-        SamplingParams(guided_decoding_guide_type="json_schema", guided_decoding_guide=json.dumps(schema))
-    )
+def request_for(schema):
+    params = SamplingParams(guided_decoding_guide_type="json_schema", guided_decoding_guide=json.dumps(schema))
+    return Request([], params, [], grammar=grammar_of(params))
 
 
 def answers(schema, count=25):
     """Seeded random answers to a schema, as JSON text."""
-    source = source_of(schema)
-    return [_walk(compiler().compile(source, []), random.Random(seed)) for seed in range(count)]
+    request = request_for(schema)
+    return [_walk(compiler().compile(request, []), random.Random(seed)) for seed in range(count)]
 
 
 def allowed(schema, values):
     """Those of the values that a model could write."""
-    source = source_of(schema)
-    return [value for value in values if _allows(source, json.dumps(value, ensure_ascii=False))]
+    request = request_for(schema)
+    return [value for value in values if _allows(request, json.dumps(value, ensure_ascii=False))]
 
 
-def _allows(source, text):
-    grammar = compiler().compile(source, [])
+def _allows(request, text):
+    grammar = compiler().compile(request, [])
     for byte in text.encode():
         if grammar.complete or grammar.forbidden()[byte]:
-            assert not grammar.error, grammar.error
+            assert not grammar.cause, grammar.cause
             return False
         grammar.advance(byte)
     return grammar.complete or not grammar.forbidden()[EOS]
@@ -63,7 +62,7 @@ def _walk(grammar, chance):
     written = []
     while not grammar.complete:
         weights = WEIGHTS * ~grammar.forbidden()
-        assert not grammar.error, grammar.error
+        assert not grammar.cause, grammar.cause
         assert len(written) < 20_000, bytes(written)
         weights[CLOSERS] *= 2 + len(written) / 10
         [token] = chance.choices(range(EOS + 1), cum_weights=weights.cumsum())
@@ -71,5 +70,5 @@ def _walk(grammar, chance):
             break
         grammar.advance(token)
         written.append(token)
-    assert not grammar.error, grammar.error
+    assert not grammar.cause, grammar.cause
     return bytes(written).decode()

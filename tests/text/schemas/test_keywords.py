@@ -9,7 +9,7 @@ from copy import deepcopy
 import jsonschema
 import pytest
 
-from tests.support.walks import allowed, answers, compiler, source_of
+from tests.support.walks import allowed, answers, compiler, request_for
 from trireme.config.errors import RequestError
 from trireme.text.schemas import enforceable
 
@@ -187,6 +187,6 @@ def test_a_jumble_of_keywords_compiles_or_is_a_request_error():
     chance, compiled = random.Random(0), 0
     for _ in range(1000):
         with suppress(RequestError):
-            compiler().compile(source_of(jumble(chance, 3)), [])
+            compiler().compile(request_for(jumble(chance, 3)), [])
             compiled += 1
     assert 0 < compiled < 1000
