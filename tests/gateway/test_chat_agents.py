@@ -1,9 +1,14 @@
 """Reasoning, tool calls and template arguments on /v1/chat/completions. tests/support/agent.py has the scripts."""
 
-import json
+from decimal import Decimal
+from pathlib import Path
 
 import openai
 import pytest
+from pydantic import create_model
+
+from tests.support.agent import CONTEXT
+from tests.support.chats import chat, client_of
 
 TIDE = {"type": "object", "properties": {"port": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = [
@@ -17,26 +22,7 @@ CLOCK = ("clock", {})
 
 @pytest.fixture(scope="module")
 def client(agent):
-    return openai.OpenAI(base_url=agent.url + "/v1", api_key="none", max_retries=0)
-
-
-def summary(completion):
-    [choice] = completion.choices
-    message = choice.message
-    assert message.role == "assistant"
-    assert all(call.id for call in message.tool_calls or ())
-    calls = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or ()]
-    reasoning_tokens = completion.usage.completion_tokens_details.reasoning_tokens
-    return getattr(message, "reasoning_content", None), message.content, calls, choice.finish_reason, reasoning_tokens
-
-
-def chat(client, content, **fields):
-    """The reasoning, the content, the calls and the finish reason, which must be the same whole and streamed."""
-    fields |= {"model": "tgi", "messages": [{"role": "user", "content": content}], "temperature": 0}
-    whole = summary(client.chat.completions.create(**fields))
-    with client.chat.completions.stream(stream_options={"include_usage": True}, **fields) as stream:
-        assert summary(stream.get_final_completion()) == whole
-    return whole[:-1]
+    return client_of(agent)
 
 
 def test_reasoning_is_apart_from_the_content(client):
@@ -56,6 +42,10 @@ def test_thinking_can_be_turned_off(agent, client, fields):
 def test_a_thinking_budget(client):
     reasoning, *_ = chat(client, "@think", max_tokens=100, extra_body={"thinking_token_budget": 3})
     assert reasoning in ("Three", "Three banks", "Three banks of")
+
+
+def test_a_model_that_would_end_while_it_thinks_goes_on_to_its_forced_answer(client):
+    assert chat(client, "@muse", extra_body={"guided_choice": ["Yes"]}) == ("No end.", "Yes", [], "stop")
 
 
 def test_the_end_of_the_prompt(agent, client):
@@ -95,3 +85,30 @@ def test_tool_choice(client):
     assert calls("", tool_choice=allowed("auto", TOOLS[0])) == calls("", tool_choice="none") == []
     with pytest.raises(openai.BadRequestError, match="'oar', but tools has no such function"):
         calls("", tool_choice=allowed("auto", {"type": "function", "function": {"name": "oar"}}))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_beyond_the_context_has_its_own_code(client, stream):
+    with pytest.raises(openai.BadRequestError) as error:
+        client.chat.completions.create(
+            model="tgi", messages=[{"role": "user", "content": "x" * CONTEXT}], stream=stream
+        )
+    assert error.value.code == "context_length_exceeded"
+
+
+DECIMAL = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "schema"),
+    [
+        (set[int], {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}),
+        (Path, {"type": "string", "format": "path"}),
+        (Decimal, DECIMAL),
+    ],
+)
+def test_schemas_as_pydantic_writes_them(smollm2, kind, schema):
+    whole = {"type": "object", "properties": {"value": schema}, "required": ["value"]}
+    format = {"type": "json_schema", "json_schema": {"name": "Answer", "schema": whole}}
+    _, content, *_ = chat(client_of(smollm2), "A ticket costs 2.50. Give its price as JSON.", response_format=format, max_tokens=80)
+    assert isinstance(create_model("Answer", value=kind).model_validate_json(content).value, (set, Path, Decimal))

@@ -115,8 +115,9 @@ def test_stop_sequences_and_prefill(client):
 
 
 def test_a_call_that_is_cut_short_keeps_its_finished_values(client):
-    length = ask(client, "@call", tools=TOOLS).usage.output_tokens
-    messages = [ask(client, "@call", tools=TOOLS, max_tokens=most) for most in range(length - 7, length - 2)]
+    forced = {"tools": TOOLS, "tool_choice": {"type": "any"}}  # A call this short is otherwise held back, and dropped.
+    length = ask(client, "@call", **forced).usage.output_tokens
+    messages = [ask(client, "@call", **forced, max_tokens=most) for most in range(length - 7, length - 2)]
     assert {message.stop_reason for message in messages} == {"max_tokens"}
     assert [("tide", {"port": "Delos"})] in map(said, messages)
 

@@ -114,7 +114,8 @@ def test_structured_text_follows_free_reasoning(agent, client):
     assert (response.output[0].content[0].text, response.output_parsed) == ("A port.", Tide(port="Delos", days=3))
     only_samos = {"type": "json_schema", "name": "port", "schema": {"const": {"port": "Samos"}}}
     assert json.loads(respond(agent, "@json", text={"format": only_samos}).output_text) == {"port": "Samos"}
-    assert respond(agent, "Go on.", text={"format": {"type": "json_object"}}, max_output_tokens=1).output_text == "{"
+    fields = {"text": {"format": {"type": "json_object"}}, "reasoning": {"effort": "none"}, "max_output_tokens": 1}
+    assert respond(agent, "Go on.", **fields).output_text.startswith("{")
 
 
 def test_the_limit_on_tokens_leaves_the_last_item_incomplete(agent):
@@ -122,7 +123,8 @@ def test_the_limit_on_tokens_leaves_the_last_item_incomplete(agent):
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     assert ([item.status for item in response.output], response.output_text) == (["completed", "incomplete"], "It")
     length = respond(agent, "@call", tools=TOOLS).usage.output_tokens
-    [call] = respond(agent, "@call", tools=TOOLS, max_output_tokens=length - 4).output
+    assert respond(agent, "@call", tools=TOOLS, max_output_tokens=length - 4).output == []
+    [call] = respond(agent, "@call", tools=TOOLS, tool_choice="required", max_output_tokens=length - 4).output
     assert (call.status, call.name) == ("incomplete", "tide")
     assert call.arguments and '{"port": "Delos", "days": 3'.startswith(call.arguments)
 

@@ -112,7 +112,11 @@ def test_forced_and_opened_calls_are_valid(family, tmp_path):
     assert len(names) > 1
     for seed, format in enumerate(TOOL_FORMATS[family] * 2):
         opening = format.opening + format.heads[0].replace("{name}", "plot") * format.bare
-        assert_valid(model, model.start(opening).babble(seed))
+        model.start(opening).babble(seed)
+        for other in TOOL_FORMATS[family]:
+            if other.bare and other.opening == model.text:  # It has gone on to an opening that commits it to nothing.
+                model.say(other.heads[0].replace("{name}", "plot"))
+        assert_valid(model, model.babble(seed))
 
 
 @pytest.mark.parametrize("family", TOOL_FORMATS)
@@ -156,6 +160,7 @@ def test_a_model_may_skip_its_reasoning_and_must_if_the_prompt_has_closed_it(tmp
     [think] = model.tokenizer.encode("<think>", add_special_tokens=False)
     assert model.start('{"port": "Delos"}', tools=[], **GUIDE).grammar.complete
     assert model.start(tools=[], **GUIDE).allows(think)
+    assert not model.allows(*model.tokenizer.encode("\n", add_special_tokens=False)), "it would then have to think"
     model.tokenizer = Tokenizer(tmp_path / "tokenizer", chat_template=TEMPLATE + "<think></think>\n")
     assert not model.start(tools=[], **GUIDE).allows(think)
 

@@ -72,6 +72,7 @@ SAMOS = call("tide", '{"port": ', '"Samos", ', '"days": 1}')
 SCRIPTS = {
     "": ["Fair", " winds", " to", " you", "."],
     "@think": [*think("Three", " banks", " of", " oars", "."), "It", " has", " 170", "."],
+    "@muse": ["<think>", "No", " end", "."],
     "@rower": [b"\xf0\x9f", b"\x9a", b"\xa3"],
     "@json": ['{"port": ', '"Delos", ', '"days": 3}'],
     "@think_json": [*think("A", " port", "."), '{"port": ', '"Delos", ', '"days": 3}'],

@@ -29,6 +29,14 @@ class Compiled:
 
 
 @dataclass(frozen=True)
+class StandIn:
+    """`token` gets the highest logit among `instead_of` and itself."""
+
+    token: int
+    instead_of: list[int]
+
+
+@dataclass(frozen=True)
 class _Stretch:
     """A part of the answer that is held to the grammar. It must match one of the entries."""
 
@@ -59,6 +67,8 @@ class ChatGrammar:
         self._parser = ResponseParser(tokenizer.formats.response, parsing)
         # The grammar could match these as text, but this answer's text would leave them out.
         self._hidden_ids = list(tokenizer.mark_ids(with_calls=True) - tokenizer.mark_ids(bool(parsing.tools)))
+        closings = tokenizer.formats.response.reasoning.closings
+        self._closing_ids = tokenizer.encode(closings[0], add_special_tokens=False) if closings else []
         self._thinking_budget = request.params.thinking_token_budget
         self._thinking_tokens = 0
         self._stretch: _Stretch | None = None
@@ -76,6 +86,13 @@ class ChatGrammar:
         if self._parser.finished_calls and not self._parsing.parallel_calls:
             return True
         return bool(self._matchers) and all(matcher.is_stopped() for matcher in self._matchers)
+
+    @property
+    def stand_in(self) -> StandIn | None:
+        """A model that would end its answer while it thinks closes its reasoning. A mere ban would make it ramble."""
+        if self._parser.thinking and self._parsing.holds_answer:
+            return StandIn(self._closing_ids[0], self._eos_ids)
+        return None
 
     def forbidden(self) -> NDArray[np.bool_]:
         """For each token id, whether it cannot come next."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from trireme.config.errors import RequestError
 from trireme.config.parsing import Parsing
 from trireme.config.request import Request
-from trireme.sampling.chat_grammar import ChatGrammar, Compiled
+from trireme.sampling.chat_grammar import ChatGrammar, Compiled, StandIn
 from trireme.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # The engine also runs without llguidance, until a request has a grammar.
@@ -38,6 +38,10 @@ class Grammar(Protocol):
     def cause(self) -> str:
         """Empty unless the grammar is invalid, or has hit one of llguidance's limits."""
 
+    @property
+    def stand_in(self) -> StandIn | None:
+        """A token to take where the model would pick one of some forbidden ones."""
+
     def forbidden(self) -> NDArray[np.bool_]:
         """For each token id, whether it cannot come next."""
 
@@ -48,6 +52,7 @@ class WholeGrammar:
     """A grammar that holds an answer from its first token to its last."""
 
     is_free = False
+    stand_in = None
 
     def __init__(self, matcher: "LLMatcher", vocab_size: int) -> None:
         self._matcher = matcher

@@ -64,4 +64,7 @@ def ban_tokens(logits: Tensor, banned: Sequence[Sequence[int]]) -> None:
 def apply_grammars(logits: Tensor, contexts: Sequence[SamplingContext]) -> None:
     for row, context in enumerate(contexts):
         if context.grammar:
+            if stand_in := context.grammar.stand_in:
+                rivals = upload([stand_in.token, *stand_in.instead_of], logits.device)
+                logits[row, stand_in.token] = logits[row, rivals].max()
             logits[row].masked_fill_(upload(context.grammar.forbidden(), logits.device, np.bool_), -math.inf)

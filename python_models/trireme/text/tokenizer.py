@@ -148,7 +148,8 @@ class Tokenizer:
             parsing, grammar = plan_response(self.formats.response, params, grammar, prompt.text, prompt.continued)
         elif params.allowed_tools or not params.parallel_tool_calls or params.thinking_token_budget is not None:
             raise RequestError(
-                "allowed_tools, parallel_tool_calls and thinking_token_budget apply only to a parsed answer. Set parse_response."
+                "allowed_tools, parallel_tool_calls and thinking_token_budget apply only to a parsed answer. "
+                "Set parse_response."
             )
         banned = self._bad_word_ids(params.bad_words)
         # These can be megabytes long, and the engine needs only what was made of them.

@@ -84,6 +84,15 @@ def test_check_says_when_a_template_s_calls_cannot_be_read(llama):
     assert "tool calls are read as hermes" in notes(f"<tool_call>{OBJECT}</tool_call>")["notes"]
 
 
+@pytest.mark.parametrize(
+    ("call", "opening"),
+    [(UNKNOWN, "<act>"), ("DO {{ f.name }} WITH {{ f.arguments }}", "DO"), ("{{ f.name }}! {{ f.arguments }}", "")],
+)
+def test_the_opening_of_an_unknown_format_is_found(call, opening):
+    formats = choose(ChatTemplate(template(call), {}), [])
+    assert (formats.is_unreadable, formats.response.calls[0].opening.strip()) == (True, opening)
+
+
 def test_past_calls_are_written_in_the_family_s_format_if_the_template_writes_none(llama):
     options = {"model_id": llama.folder, "chat_template": template(), "tool_call_parser": "lfm2"}
     call = {"id": "1", "function": {"name": "tide", "arguments": '{"port": "Delos", "days": 3}'}}

@@ -112,6 +112,12 @@ def test_a_value_without_quotes_takes_its_type_from_the_schema(schema, text, val
     assert read_decoded(QWEN_XML, call, tools=[tool("f", a=schema, count="integer")])[2] == [("f", {"a": value})]
 
 
+@pytest.mark.parametrize("schema", [{"type": "STRING"}, {"type": "str"}, {"allOf": [{"type": "string"}]}])
+def test_a_string_stays_one_however_its_type_is_spelled(schema):
+    text = "<tool_call>\n<function=f>\n<parameter=a>\n34\n</parameter>\n</function>\n</tool_call>"
+    assert read_decoded(format_of("qwen3_xml"), text, tools=[tool("f", a=schema)])[2] == [("f", {"a": "34"})]
+
+
 def test_the_longest_name_is_taken():
     tools = [tool("get"), tool("get tide")]
     text = "<tool_call>get tide</tool_call><tool_call>get</tool_call><tool_call>get_x</tool_call>"

@@ -9,7 +9,7 @@ from trireme.config.errors import LoadError, did_you_mean
 from trireme.config.options import flag_name
 from trireme.config.parsing import Parsing
 from trireme.text.chat import ChatTemplate
-from trireme.text.parsers.formats import REASONING_ALIASES, REASONING_FORMATS, TOOL_ALIASES, TOOL_FORMATS
+from trireme.text.parsers.formats import REASONING_ALIASES, REASONING_FORMATS, TOOL_ALIASES, TOOL_FORMATS, forced_after
 from trireme.text.parsers.parser import ResponseParser
 from trireme.text.parsers.parts import join
 from trireme.text.parsers.schema_types import argument_types
@@ -18,6 +18,7 @@ from trireme.text.parsers.write import fill
 
 GENERIC = "json"
 _TAG_START = re.compile(r"<[^<>{}\s]+>?|\[[A-Z_]+\]")
+_UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
 _NAME = "find_port"
 _ARGUMENTS = {"island": "Delos", "days": 3}
 _PROPERTIES = {"island": {"type": "string", "description": "Where"}, "days": {"type": "integer", "description": "When"}}
@@ -39,9 +40,11 @@ class Formats:
         """For `check` and the start-up message."""
         notes = []
         if self.is_unreadable:
+            opening = self.response.calls[0].opening.strip()
+            unforced = f", and once the model writes {opening}" if opening else ". Its own calls come back as text"
             notes.append(
-                "the chat template has tool calls in a format that Trireme cannot read, and the model's own calls "
-                "will come back as text. With tool_choice required or a named tool, a grammar forces a call in JSON. "
+                "the chat template has tool calls in a format that Trireme cannot read. A grammar forces one call in "
+                f"JSON with tool_choice required or a named tool{unforced}. "
                 "If the format is a known one, name it with --tool-call-parser"
             )
         elif self.tools != GENERIC:
@@ -66,13 +69,18 @@ def choose(
     source = template.source or ""
     tokens = "\n".join(added_tokens)
     tools: str | None = TOOL_ALIASES.get(tool_call_parser, tool_call_parser)
+    unknown_opening = ""
     if tools == "auto":
         turn = template.render_turn({"role": "assistant", "content": "", "tool_calls": [_CALL]}, _TOOLS)
         if turn:
-            tools = _reads(turn, template.render_turn({"role": "assistant", "content": "Yes."}, _TOOLS) or "")
+            plain_turn = template.render_turn({"role": "assistant", "content": "Yes."}, _TOOLS) or ""
+            tools = _reads(turn, plain_turn)
+            unknown_opening = "" if tools else _opening(turn, plain_turn)
         else:
             tools = _mentioned(source) or (_mentioned(tokens) if template.reads_tools else None)
     calls = TOOL_FORMATS[tools or GENERIC]
+    if unknown_opening:
+        calls = (forced_after(unknown_opening), *calls)
     if not template.reads_tools:  # Then the prompt describes the tools in our words, and asks for plain JSON.
         calls = tuple(dict.fromkeys(calls + TOOL_FORMATS[GENERIC]))
 
@@ -101,6 +109,13 @@ def _reads(turn: str, plain_turn: str) -> str | None:
         if any(_finds_call(format, turn[start:]) for start in starts):
             return name
     return None
+
+
+def _opening(turn: str, plain_turn: str) -> str:
+    """The start of the call in `turn`: what stands where text would, as far as the name, a brace or the line's end."""
+    length = max(size for size in range(len(turn) + 1) if plain_turn.startswith(turn[:size]))
+    shared = _UNFINISHED_TAG.sub("", turn[:length])
+    return re.split(rf"{_NAME}|[{{\n]", turn[len(shared) :].lstrip())[0].strip()
 
 
 def _finds_call(format: CallFormat, text: str) -> bool:

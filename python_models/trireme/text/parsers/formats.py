@@ -209,6 +209,13 @@ TOOL_FORMATS: dict[str, tuple[CallFormat, ...]] = {
     # For a model with no format of its own, or one that is unknown.
     "json": (*_UNMARKED, _HERMES),
 }
+
+
+def forced_after(opening: str) -> CallFormat:
+    """For a model whose own format is unknown: once it writes that format's opening, a grammar forces a JSON call."""
+    return _object(opening + " ", ends_answer=True)
+
+
 TOOL_ALIASES = {
     "qwen3_coder": "qwen3_xml",
     "step3p5": "qwen3_xml",

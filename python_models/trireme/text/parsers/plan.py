@@ -44,11 +44,12 @@ def plan_response(
     starts_thinking = _is_thinking(reasoning, prompt, continued)
     has_closed = prompt.rstrip().endswith(reasoning.closings)
     own = format.calls[0]
+    # A model with no format of its own does not know how to end a list of calls.
+    one_call = own.ends_answer or (must_call and own == TOOL_FORMATS["json"][0])
     parsing = Parsing(
         tools=tools.types,
         must_call=must_call,
-        # A model with no format of its own does not know how to end a list of calls.
-        parallel_calls=params.parallel_tool_calls and not (must_call and own == TOOL_FORMATS["json"][0]),
+        parallel_calls=params.parallel_tool_calls and not one_call,
         has_guide=bool(guide),
         needs_grammar=must_call or bool(guide) or tools.has_strict,
         starts_thinking=starts_thinking,
@@ -75,14 +76,14 @@ def _prepare(format: ResponseFormat, text: str | None, allowed: tuple[str, ...],
     functions = _callable(parse_tools(text), allowed if text else (), must_call)
     has_strict = any(function.get("strict") for function in functions.values())
     schemas = {name: _parameters(function) for name, function in functions.items()}
-    types = {name: argument_types(schema) for name, schema in schemas.items()}
     try:
-        grammar = response_grammar(format, {name: enforceable(schema) for name, schema in schemas.items()}, guide)
+        schemas = {name: enforceable(schema) for name, schema in schemas.items()}
+        grammar = response_grammar(format, schemas, guide)
     except (ValueError, RecursionError) as error:
         if must_call or has_strict:
             raise RequestError(f"tools cannot be followed: {error}. Correct the schema, or make it simpler.") from None
         grammar = response_grammar(format, dict.fromkeys(schemas, enforceable(_ANY_OBJECT)), guide)
-    return _Tools(types, has_strict, grammar)
+    return _Tools({name: argument_types(schema) for name, schema in schemas.items()}, has_strict, grammar)
 
 
 def _callable(tools: list[Tool], allowed: tuple[str, ...], must_call: bool) -> dict[str, Tool]:

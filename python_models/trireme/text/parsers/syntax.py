@@ -53,6 +53,7 @@ class CallFormat:
     leading: bool = False  # A block may only start a message. It cannot follow text.
     bare: bool = False  # The opening could be ordinary text. Only a tool's name shows that a call has begun.
     ends_reasoning: bool = False  # The model may start a call without having closed its reasoning.
+    ends_answer: bool = False  # The model does not know this format, so it would not know how to go on after a call.
     id: str = ""  # The form that the model expects of a call's id in later prompts. If empty, ids are random.
     clue: str = ""  # What shows that a checkpoint has this format, if its template writes no calls. Default: the marks.
 

@@ -34,7 +34,8 @@ def response_grammar(format: ResponseFormat, tools: Mapping[str, JsonSchema], gu
     entries = {}
     if reasoning.openings:
         opening = either([mark(each) for each in _fixed(*reasoning.openings)])
-        entries[Entry.OPEN_REASONING] = f"{_SPACE} {lead} {opening} {ANY_TEXT}"
+        # A guide may allow no white space first. A model that wrote some would then have no choice but to think.
+        entries[Entry.OPEN_REASONING] = f"{'' if guide else _SPACE} {lead} {opening} {ANY_TEXT}"
         entries[Entry.CLOSE_REASONING] = f"{mark(reasoning.closings[0])} {ANY_TEXT}"
     if tools:
         blocks = [_block(lark, each, tools) for each in format.calls]
