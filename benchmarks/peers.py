@@ -2,7 +2,7 @@
 
 A side is `trireme`, `engine` (without Triton) or `llama.cpp`, perhaps with `:int8` or `:int4`; or `vllm`, perhaps
 with `:float32`. `trireme-shards` has two shards, and `trireme-gateway` is called through OpenAI's route.
-`trireme-other` is served from the checkout in --other, which compares two commits.
+`trireme-other` and `trireme-other-gateway` are served from the checkout in --other, which compares two commits.
 In place of a workload, `perplexity` scores real text.
 """
 
@@ -115,7 +115,7 @@ def start(side: str, arguments: argparse.Namespace, stack: ExitStack) -> Target:
         return EngineTarget(side, stack.enter_context(closing(Supervisor(fetch(options)))))
     if program.startswith("trireme"):
         flags = [f"--model-id={options.model_id}", f"--quantize={scheme}", *["--num-shard=2"] * ("shards" in program)]
-        checkout = arguments.other if program == "trireme-other" else None
+        checkout = arguments.other if program.startswith("trireme-other") else None
         served = stack.enter_context(servers.trireme(*flags, checkout=checkout))
         target: Target = OpenAITarget(side, served.gateway) if "gateway" in side else ServerTarget(served.address, side)
         target.run([[1, 2, 3]], 1, 1)

@@ -100,15 +100,15 @@ DECIMAL = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^(?!^[-
 
 
 @pytest.mark.parametrize(
-    ("kind", "schema"),
+    ("kind", "schema", "question"),
     [
-        (set[int], {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}),
-        (Path, {"type": "string", "format": "path"}),
-        (Decimal, DECIMAL),
+        (set[int], {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, "What is 2 + 3?"),
+        (Path, {"type": "string", "format": "path"}, "Name a file."),
+        (Decimal, DECIMAL, "A ticket costs 2.50. Give its price as JSON."),
     ],
 )
-def test_schemas_as_pydantic_writes_them(smollm2, kind, schema):
+def test_schemas_as_pydantic_writes_them(smollm2, kind, schema, question):
     whole = {"type": "object", "properties": {"value": schema}, "required": ["value"]}
     format = {"type": "json_schema", "json_schema": {"name": "Answer", "schema": whole}}
-    _, content, *_ = chat(client_of(smollm2), "A ticket costs 2.50. Give its price as JSON.", response_format=format, max_tokens=80)
+    _, content, *_ = chat(client_of(smollm2), question, response_format=format, max_tokens=80)
     assert isinstance(create_model("Answer", value=kind).model_validate_json(content).value, (set, Path, Decimal))
