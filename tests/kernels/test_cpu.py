@@ -16,7 +16,7 @@ from tests.support.attention import (
     random_qkv,
 )
 from trireme.kernels.cpu.kernels import VARIANTS, CpuKernels
-from trireme.kernels.operations import Embedding, Heads, Linear, Norm
+from trireme.kernels.operations import Embedding, Heads, Linear, Multiply, Norm
 from trireme.kernels.reference.kernels import ReferenceKernels
 from trireme.kernels.reference.linear import ACTIVATIONS
 
@@ -75,6 +75,15 @@ def test_the_reference_takes_long_prompts_in_tiles(monkeypatch, feature):
     whole = attend(*arguments, **features(heads)[feature])
     monkeypatch.setattr("trireme.kernels.reference.attention._SCORES", 3000)
     torch.testing.assert_close(attend(*arguments, **features(heads)[feature]), whole)
+
+
+@pytest.mark.parametrize("columns", [None, range(1), range(2, 5), range(1, 58)])
+def test_multiply(variant, columns):
+    x, factors, residual = torch.randn(20, 57), torch.randn(20, 60), torch.randn(20, 57)
+    expected = 0.5 * x * (factors[:, columns].repeat_interleave(57 // len(columns), 1) if columns else 1) + residual
+    for kernels in (CpuKernels(variant, torch.float32, threads=2), EXACT):
+        actual = kernels.prepare(Multiply(0.5, columns))(x, factors if columns else None, residual)
+        torch.testing.assert_close(actual, expected)
 
 
 def test_embedding_rows_come_back_exactly(kernels):

@@ -34,7 +34,7 @@ def cpu():
 
 
 def test_every_back_end_has_every_operation_or_falls_back_on_the_reference():
-    declared = {kind for kind in ops.Operation.__subclasses__() if kind.__module__ == ops.__name__}
+    declared = {kind for kind in ops.Operation.__subclasses__() if kind.__module__.startswith("trireme.")}
     assert set(ReferenceKernels.implementations) == set(CudaKernels.implementations) == declared
     assert set(CpuKernels.implementations) <= declared
 

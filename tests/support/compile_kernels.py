@@ -43,7 +43,7 @@ def launch_all(kernels):
         attention(empty(len(batch.slots), (heads.query + 2 * heads.kv) * heads.dim), batch)
     x = empty(70, 4096)
     rows.add_and_norm(x, x, kernels.prepare(Norm(x[0], x[0], 1e-5, True)), x)
-    for activation in ("silu", "gelu", "gelu_tanh", "relu"):
+    for activation in ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"):
         rows.activate(x, activation, activation == "silu")
     for kind, count in (("8 bits", 1), ("4 bits with zeros", 1), ("a book", 70)):
         kernels.prepare(Linear(Packed.of(random_codes(kind, 64, 4096, False))))(x[:count])

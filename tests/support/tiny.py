@@ -93,14 +93,19 @@ def sentencepiece_tokenizer():
     return transformers.LlamaTokenizer(vocab=vocabulary, merges=merges, add_bos_token=True)
 
 
-def save(folder, config, **saving):
+def save(folder, config, model_class=None, **saving):
     torch.manual_seed(0)
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    model = auto.from_config(config, attn_implementation="eager").eval()  # The faster ones drop Gemma 2's cap.
+    auto = model_class or auto
+    build = getattr(auto, "from_config", None) or auto._from_config
+    model = build(config, attn_implementation="eager").eval()  # The faster ones drop Gemma 2's cap.
     with torch.no_grad():  # Norms and biases too, or a missing one would go unseen.
         for name, parameter in model.named_parameters():
             is_scale = parameter.dim() == 1 and name.endswith("weight")
             parameter.normal_(mean=float(is_scale), std=0.2)
+        for name, buffer in model.named_buffers():  # Those that are saved start neutral, as a router's bias does.
+            if name in model.state_dict() and buffer.is_floating_point():
+                buffer.add_(torch.randn_like(buffer), alpha=0.2)
     model.save_pretrained(folder, **saving)
     byte_level_tokenizer().save_pretrained(folder)
     return Checkpoint(Path(folder), model)

@@ -14,6 +14,8 @@ class Activation(Enum):
     gelu = 2
     gelu_tanh = 3
     relu = 4
+    relu2 = 5
+    sigmoid = 6
 
 class Batch:
     def __init__(

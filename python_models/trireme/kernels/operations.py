@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from trireme.kernels.interface import Batch, Ranks
     from trireme.kernels.packed import Packed
 
-Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"]
 Kernel_co = TypeVar("Kernel_co", covariant=True)
 
 
@@ -91,6 +91,22 @@ class Norm(Operation[RowKernel]):
     bias: Tensor | None
     eps: float
     centered: bool
+
+
+class MultiplyKernel(Protocol):
+    def __call__(self, x: Tensor, factors: Tensor | None = None, residual: Tensor | None = None, /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Multiply(Operation[MultiplyKernel]):
+    """scale * x * factors + residual, for gates and for the multipliers of a residual branch.
+
+    Each column of `factors` covers an equal run of x's columns. So a row has one factor, one for each head, or one for
+    each feature.
+    """
+
+    scale: float = 1.0
+    factor_columns: range | None = None  # Those of `factors` that count. None is all.
 
 
 @dataclass(frozen=True)

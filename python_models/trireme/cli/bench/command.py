@@ -116,8 +116,9 @@ def table(title: str, figures: list["Figures"]) -> Table:
     table = Table("Workload", "Target", title=title)
     for heading in ("Tokens/s", "First token, ms (p99)", "Per token, ms (p99)", "Peak GB", "Trireme's lead"):
         table.add_column(heading, justify="right")
-    ours = {row.workload: row.tokens_per_second for row in figures if row.target == "trireme"}
+    ours = {row.workload: row for row in reversed(figures)}  # Each workload's first target.
     for row in figures:
+        first = ours[row.workload]
         table.add_row(
             f"{row.workload} {WORKLOADS[row.workload].purpose}",
             row.target,
@@ -125,6 +126,6 @@ def table(title: str, figures: list["Figures"]) -> Table:
             f"{row.first_token_ms:.0f} ({row.first_token_p99_ms:.0f})",
             "" if row.per_token_ms is None else f"{row.per_token_ms:.1f} ({row.per_token_p99_ms:.1f})",
             f"{row.peak_bytes / 1e9:.2f}" if row.peak_bytes else "",
-            "" if row.target == "trireme" else f"{ours[row.workload] / row.tokens_per_second:.2f}x",
+            "" if row is first else f"{first.tokens_per_second / row.tokens_per_second:.2f}x",
         )
     return table

@@ -84,6 +84,11 @@ def norm(operation: ops.Norm, cpu: CpuKernels) -> CpuKernel:
     )
 
 
+def multiply(operation: ops.Multiply, cpu: CpuKernels) -> CpuKernel:
+    columns = operation.factor_columns or range(0)
+    return cpu.native("Multiply", None, scale=operation.scale, first_factor=columns.start, factor_count=len(columns))
+
+
 def all_reduce(operation: ops.AllReduce, cpu: CpuKernels) -> CpuKernel:
     if operation.ranks.exchange_address is None:  # Only torch reaches ranks on other hosts.
         return cpu.in_torch(operation)
@@ -157,6 +162,7 @@ IMPLEMENTATIONS: Implementations = {
     ops.CausalConv: causal_conv,
     ops.Embedding: embedding,
     ops.Linear: linear,
+    ops.Multiply: multiply,
     ops.Norm: norm,
     ops.PagedAttention: paged_attention,
     ops.SelectiveScan: selective_scan,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trireme.config.errors import LoadError
 from trireme.kernels import operations as ops
-from trireme.kernels.cuda import attention, flash, mamba, matmul, rows
+from trireme.kernels.cuda import attention, experts, flash, latent, mamba, matmul, rows
 from trireme.kernels.cuda.pending import PendingSum, computed
 from trireme.kernels.interface import Batch, Stack
 from trireme.kernels.packed import Packed
@@ -82,6 +82,8 @@ class CudaKernels(ReferenceKernels):
         ops.Norm: Norm,
         ops.PagedAttention: PagedAttention,
         ops.SelectiveScan: mamba.SelectiveScan,
+        **experts.IMPLEMENTATIONS,
+        **latent.IMPLEMENTATIONS,
     }
 
     def __init__(self, device: torch.device, dtype: torch.dtype, attention_choice: str = "auto") -> None:

@@ -61,6 +61,10 @@ def _activate(
         values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
     elif KIND == "relu":
         values = tl.where(values < 0, 0.0, values)
+    elif KIND == "relu2":
+        values = tl.where(values < 0, 0.0, values * values)
+    elif KIND == "sigmoid":
+        values = tl.sigmoid(values)
     if GATED:
         values *= tl.load(at + outputs, mask=held, other=0.0).to(tl.float32)
     tl.store(y + row * outputs + column, values, mask=held)

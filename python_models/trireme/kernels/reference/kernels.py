@@ -6,7 +6,7 @@ from torch import Tensor
 from trireme.kernels import operations as ops
 from trireme.kernels.interface import Implementations, Kernels, Stack
 from trireme.kernels.memory import lazy_zeros
-from trireme.kernels.reference import attention, linear, mamba, rows
+from trireme.kernels.reference import attention, experts, latent, linear, mamba, rows
 
 IMPLEMENTATIONS: Implementations = {
     ops.AdaptedLinear: linear.Linear,
@@ -15,9 +15,12 @@ IMPLEMENTATIONS: Implementations = {
     ops.CausalConv: mamba.CausalConv,
     ops.Embedding: linear.Embedding,
     ops.Linear: linear.Linear,
+    ops.Multiply: rows.Multiply,
     ops.Norm: rows.Norm,
     ops.PagedAttention: attention.PagedAttention,
     ops.SelectiveScan: mamba.SelectiveScan,
+    **experts.IMPLEMENTATIONS,
+    **latent.IMPLEMENTATIONS,
 }
 
 

@@ -17,6 +17,8 @@ ACTIVATIONS: dict[ops.Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+    "sigmoid": torch.sigmoid,
 }
 _UNPACKED_ELEMENTS = 1 << 24  # A quantized matrix is dequantized so much at a time, to bound the copy's memory.
 

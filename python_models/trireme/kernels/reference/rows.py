@@ -54,6 +54,19 @@ class Norm:
         return y if residual is None else y + residual
 
 
+class Multiply:
+    def __init__(self, operation: ops.Multiply, kernels: Kernels) -> None:
+        self._scale = operation.scale
+        self._columns = operation.factor_columns
+
+    def __call__(self, x: Tensor, factors: Tensor | None = None, residual: Tensor | None = None, /) -> Tensor:
+        y = x if self._scale == 1 else x * self._scale
+        if factors is not None:
+            own = factors[:, self._columns.start : self._columns.stop] if self._columns else factors
+            y = (y.unflatten(1, (own.shape[1], -1)) * own[:, :, None]).flatten(1)
+        return y if residual is None else y + residual
+
+
 class ByAdapter:
     def __init__(self, operation: ops.ByAdapter, kernels: Kernels) -> None:
         self._variants = operation.kernels

@@ -25,6 +25,10 @@ INLINE Vec activate(Activation activation, Vec x) {
       return x / (1.f + exp(-1.59576912f * fma(0.044715f * x * x, x, x)));
     case Activation::relu:
       return x < 0.f ? Vec{} : x;
+    case Activation::relu2:
+      return x < 0.f ? Vec{} : x * x;
+    case Activation::sigmoid:
+      return 1.f / (1.f + exp(-x));
     default:
       return x;
   }

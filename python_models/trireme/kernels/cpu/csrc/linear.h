@@ -4,7 +4,7 @@
 // thread. That is why a row's bits do not depend on the rows beside it.
 #pragma once
 #include "activation.h"
-#include "integer.h"
+#include "formats.h"
 
 namespace trireme {
 namespace {
@@ -95,14 +95,7 @@ struct Product {
 
 void linear(const Linear& m, const float* x, const float* residual, float* y, int64_t stride, int64_t rows) {
   if (rows == 0) return;
-  const Quantization& q = m.quantization;
-  if (!q.bits)
-    return with_dtype(m.dtype, [&](auto w) { Product<Dense<decltype(w)>>{m, residual, y, stride, rows}.run(x); });
-#if defined(__AVX2__)
-  if (q.integer && q.bits == 4) return Product<Integer<4>>{m, residual, y, stride, rows}.run(x);
-  if (q.integer) return Product<Integer<8>>{m, residual, y, stride, rows}.run(x);
-#endif
-  Product<Widened>{m, residual, y, stride, rows}.run(x);
+  with_format(m, [&](auto format) { Product<typename decltype(format)::type>{m, residual, y, stride, rows}.run(x); });
 }
 
 void Linear::run(const Call& call) const {

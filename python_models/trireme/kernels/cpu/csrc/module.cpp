@@ -103,7 +103,9 @@ NB_MODULE(_native, m) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("relu", Activation::relu);
+      .value("relu", Activation::relu)
+      .value("relu2", Activation::relu2)
+      .value("sigmoid", Activation::sigmoid);
 
   nb::class_<Batch>(m, "Batch").def(
       "__init__", [](Batch* self, Address slots, Address query_starts, Address lengths, Address block_tables,

@@ -2,9 +2,12 @@
 #include "all_reduce.h"
 #include "attention.h"
 #include "embed.h"
+#include "experts.h"
+#include "latent.h"
 #include "linear.h"
 #include "lora.h"
 #include "mamba.h"
+#include "multiply.h"
 #include "norm.h"
 
 #define QUOTE(name) #name
@@ -21,9 +24,12 @@ constexpr Operation OPERATIONS[] = {
     KERNEL(Embedding),
     KERNEL(Linear),
     KERNEL(LoraDelta),
+    KERNEL(Multiply),
     KERNEL(Norm),
     KERNEL(PagedAttention),
     KERNEL(SelectiveScan),
+    EXPERTS_KERNELS
+    LATENT_KERNELS
 };
 
 const Variant VARIANT{NAME(VARIANT), LANES, OPERATIONS, sizeof OPERATIONS / sizeof(Operation)};

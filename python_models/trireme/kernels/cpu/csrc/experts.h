@@ -1,0 +1,4 @@
+// The kernels of mixtures of experts.
+#pragma once
+
+#define EXPERTS_KERNELS

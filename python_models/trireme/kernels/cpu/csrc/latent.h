@@ -1,0 +1,4 @@
+// The kernels of latent attention.
+#pragma once
+
+#define LATENT_KERNELS

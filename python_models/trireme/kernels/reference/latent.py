@@ -1,0 +1,5 @@
+"""The kernels of latent attention."""
+
+from trireme.kernels.interface import Implementations
+
+IMPLEMENTATIONS: Implementations = {}
