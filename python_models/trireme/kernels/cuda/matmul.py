@@ -44,7 +44,7 @@ def tile_sums(
     such steps only the one numbered `split`. In 4 bits the runs' first halves are one product, and their second
     halves another.
     """
-    BITS: tl.constexpr = matrix.bits
+    BITS: tl.constexpr = matrix.bits.value
     BYTES: tl.constexpr = 4 * BITS  # Of a run.
     COLUMNS: tl.constexpr = outputs.shape[0]
     runs = matrix.runs
@@ -80,9 +80,8 @@ def _multiply(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     split = tl.program_id(2)
     x_rows = x + row.to(tl.int64) * inputs
-    sums = tile_sums(
-        x_rows, row < rows, inputs, matrix, tl.minimum(column, outputs - 1), split, tl.num_programs(2), RUNS
-    )
+    output = tl.minimum(column, outputs - 1)
+    sums = tile_sums(x_rows, row < rows, inputs, matrix, output, split, tl.num_programs(2), RUNS)
     at = (split * rows + row).to(tl.int64)[:, None] * outputs + column[None, :]
     tl.store(y + at, sums, mask=(row < rows)[:, None] & (column < outputs)[None, :])
 
