@@ -45,7 +45,7 @@ HEADINGS = {
 }
 
 
-def describe_here(config: Config, trust_remote_code: bool) -> FallbackSpec:
+def describe_here(config: Config, trust_remote_code: bool, foreign_setting: str = "") -> FallbackSpec:
     """As the product's, less a child process and its five seconds of imports."""
     family = config.get("model_type", str)
     return read_description(family, Config(describe(config.path.parent, family, str(trust_remote_code)), config.path))

@@ -30,8 +30,8 @@ TASKS = [
 
 @pytest.mark.parametrize(
     "save",
-    [*map(FORMS.get, TINY), family("mixtral", num_local_experts=3, intermediate_size=96)],
-    ids=[*TINY, "mixtral"],
+    [*map(FORMS.get, TINY), family("jetmoe", num_local_experts=3, intermediate_size=96, kv_channels=12)],
+    ids=[*TINY, "experts on the fallback"],
 )
 def test_a_tiny_model_streams_transformers_tokens(triton, tmp_path, save):
     checkpoint, prompts = save(tmp_path), tiny.prompts(3, 40, 17)

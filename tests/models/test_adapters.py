@@ -5,6 +5,7 @@ import pytest
 from tests.support import quantized, tiny
 from tests.support.adapters import adapt
 from tests.support.engine import FIELDS, PROMPTS, LocalEngine, assert_agree, assert_serves, expected_of
+from tests.support.fallback import use_fallback
 from tests.support.forms import FORMS, family
 from trireme import LLM
 
@@ -142,7 +143,8 @@ def test_an_adapter_that_also_wraps_gemma_3_s_vision_tower(tmp_path):
 
 
 @pytest.mark.parametrize("quantize", [None, "bitsandbytes-nf4"])
-def test_a_model_that_transformers_runs(tmp_path, quantize):
+def test_a_model_that_transformers_runs(tmp_path, monkeypatch, quantize):
+    use_fallback(monkeypatch, "phi")
     base = tiny.model(tmp_path / "base", "phi", hidden_size=96)
     if quantize:
         quantized.bitsandbytes(base, save=False, load_in_4bit=True, bnb_4bit_quant_type="nf4")

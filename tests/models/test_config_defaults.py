@@ -15,3 +15,9 @@ def test_a_config_of_only_a_model_type_reads_as_transformers_writes_it_out(tmp_p
     whole = with_defaults(Config.read(tmp_path / "config.json"), model_type)
     bare = replace(whole, values={"model_type": model_type})
     assert FAMILIES[model_type].read(bare) == FAMILIES[model_type].read(whole)
+
+
+@pytest.mark.parametrize("values", [{}, {"n_embd": 24}, {"hidden_size": 36}, {"n_embd": 24, "hidden_size": 36}])
+def test_a_key_with_two_names_reads_under_both(tmp_path, values):
+    config = with_defaults(Config(values, tmp_path), "gpt2")
+    assert config.size("n_embd") == config.size("hidden_size") == transformers.GPT2Config(**values).n_embd

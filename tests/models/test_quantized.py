@@ -5,6 +5,7 @@ import torch
 
 from tests.support import tiny
 from tests.support.engine import FIELDS, PROMPTS, LocalEngine, assert_agree, assert_serves, expected_of
+from tests.support.fallback import use_fallback
 from tests.support.forms import FORMS
 from tests.support.quantized import awq, bitsandbytes, compressed, gptq, llama, projections, smaller
 from trireme import LLM
@@ -80,7 +81,7 @@ def test_code_books_while_loading_are_bitsandbytes_own(tmp_path, save, book):
 
 @pytest.mark.parametrize("scheme", [INT8, INT4], ids=["int8", "int4"])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bloom", "gemma2", "t5", "mamba", "starcoder2"])
-def test_integers_while_loading(tmp_path, family, scheme):
+def test_integers_while_loading(tmp_path, monkeypatch, family, scheme):
     model = tiny.model(tmp_path, family).model
     weights = [(weight, scheme) for _, _, weight in projections(model, ("lm_head", "x_proj", "dt_proj"))]
     weights += [(table.weight.data, INT8) for table in {model.get_input_embeddings(), model.get_output_embeddings()}]
@@ -89,6 +90,7 @@ def test_integers_while_loading(tmp_path, family, scheme):
         assert 0 < (rounded - weight).std() / weight.std() < (0.008 if own == INT8 else 0.08)
         weight.copy_(rounded)
     if family == "starcoder2":  # transformers runs it, on one shard.
+        use_fallback(monkeypatch, family)
         assert_agree(LocalEngine(tmp_path, quantize=scheme.name).generate(PROMPTS, **FIELDS), expected_of(model))
     else:
         assert_serves(tmp_path, model, quantize=scheme.name)

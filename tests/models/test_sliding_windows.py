@@ -5,6 +5,7 @@ import torch
 
 from tests.support import tiny
 from tests.support.engine import LocalEngine, assert_agree
+from tests.support.fallback import use_fallback
 from tests.support.same_bits import computed, draft_from
 from trireme import LoadError
 from trireme.config.options import ModelOptions
@@ -22,6 +23,11 @@ MODELS = {
     "a window of several blocks": ("gemma3_text", {"sliding_window": 70}),
     "on the fallback": ("cohere2", {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}),
 }
+
+
+@pytest.fixture(autouse=True)
+def cohere2_on_the_fallback(monkeypatch):
+    use_fallback(monkeypatch, "cohere2")
 
 
 def watch_peak(engine):

@@ -3,11 +3,15 @@
 import dataclasses
 import sys
 from pathlib import Path
+from typing import Any
 
 from trireme.checkpoint.ask_transformers import answer
 
+_UNUSUAL_THETA = 1234.5
+
 
 def defaults(_: Path, *model_types: str) -> dict[str, dict[str, object]]:
+    """For each family: its defaults, and the aliases of its keys."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # transformers starts seconds sooner without it.
     from transformers import CONFIG_MAPPING
 
@@ -15,13 +19,28 @@ def defaults(_: Path, *model_types: str) -> dict[str, dict[str, object]]:
     for model_type in filter(CONFIG_MAPPING.__contains__, model_types):
         config_class = CONFIG_MAPPING[model_type]
         # The declared defaults, and not an instance's values: those include what is derived from other defaults.
-        values = {field.name: field.default for field in dataclasses.fields(config_class)}
-        rope = getattr(config_class(), "rope_parameters", None) or {}
-        values |= {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}  # They have no field.
-        result[model_type] = {
-            key: value for key, value in values.items() if isinstance(value, int | float | str | list)
-        }
+        values = {field.name: _declared(field) for field in dataclasses.fields(config_class)}
+        values |= _rope_defaults(config_class)
+        kinds = int | float | str | list | tuple | dict
+        values = {key: value for key, value in values.items() if isinstance(value, kinds)}
+        result[model_type] = {"defaults": values, "aliases": config_class.attribute_map}
     return result
+
+
+def _declared(field: dataclasses.Field[Any]) -> object:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def _rope_defaults(config_class: Any) -> dict[str, object]:
+    """These have no field. rope_parameters has a default only if the family scales its rope unless told otherwise."""
+    rope = getattr(config_class(), "rope_parameters", None) or {}
+    values = {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    if rope.get("rope_type", "default") == "default":
+        return values
+    if config_class(rope_theta=_UNUSUAL_THETA).rope_parameters["rope_theta"] == _UNUSUAL_THETA:
+        # A config's own rope_theta counts, so the default's must not hide it.
+        return values | {"rope_parameters": {key: value for key, value in rope.items() if key != "rope_theta"}}
+    return values | {"rope_parameters": rope, "rope_theta": config_class.default_theta}
 
 
 if __name__ == "__main__":

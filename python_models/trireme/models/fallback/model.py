@@ -56,7 +56,7 @@ class FallbackModel:
         self.group = Group()
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        with _refusing(f"the {spec.family} model in {folder}", USE_ANOTHER):
+        with _refusing(spec.name_in_errors(folder), USE_ANOTHER):
             self._model = self._load(folder, trust_remote_code)
             self._keeps_rows = "logits_to_keep" in inspect.signature(self._model.forward).parameters
             self._swap_attention()

@@ -1,6 +1,7 @@
 """What can be said of a decoder that is not native, from its config. transformers runs it, so it is asked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from trireme.checkpoint.ask_transformers import cached_answer
 from trireme.checkpoint.config import Config
@@ -15,6 +16,7 @@ class FallbackSpec(ModelSpec):
     """transformers finds the weights, and what it misses or leaves unused is refused while loading."""
 
     estimated_cache: tuple[PagedKV, ...]  # Only running the model tells the true one. It may be empty.
+    foreign_setting: str = ""  # If the family is native: the setting that its blocks cannot express.
 
     @property
     def cache_specs(self) -> list[CacheSpec]:
@@ -26,10 +28,13 @@ class FallbackSpec(ModelSpec):
 
     @property
     def shard_limit(self) -> str:
-        return "shard, as transformers runs it"
+        return f"shard, as transformers runs it{_because_of(self.foreign_setting)}"
+
+    def name_in_errors(self, folder: Path) -> str:
+        return _name_in_errors(self.family, folder, self.foreign_setting)
 
 
-def ask_transformers(config: Config, trust_remote_code: bool) -> FallbackSpec:
+def ask_transformers(config: Config, trust_remote_code: bool, foreign_setting: str = "") -> FallbackSpec:
     family = config.get("model_type", str)
     folder = config.path.parent
     path = cached_answer(
@@ -37,9 +42,9 @@ def ask_transformers(config: Config, trust_remote_code: bool) -> FallbackSpec:
         [config.path, *(sorted(folder.glob("*.py")) if trust_remote_code else ())],
         [family, str(trust_remote_code)],
         doing=f"Asking transformers about {family}",
-        failure=f"Cannot serve the {family} model in {folder}: {{}}",
+        failure=f"Cannot serve {_name_in_errors(family, folder, foreign_setting)}: {{}}",
     )
-    return read_description(family, Config.read(path))
+    return replace(read_description(family, Config.read(path)), foreign_setting=foreign_setting)
 
 
 def read_description(family: str, description: Config) -> FallbackSpec:
@@ -52,3 +57,12 @@ def read_description(family: str, description: Config) -> FallbackSpec:
         firm_context=f"transformers' {family} is served for up to {context} tokens",
         estimated_cache=tuple(PagedKV(*layer) for layer in description.get("layers", list[list[int]])),
     )
+
+
+def _name_in_errors(family: str, folder: Path, foreign_setting: str) -> str:
+    left_to_transformers = f", left to transformers{_because_of(foreign_setting)}" if foreign_setting else ""
+    return f"the {family} model in {folder}{left_to_transformers}"
+
+
+def _because_of(foreign_setting: str) -> str:
+    return f" because of {foreign_setting}" if foreign_setting else ""

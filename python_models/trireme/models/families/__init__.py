@@ -9,7 +9,7 @@ from trireme.checkpoint.config import Config
 from trireme.checkpoint.files import require
 from trireme.models.fallback import spec as fallback
 from trireme.models.families.mamba import original_mamba
-from trireme.models.families.registry import FAMILIES, with_defaults
+from trireme.models.families.registry import FAMILIES, NotNative, with_defaults
 from trireme.models.spec import ModelSpec
 
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
@@ -27,5 +27,8 @@ def _base_spec(config: Config, trust_remote_code: bool) -> ModelSpec:
     if "ssm_cfg" in config.values and "model_type" not in config.values:
         return original_mamba(config)
     if family := FAMILIES.get(config.get("model_type", str)):
-        return family.read(with_defaults(config, family.model_type))
+        try:
+            return family.read(with_defaults(config, family.model_type))
+        except NotNative as setting:
+            return fallback.ask_transformers(config, trust_remote_code, str(setting))
     return fallback.ask_transformers(config, trust_remote_code)
