@@ -10,6 +10,7 @@ from tests.support import fake_flash_attn
 from tests.support.attention import (
     attend,
     attend_past_freed_blocks,
+    attend_with_whole_norms_and_shared_kv,
     features,
     feed,
     mamba_kernels,
@@ -73,6 +74,11 @@ def test_attention_over_what_another_layer_cached_beside_stale_nans(kernels):
             outputs = feed(own, layer, inputs, [(40, 3)], 0, own.dtype)
         results.append(torch.cat(outputs))
     assert_close(results[1], results[0], kernels.dtype)
+
+
+def test_whole_norms_and_shared_kv(kernels):
+    actual = attend_with_whole_norms_and_shared_kv(kernels, kernels.dtype)
+    assert_close(actual, attend_with_whole_norms_and_shared_kv(EXACT), kernels.dtype)
 
 
 def test_blocks_before_a_window_are_never_read(kernels):

@@ -8,7 +8,7 @@ from trireme import LoadError
 from trireme.config.options import ModelOptions
 from trireme.kernels.choose import choose_kernels
 from trireme.kernels.cpu.kernels import VARIANTS
-from trireme.kernels.operations import AttentionSettings, Heads, PagedAttention
+from trireme.kernels.operations import AttentionSettings, Heads, PagedAttention, QueryScaling
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
@@ -41,6 +41,9 @@ def card(monkeypatch):
         ("auto", torch.float16, None, {}, "kernel, as flash-attn cannot be imported"),
         ("auto", torch.float16, fake_flash_attn, {"bias": torch.ones(1, 1)}, "kernel, as flash-attn takes no position"),
         ("auto", torch.float16, fake_flash_attn, {"heads": Heads(1, 1, 20)}, "kernel, as flash-attn needs a head size"),
+        ("auto", torch.float16, fake_flash_attn, {"sinks": torch.ones(1)}, "kernel, as flash-attn takes no attention"),
+        ("auto", torch.float16, fake_flash_attn, {"window": 4, "chunked": True}, "kernel, as flash-attn has no chunk"),
+        ("auto", torch.float16, fake_flash_attn, {"query_scaling": QueryScaling(1, 4)}, "as flash-attn takes no scale"),
         ("triton", torch.float16, fake_flash_attn, {}, "kernel, as --attention is triton"),
         ("reference", torch.float16, fake_flash_attn, {}, "plain torch, as --attention is reference"),
     ],

@@ -9,6 +9,7 @@ import torch
 from tests.support.attention import (
     attend,
     attend_past_freed_blocks,
+    attend_with_whole_norms_and_shared_kv,
     features,
     feed,
     mamba_kernels,
@@ -122,6 +123,11 @@ def test_attention(kernels, heads, pairs, feature):
         torch.testing.assert_close(actual, wanted, rtol=0, atol=tolerance)
 
 
+def test_whole_norms_and_shared_kv(variant):
+    actual = attend_with_whole_norms_and_shared_kv(CpuKernels(variant, torch.float32, threads=2))
+    torch.testing.assert_close(actual, attend_with_whole_norms_and_shared_kv(EXACT))
+
+
 def test_cached_values_are_rounded_as_torch_rounds(kernels):
     """A sequence's first token attends only to itself, so its output is its cached value."""
     values = torch.randn(60, 64) * 2.0 ** torch.arange(-30, 30)[:, None]
@@ -140,7 +146,7 @@ def test_a_product_s_bits_do_not_depend_on_the_batch_or_threads(kernels, variant
         assert torch.equal(torch.cat([matrix(part) for part in x.split(rows)]), together)
 
 
-@pytest.mark.parametrize("feature", ["plain", "window", "wide window", "relative"])
+@pytest.mark.parametrize("feature", ["plain", "window", "wide window", "relative", "sinks", "chunks"])
 def test_attention_s_bits_do_not_depend_on_chunks_neighbours_or_threads(kernels, variant, feature):
     heads = Heads(6, 2, 40)
     sequences, settings = random_qkv(heads, [300, 60]), features(heads)[feature]

@@ -1,6 +1,7 @@
 """Feeds sequences to a kernel's attention, in steps, through scattered cache blocks."""
 
 import random
+from dataclasses import replace
 
 import torch
 
@@ -17,13 +18,20 @@ def features(heads):
     """Attention's optional settings, for sequences of up to 600 tokens."""
     torch.manual_seed(2)
     slopes = torch.rand(heads.query) / 20
+    weight = torch.rand(heads.query + heads.kv, heads.dim) + 0.5
+    norms = ops.HeadNorms(len(weight), 0.1, [weight])
+    layer_norms = replace(norms, biases=[torch.randn_like(weight) / 4], centered=True)
     return {
         "plain": {},
         "window": {"window": 37},
         "wide window": {"window": 150},
         "softcap": {"softcap": 1.5},
         "alibi": {"slopes": slopes, "bias": slopes[:, None] * torch.arange(600)},
-        "norms": {"norms": (torch.rand(heads.dim) + 0.5, torch.rand(heads.dim) + 0.5), "norm_eps": 0.1},
+        "norms": {"norms": norms},
+        "layer norms, interleaved": {"norms": layer_norms, "interleaved_rope": True, "clip": 1.5},
+        "norms after rope, of values too": {"norms": replace(norms, heads=norms.heads + heads.kv, after_rope=True)},
+        "sinks": {"sinks": 2 + 2 * torch.randn(heads.query), "query_scaling": ops.QueryScaling(0.1, 20, offset=1)},
+        "chunks": {"window": 43, "chunked": True},
         "relative": {"bias": torch.randn(heads.query, 1201), "bias_origin": 600},
         "encoder": {"bias": torch.randn(heads.query, 1201), "bias_origin": 600, "causal": False},
         "unmasked": {"causal": False},
@@ -69,6 +77,23 @@ def attend(kernels, heads, sequences, steps, pairs, dtype=torch.float32, **setti
     cache = kernels.allocate_kv_cache(heads.kv, heads.dim, layers=2, blocks=blocks)[1]
     attention = kernels.prepare(ops.PagedAttention(ops.AttentionSettings(heads, heads.dim**-0.5, **settings), cache))
     return feed(kernels, attention, sequences, steps, pairs, dtype)
+
+
+def attend_with_whole_norms_and_shared_kv(kernels, dtype=torch.float32):
+    """One layer norms Q and K over all heads. A second norms and rotates its queries, and reads the first's cache."""
+    heads, steps = ops.Heads(4, 2, 24), [(35, 2), (1, 1)]
+    norms = features(heads)["norms"]["norms"]
+    [cache] = kernels.allocate_kv_cache(heads.kv, heads.dim, layers=1, blocks=4)
+    squares = kernels.prepare(ops.QKMeanSquares(96, 48, 50, 70))
+    writing = ops.AttentionSettings(heads, 0.1, norms=norms)
+    reading = ops.AttentionSettings(heads, 0.2, writes_cache=False, norms=ops.HeadNorms(heads.query, 0.1))
+    first, second = (kernels.prepare(ops.PagedAttention(settings, cache)) for settings in (writing, reading))
+
+    def both(qkv, batch):
+        queries = qkv[:, 48:144].clone()
+        return torch.cat([first(qkv, batch, squares(qkv)), second(queries, batch)], dim=1)
+
+    return torch.cat(feed(kernels, both, random_qkv(heads, [36, 3]), steps, 8, dtype))
 
 
 def attend_past_freed_blocks(kernels, heads, sequence, chunks, window, dtype=torch.float32):

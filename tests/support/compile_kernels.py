@@ -11,7 +11,7 @@ from tests.support.attention import batches, features, mamba_kernels, mamba_weig
 from tests.support.codes import random_codes
 from trireme.kernels.cuda import rows
 from trireme.kernels.cuda.kernels import CudaKernels
-from trireme.kernels.operations import AttentionSettings, Heads, Linear, Norm, PagedAttention
+from trireme.kernels.operations import AttentionSettings, HeadNorms, Heads, Linear, Norm, PagedAttention
 from trireme.kernels.packed import Packed
 
 
@@ -37,10 +37,14 @@ def launch_all(kernels):
         (large, mixed, {}),
         (large, decoding, features(large)["alibi"]),
         (odd, mixed, some["window"] | some["softcap"] | some["norms"] | some["relative"]),
+        (odd, decoding, some["chunks"] | some["sinks"] | some["layer norms, interleaved"]),
     ):
         [cache] = kernels.allocate_kv_cache(heads.kv, heads.dim, layers=1, blocks=20)
         attention = kernels.prepare(PagedAttention(AttentionSettings(heads, 1.0, **settings), cache))
         attention(empty(len(batch.slots), (heads.query + 2 * heads.kv) * heads.dim), batch)
+    late_norms = HeadNorms(odd.query, 0.1, after_rope=True)
+    reader = kernels.prepare(PagedAttention(AttentionSettings(odd, 1.0, writes_cache=False, norms=late_norms), cache))
+    rows.rotate_and_cache(empty(2, odd.query * odd.dim), reader, decoding, torch.empty(2, 2))
     x = empty(70, 4096)
     rows.add_and_norm(x, x, kernels.prepare(Norm(x[0], x[0], 1e-5, True)), x)
     for activation in ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"):

@@ -16,7 +16,7 @@ Kernel = TypeVar("Kernel")
 
 @dataclass(frozen=True)
 class Rotation:
-    """A rotary embedding's angles. It turns each head's first 2 * pairs dimensions, pairing i with i + pairs."""
+    """A rotary embedding's angles. It turns each head's first 2 * pairs dimensions."""
 
     cos: Tensor  # [tokens, pairs] float32
     sin: Tensor

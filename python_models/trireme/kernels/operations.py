@@ -144,6 +144,28 @@ class Heads:
 
 
 @dataclass(frozen=True)
+class HeadNorms:
+    """A norm of each of the first heads among the queries, keys and values. LayerNorm if centered, else RMSNorm."""
+
+    heads: int  # How many.
+    eps: float
+    # Laid end to end, head_dim numbers for each head. Heads beyond their end have no weight, or no bias.
+    weights: Sequence[Tensor] = ()
+    biases: Sequence[Tensor] = ()
+    centered: bool = False
+    after_rope: bool = False
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """Llama 4's attention temperature: a query is multiplied by 1 + beta * ln(1 + (position + offset) // period)."""
+
+    beta: float
+    period: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
 class AttentionSettings:
     """What one layer's attention computes."""
 
@@ -152,18 +174,27 @@ class AttentionSettings:
     writes_cache: bool = True  # If not, it takes only queries, and reads keys and values that another wrote.
     causal: bool = True
     window: int = 0  # How many keys a query sees, its own included; 0 is all.
+    chunked: bool = False  # The window does not slide: it begins at the last multiple of its size.
     softcap: float = 0.0
     # [heads, columns] float32, added to the scores. A key's column is its position. If `bias_origin` is not
     # negative, the bias is relative: the column is the key's position - the query's position + bias_origin.
     bias: Tensor | None = None
     bias_origin: int = -1
     slopes: Tensor | None = None  # [heads] float32, if the bias is exactly ALiBi's.
-    norms: tuple[Tensor, Tensor] | None = None  # RMSNorm weights for each query and key head, before rotation.
-    norm_eps: float = 0.0
+    sinks: Tensor | None = None  # [heads] float32: a logit that joins each softmax, and has no value.
+    query_scaling: QueryScaling | None = None
+    norms: HeadNorms | None = None
+    clip: float = 0.0  # Q, K and V are clamped to this size just before the rotation. 0 is no limit.
+    interleaved_rope: bool = False  # The rotation pairs dimension 2i with 2i + 1.
+
+
+class AttentionKernel(Protocol):
+    def __call__(self, qkv: Tensor, batch: Batch, mean_squares: Tensor | None = None, /) -> Tensor:
+        """`mean_squares` is [tokens, 2] float32. The norms of Q and K then use these in place of each head's own."""
 
 
 @dataclass(frozen=True)
-class PagedAttention(Operation[SequenceKernel]):
+class PagedAttention(Operation[AttentionKernel]):
     """Takes Q, K and V side by side, and may overwrite them. Rotates Q and K, caches K and V, and attends.
 
     With a window, it reads no block that lies wholly before the window of a sequence's first new token.
@@ -175,6 +206,23 @@ class PagedAttention(Operation[SequenceKernel]):
     @property
     def output_width(self) -> int:
         return self.settings.heads.query * self.settings.heads.dim
+
+
+@dataclass(frozen=True)
+class QKMeanSquares(Operation[RowKernel]):
+    """One rank's part of the mean squares of Q and of K over all ranks' heads, as [tokens, 2] float32.
+
+    It takes Q, K and V side by side, and no residual.
+    """
+
+    query_width: int  # This rank's.
+    key_width: int  # 0 if another rank counts the same keys.
+    all_queries_width: int
+    all_keys_width: int
+
+    @property
+    def output_width(self) -> int:
+        return 2
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,15 @@ KINDS = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proporti
 
 @dataclass(frozen=True)
 class Rope:
-    """A rotary position embedding. It pairs dimension i of a head with i + dim / 2, as Llama does."""
+    """A rotary position embedding. It pairs dimension i of a head with i + dim / 2, unless it is interleaved."""
 
     kind: str  # One of KINDS.
     dim: int  # How many of a head's dimensions it rotates.
     theta: float
     context: int  # The longest sequence that these settings are meant for.
     trained_context: int  # The longest before scaling.
+    interleaved: bool = False  # It pairs dimension 2i with 2i + 1, as GPT-J does.
+    backwards: bool = False  # It turns the other way.
     factor: float = 1.0
     magnitude: float = 1.0  # Multiplies cos and sin.
     turning_pairs: int | None = None  # proportional: the later pairs stand still.
@@ -38,6 +40,8 @@ def read_rope(config: Config, head_dim: int, positions: int, *, partial: bool = 
     outer = {key: config.get(key, float, None) for key in ("rope_theta", "partial_rotary_factor")}
     settings = Config(outer | inner, config.path)
     kind = settings.get(("rope_type", "type"), str, "default")
+    if kind == "mrope":  # With text alone, all axes of a multi-axis rope have the same position.
+        kind = "default"
     if kind not in KINDS:
         raise config.error(f"rope type {kind} is not supported. These are: {', '.join(KINDS)}.")
     share = settings.positive("partial_rotary_factor", 1.0)

@@ -40,6 +40,8 @@ class Rotary:
 
     def _computed(self, positions: Tensor, frequencies: Tensor) -> Rotation:
         angles = positions[:, None].float() * frequencies
+        if self._rope.backwards:
+            angles = -angles
         return Rotation(angles.cos() * self._rope.magnitude, angles.sin() * self._rope.magnitude)
 
 

@@ -28,7 +28,10 @@ class NativeModel:
         self._modules = modules
 
     def allocate_cache(self, blocks: Sequence[int], max_length: int) -> None:
-        caches = allocate_caches(self.spec.cache_specs, blocks, self.kernels, self.group)
+        owners = self.spec.cache_owners
+        allocated = allocate_caches(self.spec.cache_specs, blocks, self.kernels, self.group)
+        cache_of_owner = dict(zip(dict.fromkeys(owners), allocated, strict=True))
+        caches = [cache_of_owner[owner] for owner in owners]
         biases = PositionBiases(max_length)
         for block, cache in zip(self._modules.blocks, caches, strict=True):
             block.mixer.bind(CacheBinding(self.kernels, cache, biases))

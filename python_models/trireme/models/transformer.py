@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from trireme.checkpoint.bundle import Inventory
 from trireme.kvcache.specs import CacheSpec
+from trireme.layers.attention import AttentionSpec
 from trireme.layers.block import BlockSpec
 from trireme.layers.embedding import Embedding, EmbeddingSpec, Head, HeadSpec
 from trireme.layers.norm import NormSpec
@@ -34,7 +35,14 @@ class TransformerSpec(ModelSpec):
 
     @property
     def cache_specs(self) -> list[CacheSpec]:
-        return [block.mixer.cache_spec for block in self.blocks]
+        return [self.blocks[owner].mixer.cache_spec for owner in dict.fromkeys(self.cache_owners)]
+
+    @property
+    def cache_owners(self) -> list[int]:
+        """For each block, the number of the block whose cache it uses. That is its own, unless it shares KV."""
+        mixers = [block.mixer for block in self.blocks]
+        shared = [mixer.kv_layer if isinstance(mixer, AttentionSpec) else None for mixer in mixers]
+        return [number if owner is None else owner for number, owner in enumerate(shared)]
 
     @property
     def max_shards(self) -> int:

@@ -11,6 +11,7 @@ from trireme.kernels import _native
 from trireme.kernels import operations as ops
 from trireme.kernels.cpu.native import CpuKernel, float32_copy, native_dtype
 from trireme.kernels.interface import Implementations
+from trireme.kernels.reference.attention import norm_tables
 
 if TYPE_CHECKING:
     from trireme.kernels.cpu.kernels import CpuKernels
@@ -97,7 +98,9 @@ def all_reduce(operation: ops.AllReduce, cpu: CpuKernels) -> CpuKernel:
 
 def paged_attention(operation: ops.PagedAttention, cpu: CpuKernels) -> CpuKernel:
     settings = operation.settings
-    query_norm, key_norm = settings.norms or (None, None)
+    norms = settings.norms
+    norm_weight, norm_bias = norm_tables(settings, cpu.device)
+    scaling = settings.query_scaling
     return cpu.native(
         "PagedAttention",
         operation.output_width,
@@ -112,13 +115,27 @@ def paged_attention(operation: ops.PagedAttention, cpu: CpuKernels) -> CpuKernel
         scale=settings.scale,
         softcap=settings.softcap,
         window=settings.window,
+        chunked=settings.chunked,
         bias=None if settings.bias is None else settings.bias.contiguous(),  # No copy, as layers share it.
         bias_width=0 if settings.bias is None else settings.bias.shape[1],
         bias_origin=settings.bias_origin,
-        query_norm=float32_copy(query_norm),
-        key_norm=float32_copy(key_norm),
-        norm_eps=settings.norm_eps,
+        sinks=float32_copy(settings.sinks),
+        scaling_beta=scaling.beta if scaling else 0.0,
+        scaling_period=scaling.period if scaling else 0,
+        scaling_offset=scaling.offset if scaling else 0,
+        normed_heads=norms.heads if norms else 0,
+        norm_weight=norm_weight,
+        norm_bias=norm_bias,
+        norm_eps=norms.eps if norms else 0.0,
+        norm_centered=bool(norms and norms.centered),
+        norm_after_rope=bool(norms and norms.after_rope),
+        clip=settings.clip,
+        interleaved_rope=settings.interleaved_rope,
     )
+
+
+def qk_mean_squares(operation: ops.QKMeanSquares, cpu: CpuKernels) -> CpuKernel:
+    return cpu.native("QKMeanSquares", operation.output_width, **vars(operation))
 
 
 def causal_conv(operation: ops.CausalConv, cpu: CpuKernels) -> CpuKernel:
@@ -165,5 +182,6 @@ IMPLEMENTATIONS: Implementations = {
     ops.Multiply: multiply,
     ops.Norm: norm,
     ops.PagedAttention: paged_attention,
+    ops.QKMeanSquares: qk_mean_squares,
     ops.SelectiveScan: selective_scan,
 }

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trireme.kernels.interface import Batch
+from trireme.kernels.operations import QueryScaling
 from trireme.kernels.reference.attention import PagedAttention
 
 _BUSY_PROGRAMS = 512  # About what keeps a large GPU's memory busy. With fewer, a decode step splits its keys.
@@ -16,15 +17,17 @@ _KEYS_PER_SPLIT = 128  # At the least.
 @triton.jit(do_not_specialize=["sequences", "table_width", "splits"])
 def _attend(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, output: tl.tensor, totals: tl.tensor, tables: tl.tensor,
-    query_starts: tl.tensor, lengths: tl.tensor, bias: tl.tensor, slopes: tl.tensor, sequences: tl.tensor,
-    table_width: tl.tensor, splits: tl.tensor, query_stride: tl.tensor, bias_width: tl.tensor, bias_origin: tl.tensor,
-    window: tl.tensor, scale: tl.tensor, softcap: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr, WINDOWED: tl.constexpr, CAPPED: tl.constexpr,
-    RELATIVE: tl.constexpr, DECODING: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
+    query_starts: tl.tensor, lengths: tl.tensor, bias: tl.tensor, slopes: tl.tensor, sinks: tl.tensor,
+    sequences: tl.tensor, table_width: tl.tensor, splits: tl.tensor, query_stride: tl.tensor, bias_width: tl.tensor,
+    bias_origin: tl.tensor, window: tl.tensor, scale: tl.tensor, softcap: tl.tensor, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr, WINDOWED: tl.constexpr,
+    CHUNKED: tl.constexpr, CAPPED: tl.constexpr, RELATIVE: tl.constexpr, BETA: tl.constexpr, PERIOD: tl.constexpr,
+    OFFSET: tl.constexpr, DECODING: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of one sequence's queries that share a KV head, over one split of their keys.
 
-    Row r is head r % GROUP of that group, for the sequence's new token r // GROUP.
+    Row r is head r % GROUP of that group, for the sequence's new token r // GROUP. BETA, PERIOD and OFFSET are
+    those of QueryScaling.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -60,7 +63,9 @@ def _attend(
     high = length
     if CAUSAL:
         high = tl.minimum(length, length - count + (first_row + ROWS - 1) // GROUP + 1)
-    if WINDOWED:
+    if CHUNKED:
+        low = (length - count + first_row // GROUP) // window * window
+    elif WINDOWED:
         low = tl.maximum(length - count + first_row // GROUP - window + 1, 0)
     share = tl.cdiv(tl.cdiv(high - low, KEYS), splits) * KEYS
     low += split * share
@@ -69,6 +74,11 @@ def _attend(
     highest = tl.full([ROWS], float("-inf"), tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, WIDTH], tl.float32)
+    if sinks is not None:  # The sink is one more key of the first split, with no value.
+        highest = tl.where(split == 0, tl.load(sinks + head), highest)
+        total = tl.where(split == 0, 1.0, total)
+    if BETA != 0:
+        scale *= (1 + BETA * tl.log(1.0 + (position + OFFSET) // PERIOD))[:, None]
     for first_key in range(low, high, KEYS):
         key = first_key + tl.arange(0, KEYS)
         there = key < high
@@ -83,7 +93,9 @@ def _attend(
         seen = real[:, None] & there[None, :]
         if CAUSAL:
             seen = seen & (ahead <= 0)
-        if WINDOWED:
+        if CHUNKED:
+            seen = seen & (ahead >= -(position % window)[:, None])
+        elif WINDOWED:
             seen = seen & (ahead > -window)
         if slopes is not None:
             scores += tl.load(slopes + head)[:, None] * ahead
@@ -145,12 +157,14 @@ def attend(q: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
         parts = q.new_empty((*q.shape[:2], splits, heads.dim), dtype=torch.float32)
         totals = parts.new_empty(parts.shape[:3])
     bias = settings.bias if settings.slopes is None else None
+    scaling = settings.query_scaling or QueryScaling(beta=0.0, period=1)
     _attend[tiles, heads.kv, splits](
         q, attention.keys, attention.values, parts, totals, batch.block_tables, batch.query_starts, batch.lengths,
-        bias, settings.slopes, sequences, batch.block_tables.stride(0), splits, q.stride(0),
+        bias, settings.slopes, settings.sinks, sequences, batch.block_tables.stride(0), splits, q.stride(0),
         0 if bias is None else bias.stride(0), settings.bias_origin, window, float(settings.scale),
         float(settings.softcap), HEADS=heads.query, KV_HEADS=heads.kv, DIM=heads.dim, PAGE=attention.keys.shape[1],
-        CAUSAL=settings.causal, WINDOWED=window > 0, CAPPED=settings.softcap > 0, RELATIVE=settings.bias_origin >= 0,
+        CAUSAL=settings.causal, WINDOWED=window > 0, CHUNKED=settings.chunked, CAPPED=settings.softcap > 0,
+        RELATIVE=settings.bias_origin >= 0, BETA=scaling.beta, PERIOD=scaling.period, OFFSET=scaling.offset,
         DECODING=decoding, ROWS=rows, KEYS=min(max(16384 // row_bytes, 16), 64), WIDTH=width, num_stages=2,
     )  # fmt: skip
     if splits > 1:

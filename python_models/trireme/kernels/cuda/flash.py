@@ -28,6 +28,12 @@ def layer_obstacle(attention: AttentionSettings) -> str | None:
         return f"flash-attn needs a head size that is a multiple of 8 and at most 256, not {attention.heads.dim}"
     if attention.bias is not None and attention.slopes is None:
         return "flash-attn takes no position bias but plain ALiBi"
+    if attention.sinks is not None:
+        return "flash-attn takes no attention sinks"
+    if attention.chunked:
+        return "flash-attn has no chunked attention"
+    if attention.query_scaling:
+        return "flash-attn takes no scale that depends on the position"
     return None
 
 

@@ -60,8 +60,8 @@ class PagedAttention(reference_attention.PagedAttention):
         self._can_use_flash = kernels.choose_flash(operation.settings)
         super().__init__(operation, kernels)
 
-    def _rotate_and_cache(self, qkv: Tensor, batch: Batch) -> Tensor:
-        return rows.rotate_and_cache(qkv, self, batch)
+    def _rotate_and_cache(self, qkv: Tensor, batch: Batch, mean_squares: Tensor | None) -> Tensor:
+        return rows.rotate_and_cache(qkv, self, batch, mean_squares)
 
     def _attend(self, queries: Tensor, batch: Batch) -> Tensor:
         if self._choice == "reference":

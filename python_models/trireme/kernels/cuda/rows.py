@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trireme.kernels.interface import Batch
+from trireme.kernels.operations import HeadNorms
 from trireme.kernels.reference.attention import PagedAttention
 from trireme.kernels.reference.rows import Norm
 
@@ -79,49 +80,90 @@ def activate(x: Tensor, activation: str, gated: bool) -> Tensor:
 
 
 @triton.jit
+def _statistics(
+    x: tl.tensor, held: tl.tensor, given: tl.tensor, eps: tl.tensor, CENTERED: tl.constexpr, DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Each head's mean, and what its norm multiplies by. `given` may point to each head's mean square."""
+    mean = tl.sum(x, 1)[:, None] * (1.0 / DIM if CENTERED else 0.0)
+    if given is not None:
+        variance = tl.load(given)
+    else:
+        offsets = tl.where(held, x - mean, 0.0) if CENTERED else x
+        variance = tl.sum(offsets * offsets, 1)[:, None] / DIM
+    return mean, tl.rsqrt(variance + eps)
+
+
+@triton.jit
+def _normed(
+    x: tl.tensor, mean: tl.tensor, scale: tl.tensor, weight: tl.tensor, bias: tl.tensor, at: tl.tensor,
+    applies: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    y = (x - mean) * scale * tl.load(weight + at, mask=applies, other=0.0)
+    if bias is not None:
+        y += tl.load(bias + at, mask=applies, other=0.0)
+    return tl.where(applies, y, x)
+
+
+@triton.jit
 def _rotate_and_cache(
     qkv: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor, slots: tl.tensor, cos: tl.tensor,
-    sin: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, TILE: tl.constexpr, WIDTH: tl.constexpr,
+    sin: tl.tensor, weight: tl.tensor, bias: tl.tensor, mean_squares: tl.tensor, eps: tl.tensor, CLIP: tl.constexpr,
+    NORMED: tl.constexpr, CENTERED: tl.constexpr, AFTER_ROPE: tl.constexpr, INTERLEAVED: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A tile of one token's heads, counted through its queries, keys and values."""
+    """A tile of one token's heads, counted through its queries, keys and values. The first NORMED have a norm."""
     token = tl.program_id(0).to(tl.int64)
     head, d = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, WIDTH)[None, :]
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
     held = (head < HEADS + 2 * KV_HEADS) & (d < DIM)
-    partner = tl.where(d < PAIRS, d + PAIRS, d - PAIRS)
+    turned = (head < HEADS + KV_HEADS) & (d < 2 * PAIRS)
+    if INTERLEAVED:
+        is_first, partner, pair = d % 2 == 0, d ^ 1, d // 2
+    else:
+        is_first = d < PAIRS
+        partner = tl.where(is_first, d + PAIRS, d - PAIRS)
+        pair = tl.minimum(d, partner)
     start = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
-    plain = tl.load(start + d, mask=held, other=0.0).to(tl.float32)
-    own = plain
-    other = tl.load(start + partner, mask=held & (d < 2 * PAIRS), other=0.0).to(tl.float32)
-    if query_norm is not None:
-        scale = tl.rsqrt(tl.sum(plain * plain, 1) / DIM + eps)[:, None]
-        own *= scale * tl.where(is_query, tl.load(query_norm + d, mask=d < DIM), tl.load(key_norm + d, mask=d < DIM))
-        turned = d < 2 * PAIRS
-        other *= scale * tl.where(
-            is_query,
-            tl.load(query_norm + partner, mask=turned, other=0.0),
-            tl.load(key_norm + partner, mask=turned, other=0.0),
-        )
+    own = tl.load(start + d, mask=held, other=0.0).to(tl.float32)
+    other = tl.load(start + partner, mask=turned, other=0.0).to(tl.float32)
+    if mean_squares is not None:
+        mean_squares += 2 * token + tl.where(is_query, 0, 1)
+    if NORMED > 0 and not AFTER_ROPE:
+        mean, scale = _statistics(own, held, mean_squares, eps, CENTERED, DIM)
+        own = _normed(own, mean, scale, weight, bias, head * DIM + d, held & (head < NORMED))
+        other = _normed(other, mean, scale, weight, bias, head * DIM + partner, turned & (head < NORMED))
+    if CLIP > 0:
+        own, other = tl.clamp(own, -CLIP, CLIP), tl.clamp(other, -CLIP, CLIP)
     if PAIRS > 0:
-        angle = token * PAIRS + tl.minimum(d, partner)
-        own *= tl.load(cos + angle, mask=d < 2 * PAIRS, other=1.0)
-        own += tl.where(d < PAIRS, -other, other) * tl.load(sin + angle, mask=d < 2 * PAIRS, other=0.0)
-    place = (tl.load(slots + token) * KV_HEADS + head - HEADS) * DIM + d
+        cosine = tl.load(cos + token * PAIRS + pair, mask=d < 2 * PAIRS, other=1.0)
+        sine = tl.load(sin + token * PAIRS + pair, mask=d < 2 * PAIRS, other=0.0)
+        own = tl.where(turned, own * cosine + tl.where(is_first, -other, other) * sine, own)
+    if NORMED > 0 and AFTER_ROPE:
+        mean, scale = _statistics(own, held, mean_squares, eps, CENTERED, DIM)
+        own = _normed(own, mean, scale, weight, bias, head * DIM + d, held & (head < NORMED))
     tl.store(queries + (token * HEADS + head) * DIM + d, own, mask=held & is_query)
-    tl.store(keys + place, own, mask=held & (head >= HEADS) & (head < HEADS + KV_HEADS))
-    tl.store(values + place - KV_HEADS * DIM, plain, mask=held & is_value)
+    if KV_HEADS > 0:
+        place = (tl.load(slots + token) * KV_HEADS + head - HEADS) * DIM + d
+        tl.store(keys + place, own, mask=held & (head >= HEADS) & (head < HEADS + KV_HEADS))
+        tl.store(values + place - KV_HEADS * DIM, own, mask=held & is_value)
 
 
-def rotate_and_cache(qkv: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
+def rotate_and_cache(qkv: Tensor, attention: PagedAttention, batch: Batch, mean_squares: Tensor | None) -> Tensor:
     """Returns the queries, as [tokens, heads, head_dim]."""
     settings = attention.settings
     heads = settings.heads
+    norms = settings.norms or HeadNorms(heads=0, eps=0.0)
+    if not (settings.writes_cache or norms.heads or settings.clip or batch.rotation):
+        return qkv.view(len(qkv), heads.query, heads.dim)
+    kv_heads = heads.kv if settings.writes_cache else 0
     queries = qkv.new_empty(len(qkv), heads.query, heads.dim)
     cos, sin = (batch.rotation.cos, batch.rotation.sin) if batch.rotation else (None, None)
-    _rotate_and_cache[len(qkv), triton.cdiv(heads.query + 2 * heads.kv, _HEADS)](
+    _rotate_and_cache[len(qkv), triton.cdiv(heads.query + 2 * kv_heads, _HEADS)](
         qkv, queries if heads.query else qkv, attention.keys, attention.values, batch.slots, cos, sin,
-        *(settings.norms or (None, None)), float(settings.norm_eps), HEADS=heads.query, KV_HEADS=heads.kv,
-        DIM=heads.dim, PAIRS=0 if cos is None else cos.shape[1], TILE=_HEADS, WIDTH=triton.next_power_of_2(heads.dim),
+        attention.norm_weight, attention.norm_bias, mean_squares, float(norms.eps), CLIP=float(settings.clip),
+        NORMED=norms.heads, CENTERED=norms.centered, AFTER_ROPE=norms.after_rope,
+        INTERLEAVED=settings.interleaved_rope, HEADS=heads.query, KV_HEADS=kv_heads, DIM=heads.dim,
+        PAIRS=0 if cos is None else cos.shape[1], TILE=_HEADS, WIDTH=triton.next_power_of_2(heads.dim),
     )  # fmt: skip
     return queries

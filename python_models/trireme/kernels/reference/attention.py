@@ -1,10 +1,10 @@
 """Attention over the paged cache, in plain torch."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from trireme.kernels import operations as ops
@@ -20,33 +20,50 @@ class PagedAttention:
         self.keys, self.values = operation.cache  # Each is [blocks, block_size, kv_heads, head_dim].
         self._dtype = kernels.dtype
         self._wide = at_least_float32(kernels.dtype)
+        self.norm_weight, self.norm_bias = norm_tables(operation.settings, kernels.device)
 
-    def __call__(self, qkv: Tensor, batch: Batch, /) -> Tensor:
-        heads = self.settings.heads
-        qkv = qkv.to(self._dtype)
-        if self.settings.writes_cache:
-            queries = self._rotate_and_cache(qkv, batch)
-        else:
-            queries = qkv.view(len(qkv), -1, heads.dim)
-        return (self._attend(queries, batch) if heads.query else queries).flatten(1)
+    def __call__(self, qkv: Tensor, batch: Batch, mean_squares: Tensor | None = None, /) -> Tensor:
+        queries = self._rotate_and_cache(qkv.to(self._dtype), batch, mean_squares)
+        return (self._attend(queries, batch) if self.settings.heads.query else queries).flatten(1)
 
-    def _rotate_and_cache(self, qkv: Tensor, batch: Batch) -> Tensor:
+    def _rotate_and_cache(self, qkv: Tensor, batch: Batch, mean_squares: Tensor | None) -> Tensor:
         """Returns the queries, as [tokens, heads, head_dim]."""
-        heads = self.settings.heads
-        queries: Tensor
-        queries, keys, values = qkv.view(len(qkv), -1, heads.dim).split([heads.query, heads.kv, heads.kv], dim=1)
-        if self.settings.norms:
-            queries = self._norm(queries, self.settings.norms[0])
-            keys = self._norm(keys, self.settings.norms[1])
+        settings = self.settings
+        heads = settings.heads
+        norms = settings.norms
+        first_value = heads.query + heads.kv
+        x = qkv.view(len(qkv), -1, heads.dim).to(self._wide)
+        if norms and not norms.after_rope:
+            x = self._norm(x, mean_squares)
+        if settings.clip:
+            x = x.clamp(-settings.clip, settings.clip)
         if batch.rotation:
-            queries = _rotate(queries, batch.rotation)
-            keys = _rotate(keys, batch.rotation)
-        self.keys.flatten(0, 1)[batch.slots] = keys
-        self.values.flatten(0, 1)[batch.slots] = values
-        return queries
+            turned = _rotate(x[:, :first_value], batch.rotation, settings.interleaved_rope)
+            x = torch.cat([turned, x[:, first_value:]], dim=1)
+        if norms and norms.after_rope:
+            x = self._norm(x, mean_squares)
+        x = x.to(qkv.dtype)
+        if settings.writes_cache:
+            self.keys.flatten(0, 1)[batch.slots] = x[:, heads.query : first_value]
+            self.values.flatten(0, 1)[batch.slots] = x[:, first_value:]
+        return x[:, : heads.query]
 
-    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return F.rms_norm(x.to(self._wide), weight.shape, weight.to(self._wide), self.settings.norm_eps).to(x.dtype)
+    def _norm(self, x: Tensor, mean_squares: Tensor | None) -> Tensor:
+        """Takes and returns [tokens, heads, head_dim]."""
+        norms = self.settings.norms
+        assert norms and self.norm_weight is not None
+        normed = x[:, : norms.heads]
+        if norms.centered:
+            normed = normed - normed.mean(-1, keepdim=True)
+        if mean_squares is None:
+            variance = normed.square().mean(-1)
+        else:
+            is_query = torch.arange(norms.heads, device=x.device) < self.settings.heads.query
+            variance = torch.where(is_query, mean_squares[:, :1], mean_squares[:, 1:])
+        normed = normed * (variance[:, :, None] + norms.eps).rsqrt() * self.norm_weight
+        if self.norm_bias is not None:
+            normed = normed + self.norm_bias
+        return torch.cat([normed, x[:, norms.heads :]], dim=1)
 
     def _attend(self, queries: Tensor, batch: Batch) -> Tensor:
         """Takes and returns [tokens, heads, head_dim]."""
@@ -70,23 +87,56 @@ class PagedAttention:
         for some, positions in zip(queries.split(tile), query_positions.split(tile), strict=True):
             grouped = some.to(self._wide).unflatten(1, (settings.heads.kv, -1))
             scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * settings.scale
-            weights = _adjust(scores.flatten(0, 1), settings, positions, key_positions).softmax(-1)
-            outputs.append(torch.einsum("hgqk,khd->qhgd", weights.view(scores.shape), values).flatten(1, 2))
+            weights = _softmax(_adjust(scores.flatten(0, 1), settings, positions, key_positions), settings.sinks)
+            outputs.append(torch.einsum("hgqk,khd->qhgd", weights.view_as(scores), values).flatten(1, 2))
         return torch.cat(outputs)
 
 
+class QKMeanSquares:
+    def __init__(self, operation: ops.QKMeanSquares, kernels: Kernels) -> None:
+        self._widths = operation
+
+    def __call__(self, qkv: Tensor, residual: Tensor | None = None, /) -> Tensor:
+        widths = self._widths
+        squares = qkv[:, : widths.query_width + widths.key_width].float().square()
+        of_queries = squares[:, : widths.query_width].sum(1) / widths.all_queries_width
+        of_keys = squares[:, widths.query_width :].sum(1) / widths.all_keys_width
+        return torch.stack([of_queries, of_keys], dim=1)
+
+
 def _on_device(settings: ops.AttentionSettings, device: torch.device) -> ops.AttentionSettings:
-    return replace(
-        settings,
-        bias=None if settings.bias is None else settings.bias.to(device).contiguous(),
-        slopes=None if settings.slopes is None else settings.slopes.to(device).contiguous(),
-        norms=settings.norms and (settings.norms[0].to(device), settings.norms[1].to(device)),
-    )
+    def moved(tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else tensor.to(device).contiguous()
+
+    return replace(settings, bias=moved(settings.bias), slopes=moved(settings.slopes), sinks=moved(settings.sinks))
+
+
+def norm_tables(settings: ops.AttentionSettings, device: torch.device) -> tuple[Tensor | None, Tensor | None]:
+    """The weight and the bias of the heads' norms, if there are any. Each is [normed heads, head_dim] float32."""
+    if not (norms := settings.norms):
+        return None, None
+
+    def table(pieces: Sequence[Tensor], neutral: float) -> Tensor:
+        missing = norms.heads * settings.heads.dim - sum(piece.numel() for piece in pieces)
+        numbers = torch.cat([*(piece.flatten() for piece in pieces), torch.full((missing,), neutral)])
+        return numbers.view(norms.heads, -1).to(device, torch.float32)
+
+    return table(norms.weights, 1.0), table(norms.biases, 0.0) if norms.biases else None
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Takes [heads, queries, keys]."""
+    if sinks is None:
+        return scores.softmax(-1)
+    return (scores - scores.logsumexp(-1, keepdim=True).logaddexp(sinks[:, None, None])).exp()
 
 
 def _adjust(scores: Tensor, settings: ops.AttentionSettings, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-    """Caps, biases and masks [heads, queries, keys] scores."""
+    """Scales, caps, biases and masks [heads, queries, keys] scores."""
     ahead = key_positions - query_positions[:, None]
+    if scaling := settings.query_scaling:
+        periods = (query_positions[:, None] + scaling.offset) // scaling.period
+        scores = scores * (1 + scaling.beta * periods.log1p())
     if settings.softcap:
         scores = (scores / settings.softcap).tanh() * settings.softcap
     if settings.bias is not None:
@@ -94,13 +144,17 @@ def _adjust(scores: Tensor, settings: ops.AttentionSettings, query_positions: Te
         scores = scores + settings.bias[:, columns]
     if settings.causal:
         scores = scores.masked_fill(ahead > 0, -math.inf)
-    if settings.window:
+    if settings.chunked:
+        scores = scores.masked_fill(ahead < -(query_positions[:, None] % settings.window), -math.inf)
+    elif settings.window:
         scores = scores.masked_fill(ahead <= -settings.window, -math.inf)
     return scores
 
 
-def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
+def _rotate(x: Tensor, rotation: Rotation, interleaved: bool = False) -> Tensor:
     pairs = rotation.cos.shape[1]
     cos, sin = rotation.cos[:, None], rotation.sin[:, None]
-    first, second, rest = x.float().split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
+    axis = -1 if interleaved else -2  # Along which the two of a pair lie.
+    first, second = x[..., : 2 * pairs].unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
+    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], dim=axis).flatten(-2)
+    return torch.cat([turned.to(x.dtype), x[..., 2 * pairs :]], dim=-1)

@@ -18,6 +18,7 @@ IMPLEMENTATIONS: Implementations = {
     ops.Multiply: rows.Multiply,
     ops.Norm: rows.Norm,
     ops.PagedAttention: attention.PagedAttention,
+    ops.QKMeanSquares: attention.QKMeanSquares,
     ops.SelectiveScan: mamba.SelectiveScan,
     **experts.IMPLEMENTATIONS,
     **latent.IMPLEMENTATIONS,

@@ -116,7 +116,10 @@ struct Attending {
 
   // Query r sees the keys in [from, to).
   int32_t to(const Queries& q, int r) const { return c.causal ? position(q, r) + 1 : b.lengths[q.sequence]; }
-  int32_t from(const Queries& q, int r) const { return c.window ? most(to(q, r) - c.window, 0) : 0; }
+  int32_t from(const Queries& q, int r) const {
+    if (c.chunked) return position(q, r) / c.window * c.window;
+    return c.window ? most(to(q, r) - c.window, 0) : 0;
+  }
   bool sees(const Queries& q, int r, int32_t span) const {
     return from(q, r) < (span + 1) * SPAN && to(q, r) > span * SPAN;
   }
@@ -124,6 +127,12 @@ struct Attending {
   const float* bias(const Queries& q, int r, int32_t key) const {
     if (!c.bias) return nullptr;
     return c.bias + head(q, r) * c.bias_width + key + (c.bias_origin < 0 ? 0 : c.bias_origin - position(q, r));
+  }
+
+  float scale(const Queries& q, int r) const {
+    if (!c.scaling_beta) return c.scale;
+    const int64_t periods = (position(q, r) + c.scaling_offset) / c.scaling_period;
+    return c.scale * (1.f + c.scaling_beta * __builtin_log1pf(periods));
   }
 
   // A thread's room for packed queries and two sets of partials.
@@ -134,7 +143,8 @@ struct Attending {
   void pack(const Queries& q, float* packed) const {
     for (int r = 0; r < q.count; ++r) {
       const float* query = qkv + token(q, r) * qkv_width(c) + head(q, r) * c.head_dim;
-      for (int64_t d = 0; d < c.head_dim; ++d) packed[d * q.count + r] = query[d] * c.scale;
+      const float factor = scale(q, r);
+      for (int64_t d = 0; d < c.head_dim; ++d) packed[d * q.count + r] = query[d] * factor;
     }
   }
 
@@ -182,6 +192,7 @@ struct Attending {
   void finish(const Queries& q, float* partials) const {
     for (int r = 0; r < q.count; ++r) {
       const Partial partial{partials + r * floats, width};
+      if (c.sinks) partial.total() += exp(splat(c.sinks[head(q, r)] - partial.highest()))[0];
       float* out = y + (token(q, r) * c.heads + head(q, r)) * c.head_dim;
       for (int64_t d = 0; d < c.head_dim; d += LANES)
         store(out + d, load(partial.values + d) / partial.total(), c.head_dim - d);
@@ -243,7 +254,8 @@ struct Attending {
 
 void PagedAttention::run(const Call& call) const {
   float* qkv = call.inputs[0];
-  if (writes_cache) rotate_and_cache(*this, *call.batch, qkv);
+  if (writes_cache || normed_heads || clip || call.batch->pairs)
+    rotate_and_cache(*this, *call.batch, qkv, call.inputs[1]);
   if (heads) Attending{*this, *call.batch, qkv, call.output}.run();
 }
 

@@ -16,16 +16,40 @@ struct PagedAttention {
   bool causal;
   float scale, softcap;  // 0 is no cap.
   int64_t window;        // 0 is none.
+  bool chunked;          // The window begins at the last multiple of its size.
   // [heads][bias_width], or null. A key's column is its position, plus bias_origin less the
   // query's position if bias_origin is not negative.
   const float* bias;
   int64_t bias_width, bias_origin;
-  const float *query_norm, *key_norm;  // RMSNorm weights for each head, or null.
+  const float* sinks;  // [heads], or null.
+  float scaling_beta;  // These three are QueryScaling in operations.py. A beta of 0 is none.
+  int64_t scaling_period, scaling_offset;
+  int64_t normed_heads;                  // So many, counted through the queries, the keys and the values.
+  const float *norm_weight, *norm_bias;  // [normed_heads][head_dim]. The bias may be null.
   float norm_eps;
-  OPERANDS(cache, block_stride, dtype, heads, kv_heads, head_dim, writes_cache, causal, scale, softcap, window, bias,
-           bias_width, bias_origin, query_norm, key_norm, norm_eps)
+  bool norm_centered, norm_after_rope;
+  float clip;  // 0 is no limit.
+  bool interleaved_rope;
+  OPERANDS(cache, block_stride, dtype, heads, kv_heads, head_dim, writes_cache, causal, scale, softcap, window, chunked,
+           bias, bias_width, bias_origin, sinks, scaling_beta, scaling_period, scaling_offset, normed_heads,
+           norm_weight, norm_bias, norm_eps, norm_centered, norm_after_rope, clip, interleaved_rope)
 
-  void run(const Call& call) const;  // Takes Q, K and V side by side, and a batch. See attention.h.
+  // Takes Q, K and V side by side, a batch, and perhaps the mean squares of Q and K. See attention.h.
+  void run(const Call& call) const;
+};
+
+// Takes Q, K and V side by side.
+struct QKMeanSquares {
+  int64_t query_width, key_width, all_queries_width, all_keys_width;
+  OPERANDS(query_width, key_width, all_queries_width, all_keys_width)
+
+  void run(const Call& call) const {
+    parallel_for(call.rows, [&](int64_t token) {
+      const float* row = call.inputs[0] + token * call.input_widths[0];
+      call.output[2 * token] = sum_of_squares(row, query_width, 0) / all_queries_width;
+      call.output[2 * token + 1] = sum_of_squares(row + query_width, key_width, 0) / all_keys_width;
+    });
+  }
 };
 
 INLINE int64_t value_width(const PagedAttention& c) { return round_up(c.head_dim, CHUNK); }
@@ -51,6 +75,28 @@ INLINE void rotate(float* head, const float* cos, const float* sin, int64_t pair
   }
 }
 
+INLINE void rotate_side_by_side(float* head, const float* cos, const float* sin, int64_t pairs) {
+  for (int64_t i = 0; i < pairs; ++i) {
+    const float a = head[2 * i], b = head[2 * i + 1];
+    head[2 * i] = a * cos[i] - b * sin[i];
+    head[2 * i + 1] = b * cos[i] + a * sin[i];
+  }
+}
+
+INLINE void clip_head(float* head, int64_t size, float limit) {
+  for (int64_t d = 0; d < size; ++d) head[d] = head[d] > limit ? limit : head[d] < -limit ? -limit : head[d];
+}
+
+// `mean_squares` are the token's, of all its queries and of all its keys. If null, the head's own is used.
+INLINE void norm_head(const PagedAttention& c, int64_t head, const float* mean_squares, float* vector) {
+  const int64_t at = head * c.head_dim;
+  const Norm norm{c.norm_weight + at, c.norm_bias ? c.norm_bias + at : nullptr, c.head_dim, c.norm_eps, c.norm_centered};
+  if (mean_squares)
+    normalize_row(norm, vector, 0, mean_squares[head >= c.heads], nullptr, vector);
+  else
+    norm_row(norm, vector, nullptr, vector);
+}
+
 template <class T>
 void cache_token(const PagedAttention& c, const float* qkv, int64_t slot) {
   for (int64_t head = 0; head < c.kv_heads; ++head) {
@@ -68,16 +114,26 @@ void cache_token(const PagedAttention& c, const float* qkv, int64_t slot) {
   }
 }
 
-void rotate_and_cache(const PagedAttention& c, const Batch& b, float* qkv) {
+void rotate_and_cache(const PagedAttention& c, const Batch& b, float* qkv, const float* mean_squares) {
+  const int64_t rotated_heads = c.heads + c.kv_heads * c.writes_cache;
+  const int64_t changed_heads = c.clip ? qkv_width(c) / c.head_dim : most(rotated_heads, c.normed_heads);
   parallel_for(b.query_starts[b.sequences], [&](int64_t token) {
     float* row = qkv + token * qkv_width(c);
-    for (int64_t head = 0; head < c.heads + c.kv_heads; ++head) {
+    const float *cos = b.cos + token * b.pairs, *sin = b.sin + token * b.pairs;
+    const float* squares = mean_squares ? mean_squares + 2 * token : nullptr;
+    for (int64_t head = 0; head < changed_heads; ++head) {
       float* vector = row + head * c.head_dim;
-      if (const float* weight = head < c.heads ? c.query_norm : c.key_norm)
-        norm_row({weight, nullptr, c.head_dim, c.norm_eps, false}, vector, nullptr, vector);
-      rotate(vector, b.cos + token * b.pairs, b.sin + token * b.pairs, b.pairs);
+      const bool is_normed = head < c.normed_heads;
+      const int64_t pairs = head < rotated_heads ? b.pairs : 0;
+      if (is_normed && !c.norm_after_rope) norm_head(c, head, squares, vector);
+      if (c.clip) clip_head(vector, c.head_dim, c.clip);
+      if (c.interleaved_rope)
+        rotate_side_by_side(vector, cos, sin, pairs);
+      else
+        rotate(vector, cos, sin, pairs);
+      if (is_normed && c.norm_after_rope) norm_head(c, head, squares, vector);
     }
-    with_dtype(c.dtype, [&](auto t) { cache_token<decltype(t)>(c, row, b.slots[token]); });
+    if (c.writes_cache) with_dtype(c.dtype, [&](auto t) { cache_token<decltype(t)>(c, row, b.slots[token]); });
   });
 }
 

@@ -27,6 +27,7 @@ constexpr Operation OPERATIONS[] = {
     KERNEL(Multiply),
     KERNEL(Norm),
     KERNEL(PagedAttention),
+    KERNEL(QKMeanSquares),
     KERNEL(SelectiveScan),
     EXPERTS_KERNELS
     LATENT_KERNELS
