@@ -98,7 +98,8 @@ def save(folder, config, model_class=None, **saving):
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     auto = model_class or auto
     build = getattr(auto, "from_config", None) or auto._from_config
-    model = build(config, attn_implementation="eager").eval()  # The faster ones drop Gemma 2's cap.
+    # The faster attentions drop Gemma 2's cap, and the faster experts need round sizes.
+    model = build(config, attn_implementation="eager", experts_implementation="eager").eval()
     with torch.no_grad():  # Norms and biases too, or a missing one would go unseen.
         for name, parameter in model.named_parameters():
             is_scale = parameter.dim() == 1 and name.endswith("weight")

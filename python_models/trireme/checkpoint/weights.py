@@ -4,8 +4,9 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from difflib import get_close_matches
+from typing import TypeVar, cast
 
 from trireme.checkpoint.headers import FLOATS, Stored
 from trireme.checkpoint.names import INFIXES, bare
@@ -14,6 +15,8 @@ from trireme.checkpoint.quantized.settings import Scheme
 from trireme.config.errors import LoadError
 
 log = logging.getLogger(__name__)
+
+Found = TypeVar("Found")
 
 # Patterns of the names that any model may leave unused, and what those tensors are.
 _HARMLESS = {
@@ -36,7 +39,9 @@ class Weights:
                 raise LoadError(
                     f"{place} has both {other.name} and {tensor.name}, and either may be meant. Remove one."
                 )
-        self._unused = dict(self._tensors)
+        # transformers saves a shared expert of no width as empty tensors.
+        self._unused = {name: tensor for name, tensor in self._tensors.items() if 0 not in tensor.shape}
+        self._found: dict[Hashable, object] = {}
         prefixes = {
             tensor.name.removesuffix(name) for name, tensor in self._tensors.items() if tensor.name.endswith(name)
         }
@@ -46,6 +51,16 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Empty if there is no such tensor."""
+        return self._tensors[name].shape if name in self._tensors else ()
+
+    def remember(self, key: Hashable, search: Callable[[], Found]) -> Found:
+        """Runs a search of many tensors only once, as a model is planned again for each rank and choice of flags."""
+        if key not in self._found:
+            self._found[key] = search()
+        return cast(Found, self._found[key])
 
     def elements(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self._tensors.values())

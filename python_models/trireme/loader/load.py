@@ -10,11 +10,13 @@ from trireme.checkpoint.weights import Weights
 from trireme.config.errors import LoadError
 from trireme.distributed.group import Group
 from trireme.kernels import operations as ops
+from trireme.kernels.experts import Experts, ExpertsKernel
 from trireme.kernels.interface import Kernels
 from trireme.kernels.memory import release_freed_memory
+from trireme.loader.experts import ExpertsPlan
 from trireme.loader.matrices import MatrixMaker
 from trireme.loader.plan import KernelPlan, NormPlan, Part, SharedMatrixPlan
-from trireme.loader.planner import PlannedEmbedding, PlannedTensor, Planner
+from trireme.loader.planner import PlannedEmbedding, PlannedExperts, PlannedTensor, Planner
 
 
 def load_weights(
@@ -28,10 +30,13 @@ def load_weights(
     done = 0
     tensors: dict[Part, Tensor] = {}
     prepared: dict[KernelPlan, ops.RowKernel] = {}
+    experts: dict[ExpertsPlan, ExpertsKernel] = {}
     for plan, size in sizes.items():
         maker = MatrixMaker(reader.view, kernels)
         if isinstance(plan, Part):
             tensors[plan] = maker.read([plan]).to(torch.float32, copy=True)
+        elif isinstance(plan, ExpertsPlan):
+            experts[plan] = _prepare_experts(plan, reader, kernels)
         else:
             prepared[plan] = _prepare(plan, maker, kernels)
         del maker  # It keeps its files mapped.
@@ -42,6 +47,9 @@ def load_weights(
     for handle in planner.handles:
         if isinstance(handle, PlannedTensor):
             handle.value = tensors[handle.part]
+            continue
+        if isinstance(handle, PlannedExperts):
+            handle.kernel = experts[handle.plans[0]]
             continue
         by_adapter = [prepared[plan] for plan in handle.plans]
         if isinstance(handle, PlannedEmbedding):
@@ -59,6 +67,15 @@ def _refuse_unused_biases(weights: Weights, reader: Reader) -> None:
             raise LoadError(
                 f"{bias.name} in {bias.file} is not zero, but config.json has no such bias. Fix the config."
             )
+
+
+def _prepare_experts(plan: ExpertsPlan, reader: Reader, kernels: Kernels) -> ExpertsKernel:
+    pairs = [
+        [MatrixMaker(reader.view, kernels).make([matrix]) for matrix in plan.matrices(number)]
+        for number in plan.own_experts
+    ]
+    gate_up, down = zip(*pairs, strict=True)
+    return kernels.prepare(Experts(gate_up, down, plan.own_experts.start, plan.spec.scales_input, plan.spec.clamped))
 
 
 def _prepare(plan: KernelPlan, maker: MatrixMaker, kernels: Kernels) -> ops.RowKernel:

@@ -80,7 +80,8 @@ class MatrixMaker:
         return weight / self._view(part.divisors)[as_slice(part.inputs)].float() if part.divisors else weight
 
     def _whole(self, part: Part) -> Tensor:
-        return self._view(part.stored).T if part.transposed else self._view(part.stored)
+        whole = self._view(part.stored) if part.index is None else self._view(part.stored)[part.index]
+        return whole.T if part.transposed else whole
 
     def _codes(self, part: Part) -> Codes:
         if isinstance(part.stored, Quantized):

@@ -23,11 +23,13 @@ class Part:
     scheme: Scheme | None = None  # Set if it is to be held quantized. Its LoRA then stays unmerged.
     lora: Lora | None = None
     divisors: Stored | None = None  # One for each input, which the weight is divided by.
+    index: int | None = None  # Which expert's it is, if the stored tensor is a stack of them all.
 
     @property
     def inputs(self) -> range:
         """Its columns, spelt out."""
-        shape = self.stored.shape[::-1] if self.transposed else self.stored.shape
+        shape = self.stored.shape if self.index is None else self.stored.shape[1:]
+        shape = shape[::-1] if self.transposed else shape
         return range(math.prod(shape[1:])) if self.columns is None else self.columns
 
     def nbytes(self, itemsize: int) -> int:

@@ -6,7 +6,8 @@ adds up the plans. The engine goes on to `load_weights`, which gives every handl
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -14,7 +15,9 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from trireme.checkpoint.bundle import Inventory
 from trireme.config.errors import LoadError
 from trireme.distributed.partition import share
+from trireme.kernels.experts import ExpertsKernel
 from trireme.kernels.operations import AllReduce, EmbeddingKernel, Operation, RowKernel
+from trireme.loader.experts import ExpertsPlan, ExpertsSpec, find_experts
 from trireme.loader.finder import PartFinder
 from trireme.loader.plan import KernelPlan, MatrixPlan, NormPlan, Part, SharedMatrixPlan
 
@@ -59,6 +62,15 @@ class PlannedEmbedding:
         return self.kernel(ids)
 
 
+class PlannedExperts:
+    """A layer's routed experts, which all adapters share."""
+
+    kernel: ExpertsKernel
+
+    def __init__(self, plan: ExpertsPlan) -> None:
+        self.plans = (plan,)
+
+
 class PlannedOperation(Generic[Kernel]):
     """Any other operation. It is made from the group of ranks, once all planned tensors have their values."""
 
@@ -72,7 +84,8 @@ class Planner:
     def __init__(self, inventory: Inventory, rank: int = 0, ranks: int = 1) -> None:
         self.rank = rank
         self.ranks = ranks
-        self.handles: list[PlannedTensor | PlannedKernel | PlannedEmbedding] = []
+        self.expert_parallel = False
+        self.handles: list[PlannedTensor | PlannedKernel | PlannedEmbedding | PlannedExperts] = []
         self.operations: list[PlannedOperation[Any]] = []
         self.all_reduce = self.operation(AllReduce)
         self._finders = [PartFinder(inventory.weights, adapter, inventory.scheme) for adapter in inventory.adapters]
@@ -83,20 +96,52 @@ class Planner:
         scoped._finders = [replace(finder, prefix=prefix) for finder in self._finders]
         return scoped
 
+    def within(self, prefix: str) -> Self:
+        """The same planner, for names that go on with this prefix."""
+        return self.at(self._finders[0].prefix + prefix)
+
+    def first_stored(self, names: Sequence[str], suffix: str = "") -> str:
+        """The first of these names that the checkpoint has, with the suffix after it. Otherwise the first."""
+        base = self._finders[0]
+        return next((name for name in names if base.prefix + name + suffix in base.weights), names[0])
+
     def share(self, total: int) -> range:
         """This rank's part of range(total)."""
         return share(total, self.rank, self.ranks)
 
     def tensor(self, name: str, *shape: int, rows: range | None = None) -> PlannedTensor:
         """A stored tensor of this shape, or only these rows of it. Adapters that are served together must share it."""
-        first, *others = (finder.tensor(name, *shape, rows=rows) for finder in self._finders)
-        for other in others:
-            if other != first:
+        return self._shared_tensor([finder.tensor(name, *shape, rows=rows) for finder in self._finders])
+
+    def vector(self, name: str, size: int) -> PlannedTensor:
+        """As `tensor`, for one that may also be stored as a matrix of one row."""
+        base = self._finders[0]
+        return (
+            self.tensor(name, 1, size)
+            if base.weights.shape(base.prefix + name) == (1, size)
+            else self.tensor(name, size)
+        )
+
+    def matrix(self, module: str, outputs: int, inputs: int) -> PlannedTensor:
+        """As `tensor`, for a small linear module's weight. It is dequantized, and a lone LoRA is merged in."""
+        unquantized = [replace(finder, scheme=None) for finder in self._finders]
+        return self._shared_tensor([finder.projection(module, outputs, inputs) for finder in unquantized])
+
+    def experts(self, spec: ExpertsSpec, hidden_size: int) -> PlannedExperts:
+        """Each rank has a slice of every expert, or with `expert_parallel` some whole experts."""
+        base = self._finders[0]
+        for adapter in filter(None, (finder.adapter for finder in self._finders)):
+            if module := adapter.module_like(rf"{re.escape(base.prefix)}(experts|input_linear|output_linear)\b.*"):
                 raise LoadError(
-                    f"{other.stored.name} in {other.stored.file} replaces a tensor that all of --lora-adapters must "
-                    "share. Serve that adapter alone, as --model-id."
+                    f"The adapter {adapter.place} adapts {module}, and experts cannot take a LoRA. Merge it with "
+                    "PEFT's merge_and_unload(), or train it on the attention and dense layers."
                 )
-        handle = PlannedTensor(first)
+        stored = find_experts(base.weights, base.prefix, spec, hidden_size)
+        own_experts = self.share(spec.count) if self.expert_parallel else range(spec.count)
+        own_features = range(spec.size) if self.expert_parallel else self.share(spec.size)
+        if not own_experts:
+            raise LoadError(f"{self.ranks} shards cannot share {spec.count} experts. Drop --enable-expert-parallel.")
+        handle = PlannedExperts(ExpertsPlan(spec, stored, own_experts, own_features, base.scheme))
         self.handles.append(handle)
         return handle
 
@@ -118,12 +163,25 @@ class Planner:
         self.operations.append(handle)
         return handle
 
-    def plans(self) -> list[KernelPlan | Part]:
+    def plans(self) -> list[KernelPlan | ExpertsPlan | Part]:
         """In the order in which they were asked for. Equal plans, such as a tied head and embedding, come once."""
-        plans: list[KernelPlan | Part] = []
+        plans: list[KernelPlan | ExpertsPlan | Part] = []
         for handle in self.handles:
             plans += [handle.part] if isinstance(handle, PlannedTensor) else handle.plans
         return list(dict.fromkeys(plans))
+
+    def _shared_tensor(self, by_adapter: list[Part]) -> PlannedTensor:
+        first, *others = by_adapter
+        for other in others:
+            if other != first:
+                changed = other.lora.a if other.lora else other.stored
+                raise LoadError(
+                    f"{changed.name} in {changed.file} {'changes' if other.lora else 'replaces'} a tensor that all of "
+                    "--lora-adapters must share. Serve that adapter alone, as --model-id."
+                )
+        handle = PlannedTensor(first)
+        self.handles.append(handle)
+        return handle
 
 
 def _combine(by_adapter: list[MatrixPlan | NormPlan]) -> tuple[KernelPlan, ...]:

@@ -1,5 +1,77 @@
-"""The kernels of mixtures of experts."""
+"""Mixtures of experts, in plain torch."""
 
-from trireme.kernels.interface import Implementations
+import math
 
-IMPLEMENTATIONS: Implementations = {}
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trireme.kernels import experts as ops
+from trireme.kernels.interface import Implementations, Kernels
+from trireme.kernels.reference.rows import at_least_float32, own_copy
+
+
+class Route:
+    def __init__(self, operation: ops.Route, kernels: Kernels) -> None:
+        def own(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else own_copy(tensor, self.weight.dtype, kernels.device)
+
+        self.rule = operation.rule
+        self.weight = own_copy(operation.weight, at_least_float32(kernels.dtype), kernels.device)
+        self.bias = own(operation.bias)
+        self.choice_bias = own(operation.choice_bias)
+        self.expert_scales = own(operation.expert_scales)
+
+    def __call__(self, x: Tensor, /) -> Tensor:
+        return self._choose(F.linear(x.to(self.weight.dtype), self.weight, self.bias))
+
+    def _choose(self, logits: Tensor) -> Tensor:
+        rule = self.rule
+        scores = logits.softmax(1) if rule.scoring == "softmax" else logits.sigmoid()
+        # Large logits have equal sigmoids, so they themselves decide where nothing is added to the scores.
+        by_logits = rule.bias_on_logits or (self.choice_bias is None and rule.groups == 1)
+        merits = logits if by_logits else scores
+        if self.choice_bias is not None:
+            merits = merits + self.choice_bias
+        if rule.groups > 1:
+            grouped = merits.unflatten(1, (rule.groups, -1))
+            worth = grouped.topk(rule.best_of_group).values.sum(2)
+            is_open = torch.zeros_like(worth, dtype=torch.bool).scatter_(1, _best(worth, rule.top_groups), True)
+            merits = grouped.where(is_open[:, :, None], -math.inf).flatten(1)
+        chosen = _best(merits, rule.top_k)
+        weights = scores.gather(1, chosen)
+        if rule.renormalize:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        if self.expert_scales is not None:
+            weights = weights * self.expert_scales[chosen]
+        return torch.cat([chosen.to(weights.dtype), weights * rule.scale], dim=1)
+
+
+def _best(merits: Tensor, count: int) -> Tensor:
+    return merits.argsort(dim=1, descending=True, stable=True)[:, :count]
+
+
+class Experts:
+    def __init__(self, operation: ops.Experts, kernels: Kernels) -> None:
+        self.operation = operation
+
+    def __call__(self, x: Tensor, routing: Tensor, residual: Tensor | None = None, /) -> Tensor:
+        operation = self.operation
+        chosen, weights = routing.chunk(2, dim=1)
+        total = torch.zeros_like(x, dtype=routing.dtype)
+        for number, (gate_up, down) in enumerate(zip(operation.gate_up, operation.down, strict=True), operation.first):
+            rows, slots = torch.where(chosen == number)
+            if len(rows):
+                weight = weights[rows, slots, None]
+                hidden = gate_up(x[rows] * weight if operation.scales_input else x[rows])
+                y = down(clamped_gate(hidden, operation.clamped) if operation.clamped else hidden)
+                total[rows] += y if operation.scales_input else y * weight
+        return total.to(x.dtype) if residual is None else total.to(x.dtype) + residual
+
+
+def clamped_gate(gate_up: Tensor, clamped: ops.ClampedGate) -> Tensor:
+    gate, up = gate_up.clamp(max=clamped.limit).chunk(2, dim=1)
+    return (up.clamp(min=-clamped.limit) + 1) * gate * torch.sigmoid(clamped.alpha * gate)
+
+
+IMPLEMENTATIONS: Implementations = {ops.Experts: Experts, ops.Route: Route}

@@ -32,6 +32,12 @@ NOINLINE void finish_tile(const Linear& m, int64_t panel, const Vec* sums, int64
   }
 }
 
+// One of `count` equal parts of a product's outputs, which one thread computes alone. A count of 0 is the whole
+// product, on all threads.
+struct Slice {
+  int64_t index = 0, count = 0;
+};
+
 // Shares a product out among the threads. The format F packs up to F::TILE rows at a time, and
 // multiplies them by several panels at once, or by one that it holds for many tiles.
 template <class F>
@@ -41,9 +47,18 @@ struct Product {
   float* y;
   int64_t stride;  // Between rows of y and of the residual.
   int64_t rows;
+  Slice slice;
   const F f{m};
-  const int64_t tiles = ceil_div(rows, F::TILE), panels = ceil_div(m.outputs, m.gated ? LANES : PANEL);
+  const int64_t tiles = ceil_div(rows, F::TILE), all_panels = ceil_div(m.outputs, m.gated ? LANES : PANEL);
+  const int64_t first_panel = slice.count ? all_panels * slice.index / slice.count : 0;
+  const int64_t panels = slice.count ? all_panels * (slice.index + 1) / slice.count - first_panel : all_panels;
   char* const packed = static_cast<char*>(scratch(Scratch::rows, rows * f.row_bytes));
+
+  template <class T>
+  void for_tasks(int64_t count, const T& task) const {
+    const auto call = [](const void* context, int64_t i) { (*static_cast<const T*>(context))(i); };
+    (slice.count ? run_tasks_alone : run_tasks)(count, call, &task);
+  }
 
   int64_t first_row(int64_t tile) const { return rows * tile / tiles; }
   const char* weights(int64_t panel) const { return static_cast<const char*>(m.weight) + panel * f.panel_bytes; }
@@ -53,10 +68,10 @@ struct Product {
   template <int R>
   void stream_panels() const {
     constexpr int STREAMS = F::streams(R);
-    const int64_t shares = threads(), apart = ceil_div(ceil_div(panels, shares), STREAMS);
-    parallel_for(shares * apart, [&](int64_t task) {
-      const int64_t share = task / apart, first = panels * share / shares + task % apart;
-      const int64_t count = ceil_div(panels * (share + 1) / shares - first, apart);
+    const int64_t shares = slice.count ? 1 : threads(), apart = ceil_div(ceil_div(panels, shares), STREAMS);
+    for_tasks(shares * apart, [&](int64_t task) {
+      const int64_t share = task / apart, first = first_panel + panels * share / shares + task % apart;
+      const int64_t count = ceil_div(first_panel + panels * (share + 1) / shares - first, apart);
       if (count == 0) return;
       const Prefetch ahead{weights(first) + PREFETCH_BYTES, LINE, f.panel_bytes / f.steps};
       Vec sums[2 * R * STREAMS];
@@ -68,8 +83,8 @@ struct Product {
   // Many rows wait on arithmetic. A panel's tiles share out the fetching of the next panel.
   void reuse_panels() const {
     const int64_t blocks = ceil_div(tiles, most(4, ROW_BLOCK_BYTES / (F::TILE * f.row_bytes)));
-    parallel_for(blocks * panels, [&](int64_t task) {
-      const int64_t block = task / panels, panel = task % panels;
+    for_tasks(blocks * panels, [&](int64_t task) {
+      const int64_t block = task / panels, panel = first_panel + task % panels;
       const int64_t begin = tiles * block / blocks, count = tiles * (block + 1) / blocks - begin;
       const int64_t gap = f.panel_bytes / F::STEP_LINES;  // Again in several streams.
       Prefetch ahead{weights(panel + 1), gap, ceil_div(gap, f.steps * count)};
@@ -84,7 +99,7 @@ struct Product {
   }
 
   void run(const float* x) const {
-    parallel_for(tiles, [&](int64_t tile) {
+    for_tasks(tiles, [&](int64_t tile) {
       const int64_t row = first_row(tile);
       f.pack(x + row * m.inputs, first_row(tile + 1) - row, packed + row * f.row_bytes);
     });
@@ -93,9 +108,12 @@ struct Product {
   }
 };
 
-void linear(const Linear& m, const float* x, const float* residual, float* y, int64_t stride, int64_t rows) {
+void linear(const Linear& m, const float* x, const float* residual, float* y, int64_t stride, int64_t rows,
+            Slice slice = {}) {
   if (rows == 0) return;
-  with_format(m, [&](auto format) { Product<typename decltype(format)::type>{m, residual, y, stride, rows}.run(x); });
+  with_format(m, [&](auto format) {
+    Product<typename decltype(format)::type>{m, residual, y, stride, rows, slice}.run(x);
+  });
 }
 
 void Linear::run(const Call& call) const {

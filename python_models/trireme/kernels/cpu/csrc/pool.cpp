@@ -135,6 +135,10 @@ int threads() { return pool ? pool->size() : 1; }
 
 void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
   if (pool && count > 1) return pool->run(count, task, context);
+  run_tasks_alone(count, task, context);
+}
+
+void run_tasks_alone(int64_t count, void (*task)(const void*, int64_t), const void* context) {
   for (int64_t i = 0; i < count; ++i) task(context, i);
 }
 

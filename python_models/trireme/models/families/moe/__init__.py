@@ -1,0 +1,1 @@
+"""Mixtures of experts with ordinary attention. mixtures.py reads their feed-forward layers."""

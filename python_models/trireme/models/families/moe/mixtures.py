@@ -1,0 +1,66 @@
+"""Reads a mixture of experts from the config keys that most families use."""
+
+from trireme.checkpoint.config import Config
+from trireme.kernels.experts import RoutingRule
+from trireme.layers.mlp import MLPSpec
+from trireme.layers.moe import MoESpec, RouterSpec
+from trireme.loader.experts import ExpertsSpec
+from trireme.models.families import parts
+
+_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
+
+
+def experts(config: Config, size_key: str = "moe_intermediate_size") -> ExpertsSpec:
+    activation = config.choice("hidden_act", parts.ACTIVATIONS)
+    return ExpertsSpec(count=config.size(_COUNT_KEYS), size=config.size(size_key), activation=activation)
+
+
+def checked(config: Config, moe: MoESpec) -> MoESpec:
+    """Refuses counts with which no token could be routed."""
+    rule, count = moe.router.rule, moe.experts.count
+    if rule.groups > 1 and (count % rule.groups or count < rule.groups * rule.best_of_group):
+        raise config.error(f"{count} experts do not make {rule.groups} groups. Fix the counts.", "n_group")
+    if rule.top_groups > rule.groups:
+        raise config.error(f"{rule.top_groups} of {rule.groups} groups cannot be chosen. Fix the counts.", "topk_group")
+    if rule.top_k > (open_experts := count // rule.groups * rule.top_groups):
+        problem = f"a token cannot choose {rule.top_k} of {open_experts} experts. Fix the counts."
+        raise config.error(problem, "num_experts_per_tok")
+    return moe
+
+
+def softmax_mixture(config: Config, *, renormalize: bool, size_key: str = "moe_intermediate_size") -> MoESpec:
+    """Mixtral's and Qwen's: the likeliest experts under a softmax."""
+    rule = RoutingRule(top_k=config.size("num_experts_per_tok"), renormalize=renormalize)
+    return checked(config, MoESpec(router=RouterSpec(rule=rule), experts=experts(config, size_key)))
+
+
+def grouped_mixture(config: Config) -> MoESpec:
+    """DeepSeek-V3's: sigmoid scores, a bias for choosing, groups of experts, and shared experts."""
+    rule = RoutingRule(
+        top_k=config.size("num_experts_per_tok"),
+        scoring="sigmoid",
+        renormalize=config.get("norm_topk_prob", bool, False),
+        scale=config.get("routed_scaling_factor", float, 1.0),
+        groups=config.size("n_group", 1),
+        top_groups=config.size("topk_group", 1),
+    )
+    router = RouterSpec(rule=rule, choice_bias_names=("gate.e_score_correction_bias",))
+    routed = experts(config)
+    shared = shared_expert(routed, routed.size * config.get("n_shared_experts", int, 0), "shared_experts")
+    return checked(config, MoESpec(router=router, experts=routed, shared=shared))
+
+
+def shared_expert(routed: ExpertsSpec, size: int, module: str) -> MLPSpec | None:
+    """A gated MLP with the routed experts' activation, or None if its size is 0."""
+    if not size:
+        return None
+    inputs = (f"{module}.gate_proj", f"{module}.up_proj")
+    return MLPSpec(size=size, activation=routed.activation, input_names=inputs, output_name=f"{module}.down_proj")
+
+
+def unused_layers(config: Config) -> dict[str, str]:
+    """For `harmless`: the layers that predict further tokens, which transformers does not load either."""
+    count = parts.layer_count(config)
+    drafts = max(config.get(("num_nextn_predict_layers", "num_mtp_layers"), int, 1), 1)
+    numbers = "|".join(map(str, range(count, count + drafts)))
+    return {rf"(layers\.({numbers})|mtp)\..*": "a layer that drafts further tokens"}
