@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from trireme.kvcache.specs import CacheSpec
-from trireme.layers.linear import RowParallelLinear
 from trireme.layers.rope_config import Rope
 from trireme.loader.planner import Planner
 
@@ -30,10 +29,17 @@ class CacheBinding:
     biases: PositionBiases
 
 
+class Output(Protocol):
+    """A layer's last step, such as a RowParallelLinear. It ends by adding up the ranks' results."""
+
+    reduces: bool  # A block that makes the all-reduce itself turns this off.
+
+
 class Mixer(Protocol):
     """Mixes information between the tokens of a sequence, and keeps what it needs of earlier ones in a cache."""
 
-    output: RowParallelLinear  # Its last projection.
+    @property
+    def output(self) -> Output: ...
 
     def bind(self, binding: CacheBinding) -> None:
         """Prepares the kernels that use the cache. It is called again if the cache is allocated again."""
@@ -59,7 +65,8 @@ class MixerSpec(Protocol):
 class FeedForward(Protocol):
     """Transforms each token by itself."""
 
-    output: RowParallelLinear  # Its last projection.
+    @property
+    def output(self) -> Output: ...
 
     def __call__(self, hidden: Tensor, residual: Tensor | None = None) -> Tensor: ...
 

@@ -21,7 +21,7 @@ def defaults(_: Path, *model_types: str) -> dict[str, dict[str, object]]:
         # The declared defaults, and not an instance's values: those include what is derived from other defaults.
         values = {field.name: _declared(field) for field in dataclasses.fields(config_class)}
         values |= _rope_defaults(config_class)
-        kinds = int | float | str | list | tuple | dict
+        kinds = (int, float, str, list, tuple, dict)
         values = {key: value for key, value in values.items() if isinstance(value, kinds)}
         result[model_type] = {"defaults": values, "aliases": config_class.attribute_map}
     return result
