@@ -23,7 +23,7 @@ def copy(llama, tmp_path):
         ({"hidden_size": "wide"}, "hidden_size cannot be 'wide'"),
         ({"num_attention_heads": 0}, "num_attention_heads cannot be 0"),
         ({"num_key_value_heads": 4}, "6 heads cannot share 4 KV heads"),
-        ({"hidden_act": "mish"}, "hidden_act mish is not supported"),
+        ({"hidden_act": "spiral"}, "hidden_act spiral"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quant_method hqq"),
         ({"rope_scaling": {"type": "spiral"}}, "rope type spiral is not supported"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),

@@ -11,6 +11,7 @@ _PREFIXES = (
     "model.",
     "transformer.",
     "gpt_neox.",
+    "biogpt.",
     "backbone.",
 )
 # What torch.compile, activation checkpointing and FSDP put inside the names.

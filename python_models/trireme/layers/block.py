@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from trireme.kernels.operations import Multiply
 from trireme.layers.interfaces import FeedForward, FeedForwardSpec, MixerSpec
 from trireme.layers.norm import NormSpec
 from trireme.loader.planner import PlannedKernel, Planner
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec:
+    """A family whose block is like none of the styles subclasses this, and builds its own Block."""
+
     prefix: str = ""  # Goes before the names of all its modules, such as "layers.3.".
     style: Literal["pre_norm", "post_norm", "sandwich", "parallel", "normed_residual"] = "pre_norm"  # See the classes.
     mixer: MixerSpec
@@ -27,9 +30,13 @@ class BlockSpec:
     mlp: FeedForwardSpec | None = None  # Only a pre-norm block can do without.
     mlp_norm: NormSpec | None = None
     output_norms: tuple[NormSpec, NormSpec] | None = None  # A sandwich block's: after the mixer, and after the MLP.
+    residual_scale: float = 1.0  # Multiplies both branches of a pre-norm or sandwich block, before they are added.
 
     def build(self, planner: Planner, hidden_size: int) -> Block:
         style = _STYLES[self.style] if self.mlp else MixerBlock
+        if self.residual_scale != 1:
+            assert style in (PreNormBlock, SandwichBlock), f"{style.__name__} has no residual_scale"
+            style = ScaledBlock
         return style(self, planner.at(self.prefix), hidden_size)
 
 
@@ -50,7 +57,7 @@ class MixerBlock(Block):
         return self.mixer(self.mixer_norm(hidden), batch, residual=hidden)
 
 
-class _BlockWithMLP(Block):
+class BlockWithMLP(Block):
     def __init__(self, spec: BlockSpec, planner: Planner, hidden_size: int) -> None:
         super().__init__(spec, planner, hidden_size)
         assert spec.mlp
@@ -58,7 +65,7 @@ class _BlockWithMLP(Block):
         self.mlp: FeedForward = spec.mlp.build(planner, hidden_size)
 
 
-class PreNormBlock(_BlockWithMLP):
+class PreNormBlock(BlockWithMLP):
     """x + f(norm(x)), as in GPT-2 and Llama."""
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
@@ -66,7 +73,7 @@ class PreNormBlock(_BlockWithMLP):
         return self.mlp(self.mlp_norm(hidden), residual=hidden)
 
 
-class PostNormBlock(_BlockWithMLP):
+class PostNormBlock(BlockWithMLP):
     """norm(x + f(x)), as in the first transformer and OPT-350m."""
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
@@ -74,7 +81,7 @@ class PostNormBlock(_BlockWithMLP):
         return self.mlp_norm(self.mlp(hidden, residual=hidden))
 
 
-class NormedResidualBlock(_BlockWithMLP):
+class NormedResidualBlock(BlockWithMLP):
     """norm(x) + f(norm(x)), which is an option of BLOOM's."""
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
@@ -84,7 +91,7 @@ class NormedResidualBlock(_BlockWithMLP):
         return self.mlp(normed, residual=normed)
 
 
-class SandwichBlock(_BlockWithMLP):
+class SandwichBlock(BlockWithMLP):
     """x + output_norm(f(norm(x))), as in Gemma 2."""
 
     def __init__(self, spec: BlockSpec, planner: Planner, hidden_size: int) -> None:
@@ -100,7 +107,23 @@ class SandwichBlock(_BlockWithMLP):
         return self.mlp_output_norm(transformed, residual=hidden)
 
 
-class ParallelBlock(_BlockWithMLP):
+class ScaledBlock(BlockWithMLP):
+    """x + residual_scale * f(norm(x)), as in Granite. With output_norms, they come before the scale."""
+
+    def __init__(self, spec: BlockSpec, planner: Planner, hidden_size: int) -> None:
+        super().__init__(spec, planner, hidden_size)
+        self.mixer_output_norm = spec.output_norms[0].build(planner, hidden_size) if spec.output_norms else _no_norm
+        self.mlp_output_norm = spec.output_norms[1].build(planner, hidden_size) if spec.output_norms else _no_norm
+        self._scale = planner.operation(lambda _: Multiply(spec.residual_scale))
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        mixed = self.mixer_output_norm(self.mixer(self.mixer_norm(hidden), batch))
+        hidden = self._scale.kernel(mixed, None, hidden)
+        transformed = self.mlp_output_norm(self.mlp(self.mlp_norm(hidden)))
+        return self._scale.kernel(transformed, None, hidden)
+
+
+class ParallelBlock(BlockWithMLP):
     """x + mixer(norm(x)) + mlp(norm(x)), as in GPT-NeoX and Falcon. Without an `mlp_norm`, both share one norm."""
 
     def __init__(self, spec: BlockSpec, planner: Planner, hidden_size: int) -> None:

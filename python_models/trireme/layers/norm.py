@@ -29,6 +29,6 @@ class NormSpec:
         return planner.kernel(plan)
 
 
-def layer_norm(name: str, eps: float) -> NormSpec:
-    """torch's LayerNorm, with its weight and bias."""
-    return NormSpec(name, eps, centered=True, bias=True)
+def layer_norm(name: str, eps: float, bias: bool = True) -> NormSpec:
+    """torch's LayerNorm."""
+    return NormSpec(name, eps, centered=True, bias=bias)

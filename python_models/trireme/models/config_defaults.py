@@ -35,6 +35,7 @@ def _rope_defaults(config_class: Any) -> dict[str, object]:
     """These have no field. rope_parameters has a default only if the family scales its rope unless told otherwise."""
     rope = getattr(config_class(), "rope_parameters", None) or {}
     values = {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    values["default_theta"] = getattr(config_class, "default_theta", None)  # For a rope of each kind of layer.
     if rope.get("rope_type", "default") == "default":
         return values
     if config_class(rope_theta=_UNUSUAL_THETA).rope_parameters["rope_theta"] == _UNUSUAL_THETA:

@@ -15,6 +15,7 @@ from trireme.layers.interfaces import FeedForwardSpec, MixerSpec
 from trireme.layers.mlp import MLPSpec
 from trireme.layers.norm import NormSpec
 from trireme.layers.rope_config import read_rope
+from trireme.models.families.registry import NotNative
 from trireme.models.transformer import TransformerSpec
 
 # transformers' names for the activations that the kernels have.
@@ -41,6 +42,13 @@ def rms_norm(config: Config) -> NormSpec:
     return NormSpec("", config.get("rms_norm_eps", float))
 
 
+def activation(config: Config, key: str = "hidden_act") -> Activation:
+    name = config.get(key, str)
+    if name not in ACTIVATIONS:
+        raise NotNative(f"{key} {name}")
+    return ACTIVATIONS[name]
+
+
 def attention(config: Config, *, bias: bool = False, partial_rope: bool = False) -> AttentionSpec:
     """Causal grouped-query attention with a rotary embedding. `bias` is for all four projections.
 
@@ -51,8 +59,24 @@ def attention(config: Config, *, bias: bool = False, partial_rope: bool = False)
     head_dim = config.size("head_dim", config.size("hidden_size") // heads)
     check_kv_heads(config, heads, kv_heads)
     config.refuse("use_bidirectional_attention")
+    if not config.get("is_causal", bool, True):
+        raise config.error(
+            "is_causal is false, and only causal attention is supported. Use another checkpoint.", "is_causal"
+        )
     rope = read_rope(config, head_dim, config.size("max_position_embeddings"), partial=partial_rope)
     return AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=head_dim, rope=rope, qkv_bias=bias, output_bias=bias)
+
+
+def interleaved(attention: AttentionSpec) -> AttentionSpec:
+    """The same, with a rope that pairs neighbouring dimensions."""
+    assert attention.rope
+    return replace(attention, rope=replace(attention.rope, interleaved=True))
+
+
+def qk_norms(
+    norm: NormSpec, query: str = "self_attn.q_norm", key: str = "self_attn.k_norm"
+) -> tuple[NormSpec, NormSpec]:
+    return replace(norm, name=query), replace(norm, name=key)
 
 
 def check_kv_heads(config: Config, heads: int, kv_heads: int) -> None:
@@ -61,8 +85,14 @@ def check_kv_heads(config: Config, heads: int, kv_heads: int) -> None:
 
 
 def gated_mlp(config: Config, *, bias: bool = False, activation_key: str = "hidden_act") -> MLPSpec:
-    activation = config.choice(activation_key, ACTIVATIONS)
-    return MLPSpec(size=config.size("intermediate_size"), activation=activation, bias=bias)
+    return MLPSpec(size=config.size("intermediate_size"), activation=activation(config, activation_key), bias=bias)
+
+
+def plain_mlp(
+    config: Config, *, bias: bool = False, names: tuple[str, str] = ("mlp.up_proj", "mlp.down_proj")
+) -> MLPSpec:
+    """An MLP without a gate."""
+    return replace(gated_mlp(config, bias=bias), gated=False, input_names=names[:1], output_name=names[1])
 
 
 def block(mixer: MixerSpec, mlp: FeedForwardSpec, norm: NormSpec) -> BlockSpec:
@@ -75,6 +105,23 @@ def block(mixer: MixerSpec, mlp: FeedForwardSpec, norm: NormSpec) -> BlockSpec:
     )
 
 
+def sandwich(block: BlockSpec, norm: NormSpec, after_mixer: str, after_mlp: str) -> BlockSpec:
+    """The block, with such norms of these names on the outputs of its two branches."""
+    output_norms = replace(norm, name=after_mixer), replace(norm, name=after_mlp)
+    return replace(block, style="sandwich", output_norms=output_norms)
+
+
+def output_norm_block(mixer: MixerSpec, mlp: FeedForwardSpec, norm: NormSpec) -> BlockSpec:
+    """x + norm(f(x)), under OLMo 2's names."""
+    bare = BlockSpec(mixer_norm=None, mixer=mixer, mlp=mlp)
+    return sandwich(bare, norm, "post_attention_layernorm", "post_feedforward_layernorm")
+
+
+def parallel(block: BlockSpec) -> BlockSpec:
+    """The block, with its MLP beside its mixer. Both read the first norm."""
+    return replace(block, style="parallel", mlp_norm=None)
+
+
 def layer_windows(config: Config, window: int | None, sliding_by_default: Sequence[bool]) -> list[int]:
     """Each layer's sliding window, or 0 for full attention. The config's layer_types, if it has them, say which."""
     sliding = sliding_by_default
@@ -84,6 +131,18 @@ def layer_windows(config: Config, window: int | None, sliding_by_default: Sequen
             raise config.error(problem, "layer_types")
         sliding = [kind == "sliding_attention" for kind in kinds]
     return [(window or 0) if slides else 0 for slides in sliding]
+
+
+def windows_with_last_full(config: Config, pattern: int) -> list[int]:
+    """As `layer_windows`, where by default the last of every `pattern` layers has full attention."""
+    sliding = [(number + 1) % pattern > 0 for number in range(layer_count(config))]
+    return layer_windows(config, config.nullable("sliding_window", int), sliding)
+
+
+def windows_with_first_full(config: Config, pattern: int) -> list[int]:
+    """As `layer_windows`, where by default the first of every `pattern` layers has full attention."""
+    sliding = [number % pattern > 0 for number in range(layer_count(config))]
+    return layer_windows(config, config.nullable("sliding_window", int), sliding)
 
 
 def numbered(blocks: Sequence[BlockSpec], prefix: str) -> tuple[BlockSpec, ...]:

@@ -16,10 +16,8 @@ def qwen2(config: Config) -> TransformerSpec:
 
 @family("qwen3")
 def qwen3(config: Config) -> TransformerSpec:
-    norm = parts.rms_norm(config)
-    qk_norms = replace(norm, name="self_attn.q_norm"), replace(norm, name="self_attn.k_norm")
     attention = parts.attention(config, bias=config.get("attention_bias", bool))
-    return _qwen(config, replace(attention, qk_norms=qk_norms))
+    return _qwen(config, replace(attention, qk_norms=parts.qk_norms(parts.rms_norm(config))))
 
 
 def _qwen(config: Config, attention: AttentionSpec) -> TransformerSpec:

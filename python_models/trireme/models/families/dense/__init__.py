@@ -1,0 +1,1 @@
+"""Dense decoders that differ from Llama in a few settings. Relatives share a file."""
