@@ -49,7 +49,7 @@ def launch_all(kernels):
     rows.add_and_norm(x, x, kernels.prepare(Norm(x[0], x[0], 1e-5, True)), x)
     for activation in ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"):
         rows.activate(x, activation, activation == "silu")
-    for kind, count in (("8 bits", 1), ("4 bits with zeros", 1), ("a book", 70)):
+    for kind, count in (("e4m3", 1), ("4 bits with zeros", 1), ("Q5_K", 1), ("MXFP4", 70)):
         kernels.prepare(Linear(Packed.of(random_codes(kind, 64, 4096, False))))(x[:count])
     convolve, scan = mamba_kernels(kernels, mamba_weights(4096, 4, 16), 20)
     scan(convolve(x, mixed), x, empty(70, 48), x, mixed)

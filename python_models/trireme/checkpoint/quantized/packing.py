@@ -10,9 +10,12 @@ from trireme.checkpoint.quantized.codes import Codes, ceil_div
 from trireme.checkpoint.quantized.formats.base import Quantized
 from trireme.config.errors import LoadError
 
+# The 4-bit floats of MXFP4 and NVFP4: a sign, two bits of exponent and one of mantissa.
+E2M1 = torch.tensor([sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)])
+
 
 def split_words(words: Tensor, bits: int) -> Tensor:
-    """Splits int32 [rows, words] into uint8 [rows, codes], taking each word's low bits first."""
+    """Splits int32 or uint8 [rows, words] into uint8 [rows, codes], taking each word's low bits first."""
     data = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
     if bits == 8:
         return data

@@ -13,12 +13,15 @@ class Scheme:
     name: str
     bits: int
     group: int  # How many inputs share a scale.
-    group_bytes: int  # The size of that scale, plus its zero point if it has one.
+    group_bytes: int  # The size of that scale, plus its zero point or minimum if it has one.
+    super_group: int = 0  # How many inputs share a second level of scales, if there is one.
+    super_bytes: int = 0  # The size of those.
 
     def row_bytes(self, inputs: int) -> int:
         """The memory that one output takes. The kernels pad a row to a multiple of 32 codes."""
         codes = ceil_div(inputs, 32) * 32 * self.bits // 8
-        return codes + ceil_div(inputs, self.group) * self.group_bytes
+        super_groups = ceil_div(inputs, self.super_group) if self.super_group else 0
+        return codes + ceil_div(inputs, self.group) * self.group_bytes + super_groups * self.super_bytes
 
     def __str__(self) -> str:
         return f"{self.name} ({self.bits} bits, groups of {self.group})"

@@ -7,12 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trireme.checkpoint.quantized.packing import E2M1
 from trireme.kernels import _native
 from trireme.kernels.memory import lazy_zeros
 from trireme.kernels.packed import Packed
 
 _ARENA_BYTES = 64 << 20
 _PACKING_ROWS = 1024  # A matrix is converted this many rows at a time, to bound the copies' memory.
+# The enum Byte in csrc/matrix.h.
+_BYTE_TYPES = {torch.int8: 1, torch.float8_e4m3fn: 2, torch.float8_e5m2: 3, torch.float8_e8m0fnu: 4}
 
 
 @dataclass(frozen=True)
@@ -21,9 +24,17 @@ class Quantization:
 
     bits: int = 0
     runs: int = 0
+    spans: int = 0
     groups: int = 0
+    super_group_count: int = 0
+    float_type: int = 0
+    scale_type: int = 0
     scales: Tensor | None = None
     zeros: Tensor | None = None
+    minimums: Tensor | None = None
+    super_scales: Tensor | None = None
+    super_minimums: Tensor | None = None
+    super_groups: Tensor | None = None
     run_groups: Tensor | None = None
     columns: Tensor | None = None
     book: Tensor | None = None
@@ -35,7 +46,7 @@ class Quantization:
 class Panels:
     weight: Tensor
     bias: Tensor | None
-    dtype: torch.dtype  # Of the weight, or of its scales if it is quantized.
+    dtype: torch.dtype  # Of the weight, or of its scales if it is quantized and they are wider than a byte.
     inputs: int
     quantization: Quantization
 
@@ -53,21 +64,38 @@ class Packer:
         if isinstance(weight, Tensor):
             panels = self._panels(weight, order, self._dtype, _native.CHUNK, paired=self._dtype == torch.bfloat16)
             return Panels(panels, bias, self._dtype, weight.shape[1], Quantization())
-        dtype = weight.scales.dtype
-        panels = self._panels(weight.codes.view(torch.int32), order, torch.int32)
-        quantization = Quantization(
+        codes = weight.codes if weight.float_type else weight.codes.view(torch.int32)
+        panels = self._panels(codes, order, codes.dtype)
+        dtype = torch.float32 if weight.scales.dtype in _BYTE_TYPES else weight.scales.dtype
+        return Panels(panels, bias, dtype, weight.inputs, self._quantization(weight, order))
+
+    def _quantization(self, weight: Packed, order: Tensor) -> Quantization:
+        def in_panels(tensor: Tensor | None, dtype: torch.dtype = weight.scales.dtype) -> Tensor | None:
+            return None if tensor is None else self._panels(tensor, order, dtype)
+
+        # Twice an E2M1 float is an integer.
+        has_integer_levels = weight.float_type is None and (weight.book is None or weight.book.equal(E2M1))
+        runs, spans = weight.run_groups.shape
+        return Quantization(
             bits=weight.bits,
-            runs=len(weight.run_groups),
+            runs=runs,
+            spans=spans,
             groups=weight.scales.shape[1],
-            scales=self._panels(weight.scales, order, dtype),
-            zeros=None if weight.zeros is None else self._panels(weight.zeros, order, dtype),
+            super_group_count=0 if weight.super_scales is None else weight.super_scales.shape[1],
+            float_type=_BYTE_TYPES[weight.float_type] if weight.float_type else 0,
+            scale_type=_BYTE_TYPES.get(weight.scales.dtype, 0),
+            scales=in_panels(weight.scales),
+            zeros=in_panels(weight.zeros),
+            minimums=in_panels(weight.minimums),
+            super_scales=in_panels(weight.super_scales, torch.float32),
+            super_minimums=in_panels(weight.super_minimums, torch.float32),
+            super_groups=weight.super_groups,
             run_groups=weight.run_groups,
             columns=weight.columns,
             book=weight.book,
             factors=weight.factors,
-            integer=self._rounds_inputs and weight.book is None,
+            integer=self._rounds_inputs and has_integer_levels,
         )
-        return Panels(panels, bias, dtype, weight.inputs, quantization)
 
     def _panels(
         self, matrix: Tensor, order: Tensor, dtype: torch.dtype, multiple: int = 1, paired: bool = False

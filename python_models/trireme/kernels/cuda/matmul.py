@@ -12,6 +12,8 @@ from trireme.kernels.packed import RUN, Packed
 
 _BUSY_PROGRAMS = 256  # With fewer, the inputs are split too.
 _MOST_SPLITS = 8
+# Cards before sm_89 have no 8-bit floats, so the kernel takes them as bytes, and is told their exponents' bits.
+_EXPONENT_BITS = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5, torch.float8_e8m0fnu: 8}
 
 
 class Matrix(NamedTuple):
@@ -20,16 +22,86 @@ class Matrix(NamedTuple):
     codes: Tensor
     scales: Tensor
     zeros: Tensor | None
+    minimums: Tensor | None
+    super_scales: Tensor | None
+    super_minimums: Tensor | None
+    super_groups: Tensor | None
     run_groups: Tensor
     book: Tensor | None
     runs: int
     groups: int
+    super_group_count: int
     bits: tl.constexpr
+    spans: tl.constexpr
+    code_exponent_bits: tl.constexpr  # 0 unless the codes are 8-bit floats.
+    scale_exponent_bits: tl.constexpr  # Likewise.
 
     @classmethod
     def of(cls, weight: Packed) -> Self:
-        tensors = weight.codes, weight.scales, weight.zeros, weight.run_groups, weight.book
-        return cls(*tensors, len(weight.run_groups), weight.scales.shape[1], tl.constexpr(weight.bits))
+        runs, spans = weight.run_groups.shape
+        scale_exponent_bits = _EXPONENT_BITS.get(weight.scales.dtype, 0)
+        return cls(
+            codes=weight.codes,
+            scales=weight.scales.view(torch.uint8) if scale_exponent_bits else weight.scales,
+            zeros=weight.zeros,
+            minimums=weight.minimums,
+            super_scales=weight.super_scales,
+            super_minimums=weight.super_minimums,
+            super_groups=weight.super_groups,
+            run_groups=weight.run_groups,
+            book=weight.book,
+            runs=runs,
+            groups=weight.scales.shape[1],
+            super_group_count=0 if weight.super_scales is None else weight.super_scales.shape[1],
+            bits=tl.constexpr(weight.bits),
+            spans=tl.constexpr(spans),
+            code_exponent_bits=tl.constexpr(_EXPONENT_BITS[weight.float_type] if weight.float_type else 0),
+            scale_exponent_bits=tl.constexpr(scale_exponent_bits),
+        )
+
+
+@triton.jit
+def _widened(number: tl.tensor, EXPONENT_BITS: tl.constexpr) -> tl.tensor:
+    """As float32. With EXPONENT_BITS, the numbers are the bytes of 8-bit floats."""
+    if EXPONENT_BITS == 8:
+        number = (number.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    elif EXPONENT_BITS == 5:
+        number = (number.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    elif EXPONENT_BITS == 4:
+        bits = number.to(tl.uint16)
+        half = ((bits & 128) << 8 | (bits & 127) << 7).to(tl.float16, bitcast=True)
+        number = half.to(tl.float32) * 256  # float16's exponent has a bias that is greater by 8.
+    return number.to(tl.float32)
+
+
+@triton.jit
+def _by_span(
+    matrix: Matrix, by_group: tl.tensor, by_super_group: tl.tensor, output: tl.tensor, group: tl.tensor
+) -> tl.tensor:
+    """Scales, zeros or minimums, as [columns, spans, 1] float32."""
+    values = _widened(tl.load(by_group + output * matrix.groups + group), matrix.scale_exponent_bits.value)
+    if by_super_group is not None:
+        values *= tl.load(by_super_group + output * matrix.super_group_count + tl.load(matrix.super_groups + group))
+    return values[:, :, None]
+
+
+@triton.jit
+def _weights(matrix: Matrix, code: tl.tensor, output: tl.tensor, group: tl.tensor) -> tl.tensor:
+    """From codes as [columns, spans, inputs], to float32."""
+    if matrix.book is not None:
+        level = tl.load(matrix.book + code)
+    elif matrix.code_exponent_bits.value != 0:
+        level = _widened(code, matrix.code_exponent_bits.value)
+    elif matrix.zeros is not None:
+        level = code.to(tl.float32) - _by_span(matrix, matrix.zeros, None, output, group)
+    elif matrix.minimums is not None:
+        level = code.to(tl.float32)
+    else:
+        level = code.to(tl.float32) - (1 << (matrix.bits.value - 1))
+    weights = level * _by_span(matrix, matrix.scales, matrix.super_scales, output, group)
+    if matrix.minimums is not None:
+        weights -= _by_span(matrix, matrix.minimums, matrix.super_minimums, output, group)
+    return weights
 
 
 @triton.jit
@@ -41,31 +113,35 @@ def tile_sums(
 
     `x_rows` points to each row of an `arranged` x, which is `inputs` wide. Rows that are not `live` are not read.
     `outputs` has the matrix's row for each column. The inputs are taken RUNS runs at a time, and of every `splits`
-    such steps only the one numbered `split`. In 4 bits the runs' first halves are one product, and their second
-    halves another.
+    such steps only the one numbered `split`. The runs' first halves are one product and their second halves another,
+    unless a run is 32 bytes with one scale.
     """
     BITS: tl.constexpr = matrix.bits.value
-    BYTES: tl.constexpr = 4 * BITS  # Of a run.
+    SPANS: tl.constexpr = matrix.spans.value
+    WIDTH: tl.constexpr = 32 if BITS == 8 and SPANS == 1 else 16  # Of a run's inputs in one product.
     COLUMNS: tl.constexpr = outputs.shape[0]
     runs = matrix.runs
     output = outputs.to(tl.int64)[:, None]
-    byte = tl.arange(0, RUNS * BYTES)
+    lane = tl.arange(0, RUNS * WIDTH)[None, :]
     sums = tl.zeros([x_rows.shape[0], COLUMNS], tl.float32)
     for first in range(split * RUNS, runs, splits * RUNS):
-        run = first + tl.arange(0, RUNS)
-        factors = output * matrix.groups + tl.load(matrix.run_groups + run, mask=run < runs, other=0)[None, :]
-        scale = tl.load(matrix.scales + factors).to(tl.float32)[:, :, None]
-        zero = 1 << (BITS - 1)
-        if matrix.zeros is not None:
-            zero = tl.load(matrix.zeros + factors).to(tl.float32)[:, :, None]
-        there = (first * BYTES + byte < runs * BYTES)[None, :]
-        data = tl.load(matrix.codes + (output * runs + first) * BYTES + byte[None, :], mask=there, other=0)
-        data = tl.reshape(data, (COLUMNS, RUNS, BYTES)).to(tl.int32)
-        for half in tl.static_range(8 // BITS):
-            code = (data >> (4 * half)) & ((1 << BITS) - 1)
-            level = code.to(tl.float32) - zero if matrix.book is None else tl.load(matrix.book + code)
-            weights = tl.reshape((level * scale).to(x_rows.dtype.element_ty), (COLUMNS, RUNS * BYTES))
-            place = ((first + byte // BYTES) * 32 + half * 16 + byte % BYTES)[None, :]
+        run = first + tl.arange(0, RUNS)[None, :]
+        lane_run = first + lane // WIDTH
+        there = lane_run < runs
+        run_codes = matrix.codes + (output * runs + lane_run) * (4 * BITS)
+        if BITS < 8:
+            nibbles = tl.load(run_codes + lane % WIDTH, mask=there, other=0).to(tl.int32)
+        for half in tl.static_range(32 // WIDTH):
+            within = half * WIDTH + lane % WIDTH  # The input's place in its run.
+            code = tl.load(run_codes + within, mask=there, other=0) if BITS == 8 else (nibbles >> (4 * half)) & 15
+            if BITS == 5 or BITS == 6:
+                bit = within // 4 * (BITS - 4)
+                high = tl.load(run_codes + 16 + bit // 8 * 4 + within % 4, mask=there, other=0).to(tl.int32)
+                code |= ((high >> (bit % 8)) & ((1 << (BITS - 4)) - 1)) << 4
+            group = tl.load(matrix.run_groups + run * SPANS + half % SPANS, mask=run < runs, other=0)
+            weights = _weights(matrix, tl.reshape(code, (COLUMNS, RUNS, WIDTH)), output, group)
+            weights = tl.reshape(weights.to(x_rows.dtype.element_ty), (COLUMNS, RUNS * WIDTH))
+            place = lane_run * 32 + within
             values = tl.load(x_rows[:, None] + place, mask=live[:, None] & (place < inputs), other=0.0)
             sums = tl.dot(values, tl.trans(weights), sums, input_precision="ieee")
     return sums

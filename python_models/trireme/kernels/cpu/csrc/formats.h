@@ -16,8 +16,18 @@ INLINE void with_format(const Linear& m, const G& f) {
   const Quantization& q = m.quantization;
   if (!q.bits) return with_dtype(m.dtype, [&](auto w) { f(Format<Dense<decltype(w)>>{}); });
 #if defined(__AVX2__)
-  if (q.integer && q.bits == 4) return f(Format<Integer<4>>{});
-  if (q.integer) return f(Format<Integer<8>>{});
+  // Only the shapes that checkpoints commonly have get integer tiles, as each takes long to compile.
+  if (q.integer && q.spans == 1) {
+    if (q.book) return f(Format<Integer<4, 1, true>>{});
+    if (q.bits == 4) return f(Format<Integer<4>>{});
+    if (q.bits == 5) return f(Format<Integer<5>>{});
+    if (q.bits == 8) return f(Format<Integer<8>>{});
+  }
+  if (q.integer && q.spans == 2) {
+    if (q.book) return f(Format<Integer<4, 2, true>>{});
+    if (q.bits == 4) return f(Format<Integer<4, 2>>{});
+    if (q.bits == 6) return f(Format<Integer<6, 2>>{});
+  }
 #endif
   f(Format<Widened>{});
 }

@@ -1,7 +1,7 @@
 // Tiles of a matrix product between quantized weights and inputs rounded to integers.
 //
 // Each run of each row has a scale of its own, so a row still owes nothing to its neighbours. A
-// run's integer sum is exact, and the runs are added in order.
+// span's integer sum is exact, and the spans are added in order.
 #pragma once
 #include <type_traits>
 
@@ -11,9 +11,10 @@
 namespace trireme {
 namespace {
 
+template <int SPANS>
 struct Run {
   int8_t values[RUN];
-  float scale, total;  // The second is the sum of what the values stand for.
+  float scale, totals[SPANS];  // A total is the sum of what a span's values stand for.
 };
 
 // Stores the low byte of each lane.
@@ -38,29 +39,41 @@ INLINE Vec size_to_fit(Vec x) {
   return size;
 }
 
-template <int BITS>
-INLINE void round_run(const Vec (&inputs)[RUN / LANES], Run& run) {
+// The scale and the totals are multiplied by `unit`.
+template <int BITS, int SPANS>
+INLINE void round_run(const Vec (&inputs)[RUN / LANES], float unit, Run<SPANS>& run) {
   constexpr float TOP = 126;  // Even, so that two equal neighbours are exact too.
-  Vec largest{}, total{};  // The total becomes NaN if an input is not finite.
-  UNROLL for (const Vec& x : inputs) largest = maximum(largest, size_to_fit<BITS>(x)), total = fma(x, Vec{}, total);
+  Vec largest{}, totals[SPANS] = {};  // The first total becomes NaN if an input is not finite.
+  UNROLL for (const Vec& x : inputs)
+    largest = maximum(largest, size_to_fit<BITS>(x)), totals[0] = fma(x, Vec{}, totals[0]);
   const float bound = max_lanes(largest), factor = bound > 1e-30f ? TOP / bound : 0;
   UNROLL for (int v = 0; v < RUN / LANES; ++v) {
     constexpr float SHIFT = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
     const Vec shifted = fma(inputs[v], splat(factor), splat(SHIFT));
-    total += shifted - SHIFT;
+    totals[v * LANES * SPANS / RUN] += shifted - SHIFT;
     narrow(run.values + v * LANES, shifted);
   }
-  run.scale = bound * (1 / TOP);
-  run.total = sum_lanes(total) * run.scale;
+  run.scale = bound * (unit / TOP);
+  UNROLL for (int span = 0; span < SPANS; ++span) run.totals[span] = sum_lanes(totals[span]) * run.scale;
 }
 
-// How a word of codes meets the inputs: in PARTS turns, each with four of them.
+// Turns E2M1's codes, one in each byte, into the unsigned integers 2 * value + ZERO.
+struct DoubledE2M1 {
+  static constexpr int ZERO = 12;
+
+  static INLINE Bits of(Bits codes) {
+    const __m128i table = _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
+#if defined(__AVX512F__)
+    return (Bits)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, table), (__m512i)codes);
+#else
+    return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), (__m256i)codes);
+#endif
+  }
+};
+
+// How four unsigned codes of so many bits meet four inputs.
 template <int BITS>
 struct Dot {
-  static constexpr int PARTS = 8 / BITS;
-
-  static INLINE Bits codes(Bits word, int part) { return BITS == 4 ? word >> 4 * part & 0x0f0f0f0f : word; }
-
   static INLINE Bits spread(const int8_t* inputs) {
 #if defined(__AVX512F__)
     return Bits{} + read<uint32_t>(inputs);
@@ -71,15 +84,13 @@ struct Dot {
 #endif
   }
 
-  static constexpr int place(int word, int part) { return 4 * word + part * RUN / 2; }
-
   static INLINE Ints add(Ints sum, Bits codes, Bits inputs) {
 #if defined(__AVX512F__)
     return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)inputs);
 #else
     const __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
     if (BITS == 4) sum = (Ints)_mm256_add_epi16((__m256i)sum, pairs);  // A whole run of these fits in 16 bits.
-    if (BITS == 8) sum += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+    if (BITS > 4) sum += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
     asm("" : "+x"(sum));  // Or the compiler reorders the additions, and runs out of registers.
     return sum;
 #endif
@@ -93,13 +104,16 @@ struct Dot {
   }
 };
 
-template <int BITS>
+// With E2M1, the codes are those 4-bit floats.
+template <int BITS, int SPANS = 1, bool E2M1 = false>
 struct Integer : Codes {
-  using D = Dot<BITS>;
+  using D = Dot<E2M1 ? 5 : BITS>;
+  using Inputs = Run<SPANS>;
   static constexpr int TILE = LANES / 2, FEW = 4;
+  static constexpr int QUADS = RUN / 4;
   static constexpr int streams(int) { return 4; }
 
-  const int64_t row_bytes = q.runs * sizeof(Run);
+  const int64_t row_bytes = q.runs * sizeof(Inputs);
 
   Integer(const Linear& m) : Codes{m} {}
 
@@ -109,56 +123,74 @@ struct Integer : Codes {
       for (int64_t r = 0; r < rows; ++r) {
         Vec inputs[RUN / LANES];
         gather(x + r * m.inputs, run, inputs);
-        round_run<BITS>(inputs, static_cast<Run*>(to)[run * rows + r]);
+        round_run<BITS>(inputs, E2M1 ? 0.5f : 1.f, static_cast<Inputs*>(to)[run * rows + r]);
       }
     }
   }
 
+  // `w` is the start of the span's run.
   template <int R, bool NEAR>
-  INLINE void multiply_run(const Run* x, const uint32_t* w, Prefetch ahead, Ints (&sums)[R][2]) const {
-    UNROLL for (int word = 0; word < BITS; ++word) {
-      UNROLL for (int line = 0; line < STEP_LINES; ++line)
-        __builtin_prefetch(ahead.from + word * ahead.step + line * ahead.gap, 0, NEAR ? 3 : 2);
-      UNROLL for (int part = 0; part < D::PARTS; ++part) {
-        const uint32_t* at = w + word * PANEL;
-        const Bits codes[2] = {D::codes(read<Bits>(at), part), D::codes(read<Bits>(at + LANES), part)};
-        UNROLL for (int r = 0; r < R; ++r) {
-          const Bits inputs = D::spread(x[r].values + D::place(word, part));
-          UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = D::add(sums[r][v], codes[v], inputs);
-        }
+  INLINE void multiply_span(const Inputs* x, const uint32_t* w, int span, Prefetch ahead, Ints (&sums)[R][2]) const {
+    UNROLL for (int i = 0; i < QUADS / SPANS; ++i) {
+      // The run's words are prefetched one at a time, spread evenly over its turns.
+      const int turn = span * QUADS / SPANS + i, word = turn * BITS / QUADS;
+      if (turn * BITS % QUADS < BITS)
+        UNROLL for (int line = 0; line < STEP_LINES; ++line)
+          __builtin_prefetch(ahead.from + word * ahead.step + line * ahead.gap, 0, NEAR ? 3 : 2);
+      const int quad = BITS < 8 && SPANS == 1 ? turn / 2 + turn % 2 * 4 : turn;  // A word's two nibbles in a row.
+      Bits codes[2] = {four_codes(w, BITS, quad), four_codes(w + LANES, BITS, quad)};
+      if (E2M1) UNROLL for (Bits& four : codes) four = DoubledE2M1::of(four);
+      UNROLL for (int r = 0; r < R; ++r) {
+        const Bits inputs = D::spread(x[r].values + 4 * quad);
+        UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = D::add(sums[r][v], codes[v], inputs);
       }
     }
   }
 
-  template <int R, int P, bool NEAR = true>
-  NOINLINE void multiply(const void* rows, int64_t panel, int64_t apart, Prefetch ahead, Vec* __restrict out) const {
-    const Run* x = static_cast<const Run*>(rows);
+  // Adds a span's integer sums, scaled, to the results.
+  template <int R>
+  INLINE void add_span(const Inputs* x, int span, const Scaling& s, const Ints (&sums)[R][2], Vec* results) const {
+    UNROLL for (int v = 0; v < 2; ++v) {
+      const Vec offset = E2M1 ? s.scales[v] * float{DoubledE2M1::ZERO} : fma(s.zeros[v], s.scales[v], s.minimums[v]);
+      UNROLL for (int r = 0; r < R; ++r) {
+        Vec& result = results[2 * r + v];
+        result = fma(-offset, splat(x[r].totals[span]), fma(D::total(sums[r][v]) * x[r].scale, s.scales[v], result));
+      }
+    }
+  }
+
+  // Prefetches into L1 if NEAR. Otherwise there is one panel, and it prefetches into L2.
+  template <int R, bool NEAR>
+  NOINLINE void multiply_panels(const Inputs* x, int64_t panel, int64_t panels, int64_t apart, Prefetch ahead,
+                                Vec* __restrict out) const {
+    if (!NEAR) panels = 1;
     const uint32_t* w = words(panel, 0);
     Vec zero{};
     asm("" : "+x"(zero));  // Or this becomes a slow string instruction.
-    UNROLL for (int i = 0; i < 2 * R * P; ++i) out[i] = zero;
+    for (int p = 0; p < panels; ++p)
+      UNROLL for (int i = 0; i < 2 * R; ++i) out[2 * R * p + i] = zero;
     for (int64_t run = 0; run < q.runs; ++run, x += R, w += BITS * PANEL, ahead.from += BITS * ahead.step) {
-      _Pragma("GCC unroll 1") for (int p = 0; p < P; ++p) {
-        Ints sums[R][2] = {};
+      _Pragma("GCC unroll 1") for (int p = 0; p < panels; ++p) {
         const int64_t on = p * apart;
-        multiply_run<R, NEAR>(x, w + on * steps * PANEL, {ahead.from + on * panel_bytes, ahead.gap, ahead.step}, sums);
-        asm("" : "+r"(x));  // Or the rows' scales are loaded early, and spilled.
-        Vec scales[2], zeros[2];
-        factors(panel + on, run, scales, zeros);
-        UNROLL for (int v = 0; v < 2; ++v) {
-          UNROLL for (int r = 0; r < R; ++r) {
-            const Vec sum = D::total(sums[r][v]) * x[r].scale;
-            Vec& result = out[(p * R + r) * 2 + v];
-            result = fma(fma(-zeros[v], splat(x[r].total), sum), scales[v], result);
-          }
+        const Prefetch own{ahead.from + on * panel_bytes, ahead.gap, ahead.step};
+        UNROLL for (int span = 0; span < SPANS; ++span) {
+          Ints sums[R][2] = {};
+          multiply_span<R, NEAR>(x, w + on * steps * PANEL, span, own, sums);
+          asm("" : "+r"(x));  // Or the rows' scales are loaded early, and spilled.
+          add_span<R>(x, span, scaling<!E2M1>(panel + on, run * SPANS + span), sums, out + 2 * R * p);
         }
       }
     }
+  }
+
+  template <int R, int P>
+  void multiply(const void* x, int64_t panel, int64_t apart, Prefetch ahead, Vec* out) const {
+    multiply_panels<R, true>(static_cast<const Inputs*>(x), panel, P, apart, ahead, out);
   }
 
   auto hold(int64_t panel) const {
     return [this, panel](auto r, const void* x, Prefetch ahead, Vec* out) {
-      multiply<r.value, 1, false>(x, panel, 0, ahead, out);
+      multiply_panels<r.value, false>(static_cast<const Inputs*>(x), panel, 1, 0, ahead, out);
     };
   }
 };
