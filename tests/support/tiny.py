@@ -123,11 +123,15 @@ def gpt2(folder, **settings):
     return save(folder, transformers.GPT2Config(**sizes | {"bos_token_id": EOS, "eos_token_id": EOS} | settings))
 
 
-def model(folder, family, **settings):
-    """Of any family. Its sizes split evenly over nothing."""
+def settings_of(family):
+    """Sizes that split evenly over nothing."""
     values = {"vocab_size": VOCABULARY, "eos_token_id": EOS, "bos_token_id": 1, "pad_token_id": 1}
-    values |= {"hidden_size": 72, "num_hidden_layers": 2, "num_attention_heads": 6} | SIZES.get(family, GATED)
-    return save(folder, transformers.AutoConfig.for_model(family, **values | settings))
+    return values | {"hidden_size": 72, "num_hidden_layers": 2, "num_attention_heads": 6} | SIZES.get(family, GATED)
+
+
+def model(folder, family, **settings):
+    """Of any family."""
+    return save(folder, transformers.AutoConfig.for_model(family, **settings_of(family) | settings))
 
 
 def prompts(*lengths, seed=0):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from trireme.checkpoint.adapter_config import AdapterConfig
 from trireme.checkpoint.headers import FLOATS, Stored
-from trireme.checkpoint.names import INFIXES, bare
+from trireme.checkpoint.names import INFIXES, bare, in_towers
 from trireme.checkpoint.source import Source
 from trireme.config.errors import LoadError
 
@@ -116,12 +116,13 @@ class Adapter:
             embedding=embedding,
         )
 
-    def account_for_unused(self, harmless: Collection[str] = ()) -> None:
-        """Refuses tensors that the model never asked for, unless their names match a pattern in `harmless`."""
+    def account_for_unused(self, harmless: Collection[str] = (), towers: Collection[str] = ()) -> None:
+        """Refuses tensors that the model never asked for, unless they match a pattern in `harmless` or a tower."""
         names = [
             tensor.name
             for tensor in self._unused
             if not any(re.fullmatch(pattern, bare(tensor.name)) for pattern in harmless)
+            and not in_towers(tensor.name, towers)
         ]
         if names:
             raise LoadError(

@@ -101,9 +101,13 @@ class Config:
 
 def eos_token_ids(folder: Path) -> set[int]:
     """Those of both configs. Chat fine-tunes often name their end-of-turn token in only one."""
-    ids: set[int] = set()
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        if path.exists() or path.is_symlink():
-            value = Config.read(path).get("eos_token_id", int | list[int], [])
-            ids.update(value if isinstance(value, list) else [value])
-    return ids
+    paths = (folder / "config.json", folder / "generation_config.json")
+    configs = [Config.read(path) for path in paths if path.exists() or path.is_symlink()]
+    # A multimodal model's text_config often has only its class's default, so it counts only if the others are silent.
+    text_configs = [Config(config.get("text_config", dict, {}), config.path) for config in configs]
+    return _eos_token_ids(configs) or _eos_token_ids(text_configs)
+
+
+def _eos_token_ids(configs: list[Config]) -> set[int]:
+    values = [config.get("eos_token_id", int | list[int], []) for config in configs]
+    return {token for value in values for token in (value if isinstance(value, list) else [value])}

@@ -1,6 +1,7 @@
 """Normalizes tensor names, which differ by the class and the wrappers that a model was saved through."""
 
 import re
+from collections.abc import Collection
 
 # What saving the LM class, or a training wrapper around it, puts before the base model's names.
 _PREFIXES = (
@@ -8,6 +9,7 @@ _PREFIXES = (
     "base_model.",
     "pretrained_model.",
     "language_model.",
+    "text_model.",
     "model.",
     "transformer.",
     "gpt_neox.",
@@ -24,3 +26,8 @@ def bare(name: str) -> str:
     while name.startswith(_PREFIXES):
         name = name.split(".", 1)[1]
     return name
+
+
+def in_towers(name: str, towers: Collection[str]) -> bool:
+    """Whether a tensor is one of these top-level modules, or lies within one."""
+    return bool(towers) and bare(name).partition(".")[0] in towers

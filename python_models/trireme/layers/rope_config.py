@@ -34,11 +34,16 @@ class Rope:
         return self.kind in ("dynamic", "longrope")
 
 
-def read_rope(config: Config, head_dim: int, positions: int, *, partial: bool = False) -> Rope:
-    """`positions` is max_position_embeddings. Only `partial` families rotate a part of each head."""
+def rope_settings(config: Config) -> Config:
+    """What transformers 5 calls rope_parameters, from either spelling."""
     inner = config.get("rope_scaling", dict, None) or config.get("rope_parameters", dict, {})
     outer = {key: config.get(key, float, None) for key in ("rope_theta", "partial_rotary_factor")}
-    settings = Config(outer | inner, config.path)
+    return Config(outer | inner, config.path)
+
+
+def read_rope(config: Config, head_dim: int, positions: int, *, partial: bool = False) -> Rope:
+    """`positions` is max_position_embeddings. Only `partial` families rotate a part of each head."""
+    settings = rope_settings(config)
     kind = settings.get(("rope_type", "type"), str, "default")
     if kind == "mrope":  # With text alone, all axes of a multi-axis rope have the same position.
         kind = "default"

@@ -20,7 +20,7 @@ def defaults(_: Path, *model_types: str) -> dict[str, dict[str, object]]:
         config_class = CONFIG_MAPPING[model_type]
         # The declared defaults, and not an instance's values: those include what is derived from other defaults.
         values = {field.name: _declared(field) for field in dataclasses.fields(config_class)}
-        values |= _rope_defaults(config_class)
+        values |= _rope_defaults(config_class) | _text_defaults(config_class)
         kinds = (int, float, str, list, tuple, dict)
         values = {key: value for key, value in values.items() if isinstance(value, kinds)}
         result[model_type] = {"defaults": values, "aliases": config_class.attribute_map}
@@ -42,6 +42,16 @@ def _rope_defaults(config_class: Any) -> dict[str, object]:
         # A config's own rope_theta counts, so the default's must not hide it.
         return values | {"rope_parameters": {key: value for key, value in rope.items() if key != "rope_theta"}}
     return values | {"rope_parameters": rope, "rope_theta": config_class.default_theta}
+
+
+def _text_defaults(config_class: Any) -> dict[str, object]:
+    """For a multimodal model: its default text_config, and whether it ignores the model_type in another."""
+    if not (text := config_class.sub_configs_defaults.get("text_config")):
+        return {}
+    return {
+        "text_config": text.init_kwargs | {"model_type": text.model_type},
+        "text_model_is_fixed": text.config_class.__name__ != "AutoConfig",
+    }
 
 
 if __name__ == "__main__":

@@ -106,7 +106,7 @@ def _account_for_tensors(setup: Setup, inventory: Inventory) -> list[str]:
     if isinstance(spec, TransformerSpec):
         Transformer(spec, inventory)
         for adapter in filter(None, inventory.adapters):
-            adapter.account_for_unused(spec.harmless)
+            adapter.account_for_unused(spec.harmless, spec.towers)
         weights.account_for_unused(spec.harmless)
         return list(dict.fromkeys(weights.notes))
     cannot = f"transformers runs {spec.family} models for Trireme, and so they cannot"

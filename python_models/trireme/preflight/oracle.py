@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from trireme.checkpoint.files import clean_view
+from trireme.checkpoint.names import in_towers
 from trireme.config.errors import LoadError
 from trireme.models.fallback.spec import FallbackSpec
 from trireme.preflight.setup import Setup
@@ -17,6 +18,8 @@ def load_oracle(setup: Setup, dtype: str, *, exact: bool = True) -> Any:
     folder = setup.bundle.base.folder
     spec = setup.spec
     auto: Any = transformers.AutoModelForSeq2SeqLM if setup.limits.encoder else transformers.AutoModelForCausalLM
+    if spec.towers:
+        auto = transformers.AutoModelForMultimodalLM
     settings: dict[str, Any] = {}
     has_attention = isinstance(spec, FallbackSpec) or spec.cache_layout.holds_tokens
     if exact and has_attention:
@@ -33,7 +36,7 @@ def load_oracle(setup: Setup, dtype: str, *, exact: bool = True) -> Any:
     except Exception as error:  # Whatever transformers raises, the comparison cannot be made.
         cause = " ".join(str(error).split())[:300]
         raise LoadError(f"transformers cannot load {folder} ({cause}), so there is nothing to compare with.") from None
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(name for name in report["missing_keys"] if not in_towers(name, spec.towers)):
         raise LoadError(
             f"transformers does not find {missing[0]} in {folder} and would make it up, so there is nothing to "
             "compare with. Trireme can still serve it: see `trireme check`."

@@ -10,7 +10,7 @@ from trireme.layers.embedding import EmbeddingSpec
 from trireme.layers.norm import NormSpec
 from trireme.layers.rope_config import read_rope
 from trireme.models.families import parts
-from trireme.models.families.registry import family, with_defaults
+from trireme.models.families.registry import family
 from trireme.models.transformer import TransformerSpec
 
 
@@ -44,16 +44,6 @@ def gemma3_text(config: Config) -> TransformerSpec:
     windows = _windows(config, pattern=config.size("sliding_window_pattern", 6))
     blocks = [_sandwich(config, replace(full, window=window, rope=rope) if window else full) for window in windows]
     return _decoder(config, blocks, softcap=config.get("final_logit_softcapping", float, 0.0))
-
-
-@family("gemma3")
-def gemma3(config: Config) -> TransformerSpec:
-    """The text model inside the multimodal one, whose logits transformers does not cap."""
-    text = with_defaults(Config(config.get("text_config", dict, {}), config.path), "gemma3_text").overridden(
-        model_type="gemma3", tie_word_embeddings=config.get("tie_word_embeddings", bool), final_logit_softcapping=None
-    )
-    harmless = {r"(vision_tower|multi_modal_projector)\..*": "for images, which are not served"}
-    return replace(gemma3_text(text), harmless=harmless)
 
 
 def _norm(config: Config, name: str = "") -> NormSpec:
