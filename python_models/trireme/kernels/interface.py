@@ -33,6 +33,7 @@ class Batch:
     max_query: int
     max_length: int
     rotation: Rotation | None = None
+    layer_inputs: Tensor | None = None  # [tokens, features]: per-layer embeddings. The same in all of a step's batches.
 
 
 class Ranks(Protocol):
@@ -85,8 +86,8 @@ class Kernels(ABC):
         """A cache for each layer."""
 
     @abstractmethod
-    def record(self, stack: Stack, width: int, batches: int) -> Stack:
+    def record(self, stack: Stack, width: int, batches: int, layer_inputs: int = 0) -> Stack:
         """The same function, as cheap to call as it can be made. It may overwrite its input.
 
-        It takes [tokens, width] hidden states and so many batches.
+        It takes [tokens, width] hidden states and so many batches, whose `layer_inputs` are so wide.
         """

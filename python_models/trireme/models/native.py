@@ -44,6 +44,9 @@ class NativeModel:
             with self.kernels.using_adapters(prompts.adapters):
                 self._encode(encoder.embedding(prompts.ids, prompts.positions), prompts.batches)
         hidden = self._modules.embedding(inputs.ids, inputs.positions)
+        if per_layer := self._modules.per_layer_embedding:
+            layer_inputs = per_layer(inputs.ids, inputs.positions, hidden)
+            inputs = replace(inputs, batches=[replace(batch, layer_inputs=layer_inputs) for batch in inputs.batches])
         hidden = self._decode(hidden, inputs)
         return hidden if rows is None else hidden[rows]
 
@@ -93,7 +96,9 @@ class _RecordedBlocks:
                 hidden = block.forward(hidden, batches[index])
             return hidden
 
-        self._stack = model.kernels.record(stack, model.spec.hidden_size, len(kinds))
+        per_layer = model.spec.per_layer_embedding
+        layer_inputs = per_layer.total_width if per_layer else 0
+        self._stack = model.kernels.record(stack, model.spec.hidden_size, len(kinds), layer_inputs)
 
     def __call__(self, hidden: Tensor, inputs: Inputs) -> Tensor:
         rotations = [rotary(inputs.positions, inputs.prompt_lengths) for rotary in self._rotaries]

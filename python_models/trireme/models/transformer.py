@@ -7,6 +7,7 @@ from trireme.kvcache.specs import CacheSpec
 from trireme.layers.attention import AttentionSpec
 from trireme.layers.block import BlockSpec
 from trireme.layers.embedding import Embedding, EmbeddingSpec, Head, HeadSpec
+from trireme.layers.gemma4 import PerLayerEmbedding, PerLayerEmbeddingSpec
 from trireme.layers.norm import NormSpec
 from trireme.loader.finder import Vocabulary
 from trireme.loader.planner import Planner
@@ -28,6 +29,7 @@ class TransformerSpec(ModelSpec):
 
     hidden_size: int
     embedding: EmbeddingSpec
+    per_layer_embedding: PerLayerEmbeddingSpec | None = None
     blocks: tuple[BlockSpec, ...]
     head: HeadSpec
     encoder: EncoderSpec | None = None
@@ -82,6 +84,8 @@ class Transformer:
         )
         # Weights are loaded in this order. The vocabulary's tables make the largest passing copies, so they come
         # first, while there is little else in memory.
+        per_layer = spec.per_layer_embedding
+        self.per_layer_embedding = PerLayerEmbedding(per_layer, planner, spec.hidden_size) if per_layer else None
         self.embedding = Embedding(spec.embedding, planner, vocabulary, spec.vocab_size, spec.hidden_size)
         self.head = Head(spec.head, planner, vocabulary, spec.vocab_size, spec.hidden_size)
         self.encoder = Encoder(spec.encoder, planner, vocabulary, spec) if spec.encoder else None

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from tests.support import tiny
+from tests.support import families, tiny
 from tests.support.adapters import adapt
 from tests.support.engine import FIELDS, PROMPTS, LocalEngine, assert_agree, expected_of
 from tests.support.native import assert_agrees, assert_keeps_every_promise
@@ -29,8 +29,11 @@ NAMED = {
     "gemma3": {"own": {"mm_tokens_per_image": 4}, "final_logit_softcapping": 2.0},
     "qwen3_vl": QWEN3_VL,
     "qwen3_vl_moe": QWEN3_VL_MOE | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
+    "llama4": families.LLAMA4,
+    "gemma4": families.GEMMA4 | families.GEMMA4_EXPERTS,
 }
 OTHERS = {
+    "gemma4_unified": families.GEMMA4_UNIFIED,
     "mistral3": {"own": {"tie_word_embeddings": False}, "head_dim": 20, "sliding_window": 9},
     "qwen2_vl": {"rope_parameters": MROPE},
     "qwen2_5_vl": {"rope_parameters": MROPE, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},

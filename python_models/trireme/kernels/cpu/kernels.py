@@ -56,8 +56,8 @@ class CpuKernels(Kernels):
         shape = (blocks, layers, self._kv_block_elements(kv_heads, head_dim))
         return list(lazy_zeros(shape, self.dtype, self.device).unbind(1))
 
-    def record(self, stack: Stack, width: int, batches: int) -> Stack:
-        return Recording(self, stack, width, batches)
+    def record(self, stack: Stack, width: int, batches: int, layer_inputs: int = 0) -> Stack:
+        return Recording(self, stack, width, batches, layer_inputs)
 
     def _kv_block_elements(self, kv_heads: int, head_dim: int) -> int:
         """Each value is padded to whole vectors. Keys are stored transposed, and need no padding."""

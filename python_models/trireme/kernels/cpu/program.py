@@ -20,7 +20,8 @@ Argument = Tensor | Batch | None
 # What a call runs: a C++ kernel, or a function in torch, for which the replay has to return to Python.
 Runnable = _native.Kernel | Callable[..., Tensor]
 
-_ABSENT, _INPUT = 0, 1  # The buffers of an argument that is None, and of the stack's input.
+# The buffers of an argument that is None, of the stack's input, and of its batches' layer_inputs.
+_ABSENT, _INPUT, _LAYER_INPUTS = 0, 1, 2
 
 
 class Placeholder(Tensor):
@@ -49,12 +50,14 @@ class _Call:
 class Recording:
     """A recorded stack. Calling it replays it, and overwrites its input."""
 
-    def __init__(self, kernels: Kernels, stack: Stack, width: int, batches: int) -> None:
+    def __init__(self, kernels: Kernels, stack: Stack, width: int, batches: int, layer_inputs: int) -> None:
         self._kernels = kernels
         self._stack = stack  # It keeps alive the weights and caches whose addresses are recorded.
         self._calls: list[_Call] = []
         nothing = torch.empty(0)
-        self._batches = [Batch(nothing, nothing, nothing, nothing, 0, 0) for _ in range(batches)]
+        by_layer = self._placeholder(layer_inputs)
+        by_layer.buffer = _LAYER_INPUTS
+        self._batches = [Batch(nothing, nothing, nothing, nothing, 0, 0, None, by_layer) for _ in range(batches)]
         source = self._placeholder(width)
         source.buffer = _INPUT
         output = stack(source, self._batches)
@@ -76,7 +79,8 @@ class Recording:
         if self._workspace.shape[0] < rows * self._starts[-1]:
             self._workspace = torch.empty(rows * self._starts[-1])
         base = self._workspace.data_ptr()
-        addresses = [0, x.data_ptr(), *(base + 4 * rows * start for start in self._starts[2:])]
+        addresses = [0, x.data_ptr(), address(batches[0].layer_inputs) if batches else 0]
+        addresses += [base + 4 * rows * start for start in self._starts[len(addresses) :]]
         y = x if self._output.buffer == _INPUT else torch.empty((rows, self._output.width))
         addresses[self._output.buffer] = y.data_ptr()
         native_batches = [native_batch(batch) for batch in batches]
@@ -104,7 +108,7 @@ class Recording:
         """Each result takes over the buffer of an equally wide one that is no longer read. Returns their widths."""
         last_reader = {id(value): call for call in self._calls for value in call.inputs}
         last_reader.pop(id(self._output), None)
-        widths = [0, input_width]
+        widths = [0, input_width, 0]  # Nothing takes over the buffer of the layer inputs.
         free: list[int] = []
         for call in self._calls:
             if fitting := [buffer for buffer in free if widths[buffer] == call.output.width]:

@@ -109,5 +109,5 @@ class CudaKernels(ReferenceKernels):
             log.info("Attention: %s", verdict)
         return not obstacle
 
-    def record(self, stack: Stack, width: int, batches: int) -> Stack:
+    def record(self, stack: Stack, width: int, batches: int, layer_inputs: int = 0) -> Stack:
         return lambda hidden, batches: computed(stack(hidden, batches))

@@ -43,5 +43,5 @@ class ReferenceKernels(Kernels):
         shape = (2, blocks, self.block_size, kv_heads, head_dim)  # The keys, then the values.
         return [lazy_zeros(shape, self.dtype, self.device) for _ in range(layers)]
 
-    def record(self, stack: Stack, width: int, batches: int) -> Stack:
+    def record(self, stack: Stack, width: int, batches: int, layer_inputs: int = 0) -> Stack:
         return stack
