@@ -12,7 +12,7 @@ from trireme.config.request import Request, SamplingParams
 from trireme.kvcache.block_pool import BlockPool
 from trireme.kvcache.layout import CacheLayout, Demand
 from trireme.kvcache.manager import KVCacheManager
-from trireme.kvcache.specs import CrossKV, PagedKV, RecurrentState
+from trireme.kvcache.specs import CrossKV, LatentKV, PagedKV, RecurrentState
 from trireme.scheduler.scheduler import Scheduler, Speculation
 from trireme.scheduler.sequence import Sequence, SequenceRules
 
@@ -25,6 +25,7 @@ MODELS = {
     "two windows": ([WIDE, NARROW], SequenceRules()),
     "two windows and two sizes": ([NARROW, FULL, WIDE, PagedKV(2, 1)], SequenceRules()),
     "window, full and recurrent": ([NARROW, RecurrentState(1, 1), FULL], SequenceRules()),
+    "latents, with and without an indexer": ([LatentKV(1, 1), LatentKV(1)], SequenceRules()),
     "window that starts over": ([NARROW], SequenceRules(recompute_after=18)),
     "encoder-decoder": ([FULL, CrossKV(1, 1)], SequenceRules(decoder_start=0)),
 }

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from trireme.kvcache.specs import CacheSpec, CrossKV, PagedKV, RecurrentState, blocks_for
+from trireme.kvcache.specs import CacheSpec, CrossKV, PagedKV, RecurrentState, TokenCache, blocks_for
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Demand:
 class Pool:
     """Blocks of one shape. A block has room for each of the layers."""
 
-    spec: PagedKV | RecurrentState
+    spec: TokenCache | RecurrentState
     layers: int
     # Tables that a sequence fills from this pool. A prompt and its answer share one limit on their length, so
     # cross-attention takes its blocks from the pool of the decoder's own attention.
@@ -34,7 +34,7 @@ class Pool:
             return min(blocks, demand.sequences)
         spare = self.tables - 1  # Each table's last block may be partly empty.
         fillable = demand.sequences * (blocks_for(demand.length, block_size) + spare)
-        if self.spec.window:
+        if isinstance(self.spec, PagedKV) and self.spec.window:
             fillable = min(fillable, _window_demand(self.spec, demand, block_size))
             if capacity >= self.spec.window:  # A window that starts inside a block touches one more.
                 blocks = max(blocks, self.spec.window_blocks(block_size))
@@ -50,7 +50,7 @@ class Pool:
         """That so many blocks can serve. None means any length."""
         if isinstance(self.spec, RecurrentState):
             return None
-        if self.spec.window and blocks >= self.spec.window_blocks(block_size):
+        if isinstance(self.spec, PagedKV) and self.spec.window and blocks >= self.spec.window_blocks(block_size):
             return None
         return (blocks - self.tables + 1) * block_size
 
@@ -59,7 +59,7 @@ class Pool:
         if isinstance(self.spec, RecurrentState):
             return self.layers * self.spec.rank_floats(rank, ranks) * 4
         tokens = self.tokens_for_one(length, chunk)
-        return tokens * self.layers * 2 * self.spec.rank_heads(rank, ranks) * self.spec.size * itemsize
+        return tokens * self.layers * self.spec.token_elements(rank, ranks) * itemsize
 
 
 class CacheLayout:
@@ -86,7 +86,7 @@ class CacheLayout:
     @property
     def holds_tokens(self) -> bool:
         """False if every layer is recurrent, so that the cache's size is a number of sequences."""
-        return any(isinstance(pool.spec, PagedKV) for pool in self.pools)
+        return any(isinstance(pool.spec, TokenCache) for pool in self.pools)
 
     def capacity_for_one(self, length: int, chunk: int) -> int:
         """The tokens that the cache must hold to serve a sequence of this length, in chunks of this size."""
@@ -118,5 +118,5 @@ def _window_demand(spec: PagedKV, demand: Demand, block_size: int) -> int:
     return blocks
 
 
-def _pool_spec(group: CacheSpec) -> PagedKV | RecurrentState:
+def _pool_spec(group: CacheSpec) -> TokenCache | RecurrentState:
     return PagedKV(group.heads, group.size) if isinstance(group, CrossKV) else group

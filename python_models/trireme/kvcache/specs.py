@@ -43,6 +43,28 @@ class PagedKV:
     def rank_heads(self, rank: int, ranks: int) -> int:
         return len(share_kv_heads(self.heads, rank, ranks))
 
+    def token_elements(self, rank: int, ranks: int) -> int:
+        """The numbers that this rank holds for each token."""
+        return 2 * self.rank_heads(rank, ranks) * self.size
+
+
+@dataclass(frozen=True)
+class LatentKV:
+    """One row for each token, which all heads of latent attention read. So every rank holds all of it."""
+
+    size: int  # Of the latent and the rope key together.
+    index_size: int = 0  # Of the indexer's key. In a block, these lie after all the latents.
+
+    window: ClassVar[int] = 0
+    shareable: ClassVar[bool] = True
+    reversible: ClassVar[bool] = True
+
+    def table_length(self, length: int, encoder_length: int, block_size: int) -> int:
+        return blocks_for(length - encoder_length, block_size)
+
+    def token_elements(self, rank: int, ranks: int) -> int:
+        return self.size + self.index_size
+
 
 @dataclass(frozen=True)
 class CrossKV:
@@ -75,4 +97,5 @@ class RecurrentState:
         return len(share(self.channels, rank, ranks)) * self.floats_per_channel
 
 
-CacheSpec = PagedKV | CrossKV | RecurrentState
+TokenCache = PagedKV | LatentKV  # Those with a slot for each of a decoder's tokens.
+CacheSpec = TokenCache | CrossKV | RecurrentState

@@ -9,7 +9,7 @@ from trireme.distributed.group import Group
 from trireme.kernels.interface import Kernels
 from trireme.kernels.memory import lazy_zeros
 from trireme.kvcache.layout import CacheLayout, Pool
-from trireme.kvcache.specs import CacheSpec, RecurrentState
+from trireme.kvcache.specs import CacheSpec, LatentKV, RecurrentState
 
 
 def cache_bytes(layout: CacheLayout, blocks: Sequence[int], kernels: Kernels, group: Group) -> int:
@@ -29,6 +29,9 @@ def allocate_caches(layers: Sequence[CacheSpec], blocks: Sequence[int], kernels:
 def _block_bytes(pool: Pool, kernels: Kernels, group: Group) -> int:
     if isinstance(pool.spec, RecurrentState):
         return pool.layers * pool.spec.rank_floats(group.rank, group.size) * torch.float32.itemsize
+    if isinstance(pool.spec, LatentKV):
+        tokens = pool.layers * kernels.block_size
+        return tokens * pool.spec.token_elements(group.rank, group.size) * kernels.dtype.itemsize
     return pool.layers * kernels.kv_block_bytes(pool.spec.rank_heads(group.rank, group.size), pool.spec.size)
 
 
@@ -36,4 +39,7 @@ def _allocate(pool: Pool, blocks: int, kernels: Kernels, group: Group) -> list[T
     if isinstance(pool.spec, RecurrentState):
         shape = (blocks, pool.layers, pool.spec.rank_floats(group.rank, group.size))
         return list(lazy_zeros(shape, torch.float32, kernels.device).unbind(1))
+    if isinstance(pool.spec, LatentKV):
+        shape = (blocks, pool.layers, kernels.block_size * pool.spec.token_elements(group.rank, group.size))
+        return list(lazy_zeros(shape, kernels.dtype, kernels.device).unbind(1))
     return kernels.allocate_kv_cache(pool.spec.rank_heads(group.rank, group.size), pool.spec.size, pool.layers, blocks)

@@ -14,7 +14,7 @@ from torch import Tensor
 from trireme.kernels.interface import Batch, Kernels
 from trireme.kernels.transfer import upload
 from trireme.kvcache.layout import CacheLayout
-from trireme.kvcache.specs import CacheSpec, CrossKV, PagedKV
+from trireme.kvcache.specs import CacheSpec, CrossKV, TokenCache
 from trireme.scheduler.chunk import Chunk
 
 
@@ -71,7 +71,7 @@ def _lay_out(chunks: Sequence[Chunk], groups: Sequence[CacheSpec], kernels: Kern
     def batch(index: int, spec: CacheSpec) -> Batch:
         tables = [chunk.block_tables[index] for chunk in chunks]
         width = max(map(len, tables))
-        paged = zip(tables, spans, strict=True) if isinstance(spec, PagedKV) else ()
+        paged = zip(tables, spans, strict=True) if isinstance(spec, TokenCache) else ()
         slots = [table[position // size] * size + position % size for table, span in paged for position in span]
         if isinstance(spec, CrossKV):
             lengths = [chunk.prompt_length for chunk in chunks]

@@ -1,0 +1,103 @@
+// The indexer of sparse attention: it scores all of a token's keys, and lists the positions of the best.
+#pragma once
+#include "latent_cache.h"
+
+namespace trireme {
+namespace {
+
+// An integer that sorts as the score does.
+INLINE uint32_t sortable(float score) {
+  const float unsigned_zero = score + 0.f;
+  const uint32_t bits = read<uint32_t>(&unsigned_zero);
+  return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+// Lists the positions of the `top_k` highest of `count` scores, in rising order. Of equal ones, the earlier win.
+void list_best(const uint32_t* scores, int64_t count, int64_t top_k, float* positions) {
+  // Finds the lowest chosen score a byte at a time, and how many of the scores that equal it are chosen.
+  uint32_t lowest = 0, known = 0;
+  int64_t ties = top_k;
+  for (int shift = 24; shift >= 0; shift -= 8) {
+    int32_t counts[256] = {};
+    for (int64_t i = 0; i < count; ++i)
+      if ((scores[i] & known) == lowest) ++counts[scores[i] >> shift & 255];
+    uint32_t byte = 255;
+    for (; counts[byte] < ties; --byte) ties -= counts[byte];
+    lowest |= byte << shift;
+    known |= 255u << shift;
+  }
+  for (int64_t i = 0; i < count; ++i)
+    if (scores[i] > lowest || (scores[i] == lowest && ties-- > 0)) *positions++ = i;
+}
+
+// Takes the queries, the keys, the heads' weights and a batch.
+struct Indexer {
+  RowCache cache;
+  int64_t heads, top_k;
+  bool interleaved;
+  OPERANDS(cache, heads, top_k, interleaved)
+
+  static constexpr int64_t KEYS_PER_TASK = 16 * LATENT_SPAN;
+
+  // Scores up to KEYS_PER_TASK of one token's keys, from `first` on.
+  void score(const Call& call, int64_t row, const Token& token, int64_t first, uint32_t* scores) const {
+    const int64_t size = cache.width, stride = cache.widened_width(), tiles = ceil_div(heads, QUERY_LANES);
+    Vec* queries = scratch_of<Vec>(Scratch::rows, tiles * size * 2);  // [tiles][size][2]
+    std::memset(queries, 0, tiles * size * 2 * sizeof(Vec));
+    for (int64_t head = 0; head < heads; ++head) {
+      float* lane = reinterpret_cast<float*>(queries + head / QUERY_LANES * size * 2) + head % QUERY_LANES;
+      copy_rotated(*call.batch, row, interleaved, call.inputs[0] + (row * heads + head) * size, size, lane, QUERY_LANES);
+    }
+    const float* weights = call.inputs[2] + row * heads;
+    float* keys = scratch_of<float>(Scratch::panel, LATENT_SPAN * stride);
+    const int64_t end = least(first + KEYS_PER_TASK, token.position + 1);
+    for (int64_t start = first; start < end; start += LATENT_SPAN) {
+      const int64_t count = least(LATENT_SPAN, end - start);
+      cache.widen(token.table, nullptr, start, count, keys);
+      Vec products[LATENT_SPAN * 2], sums[LATENT_SPAN] = {};
+      for (int64_t tile = 0; tile < tiles; ++tile) {
+        score_rows<2>(keys, stride, count, size, queries + tile * size * 2, products);
+        for (int v = 0; v < 2; ++v) {
+          const int64_t head = tile * QUERY_LANES + v * LANES;
+          const Vec weight = load(weights + head, heads - head);
+          for (int64_t t = 0; t < count; ++t) sums[t] = fma(maximum(products[t * 2 + v], Vec{}), weight, sums[t]);
+        }
+      }
+      for (int64_t t = 0; t < count; ++t) scores[start + t] = sortable(sum_lanes(sums[t]));
+    }
+  }
+
+  void choose(const Token& token, const uint32_t* scores, float* positions) const {
+    if (token.position >= top_k) return list_best(scores, token.position + 1, top_k, positions);
+    for (int64_t i = 0; i < top_k; ++i) positions[i] = i <= token.position ? i : -1;
+  }
+
+  void run(const Call& call) const {
+    const Batch& b = *call.batch;
+    parallel_for(call.rows, [&](int64_t row) {
+      float* key = scratch_of<float>(Scratch::rows, cache.width);
+      copy_rotated(b, row, interleaved, call.inputs[1] + row * cache.width, cache.width, key, 1);
+      cache.write(b.slots[row], key);
+    });
+
+    int64_t longest = 0;
+    for (int64_t sequence = 0; sequence < b.sequences; ++sequence) longest = most(longest, b.lengths[sequence]);
+    // Some tokens at a time, to bound their scores' memory.
+    const int64_t group = least(call.rows, 8 * threads()), parts = ceil_div(longest, KEYS_PER_TASK);
+    uint32_t* scores = scratch_of<uint32_t>(Scratch::partials, group * longest);
+    for (int64_t first_row = 0; first_row < call.rows; first_row += group) {
+      const int64_t rows = least(group, call.rows - first_row);
+      parallel_for(rows * parts, [&](int64_t task) {
+        const int64_t i = task / parts, first = task % parts * KEYS_PER_TASK;
+        const Token token(b, first_row + i);
+        if (token.position >= most(top_k, first)) score(call, first_row + i, token, first, scores + i * longest);
+      });
+      parallel_for(rows, [&](int64_t i) {
+        choose(Token(b, first_row + i), scores + i * longest, call.output + (first_row + i) * top_k);
+      });
+    }
+  }
+};
+
+}  // namespace
+}  // namespace trireme
