@@ -19,7 +19,7 @@ SIZES = {"hidden_size": 96, "num_attention_heads": 6, "max_position_embeddings":
 FAMILIES = ["llama", "bloom", "t5", "mamba", "gemma2"]
 if not INTERPRETED:
     FAMILIES += ["mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma3_text", "gpt2", "gpt_bigcode", "gpt_neox", "opt"]
-    FAMILIES += ["falcon", "apertus"]  # transformers runs the last.
+    FAMILIES += ["falcon", "deepseek_v32", "apertus"]  # transformers runs the last.
 PROMPTS = tiny.prompts(1, 9, 20) if INTERPRETED else tiny.prompts(1, 70, 200)
 FIELDS = {"max_tokens": 4 if INTERPRETED else 24, "ignore_eos": True}
 FLAGS = {"kernels": "cuda", "max_batch_total_tokens": 1024, "max_total_tokens": 256, "num_shard": 1}

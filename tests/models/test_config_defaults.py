@@ -8,12 +8,16 @@ import transformers
 from trireme.checkpoint.config import Config
 from trireme.models.families.registry import FAMILIES, with_defaults
 
+# Where transformers' defaults alone make no model that could run.
+NEEDED = {"deepseek_v2": {"num_experts_per_tok": 6}, "glm4_moe": {"head_dim": 128}}
+
 
 @pytest.mark.parametrize("model_type", sorted({family.model_type for family in FAMILIES.values()}))
 def test_a_config_of_only_a_model_type_reads_as_transformers_writes_it_out(tmp_path, model_type):
-    transformers.AutoConfig.for_model(model_type).to_json_file(tmp_path / "config.json", use_diff=False)
+    needed = NEEDED.get(model_type, {})
+    transformers.AutoConfig.for_model(model_type, **needed).to_json_file(tmp_path / "config.json", use_diff=False)
     whole = with_defaults(Config.read(tmp_path / "config.json"), model_type)
-    bare = replace(whole, values={"model_type": model_type})
+    bare = replace(whole, values={"model_type": model_type} | needed)
     assert FAMILIES[model_type].read(bare) == FAMILIES[model_type].read(whole)
 
 

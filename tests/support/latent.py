@@ -6,6 +6,7 @@ import torch
 
 from tests.support.attention import feed
 from trireme.kernels import latent as ops
+from trireme.kernels.operations import QueryScaling
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class Layer:
         parts = layer.split([kernels.block_size * size for size in sizes], dim=1)
         latents, index_keys = (part.unflatten(1, (kernels.block_size, -1)) for part in parts)
         scale = self.latent**-0.5
-        settings = ops.LatentSettings(self.heads, self.latent, self.rope, scale, self.interleaved, 0.1, self.growth, 9)
+        scaling = QueryScaling(self.growth, period=9, offset=1)
+        settings = ops.LatentSettings(self.heads, self.latent, self.rope, scale, self.interleaved, 0.1, scaling)
         attend = kernels.prepare(ops.LatentAttention(settings, torch.linspace(0.5, 1.5, self.latent), latents))
         choose = self.top_k and kernels.prepare(ops.Indexer(self.index_heads, self.top_k, self.interleaved, index_keys))
 

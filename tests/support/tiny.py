@@ -32,6 +32,9 @@ SIZES = {
         "num_decoder_layers": 2,
         "decoder_start_token_id": 1,
     },
+    "deepseek_v32": GATED
+    | {"num_key_value_heads": 6, "q_lora_rank": 22, "kv_lora_rank": 19, "v_head_dim": 13}
+    | {"qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "index_topk": 9, "index_n_heads": 24, "index_head_dim": 12},
     "qwen3": GATED | {"head_dim": 20},
     "gemma": GATED | {"head_dim": 20},
     "gemma2": GATED | {"head_dim": 20, "sliding_window": 9, "query_pre_attn_scalar": 30, "attn_logit_softcapping": 2.0},

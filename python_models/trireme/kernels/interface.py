@@ -63,7 +63,6 @@ class Kernels(ABC):
     block_size: int  # Tokens in a block of the KV cache.
     queued: bool  # Whether a kernel returns before its work is done, as on a GPU.
     row_adapters: Tensor | None = None  # [tokens] int32: each row's adapter. None is adapter 0 for all.
-    chosen_keys: Tensor | None = None  # What the last Indexer returned, for the later layers that have none.
 
     def prepare(self, operation: Operation[Kernel]) -> Kernel:
         """The kernel copies the weights that it needs, and keeps a reference to any cache."""

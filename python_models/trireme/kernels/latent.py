@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from trireme.kernels.operations import Operation, RowKernel
+from trireme.kernels.operations import Operation, QueryScaling, RowKernel
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from trireme.kernels.interface import Batch
+
+NO_SCALING = QueryScaling(beta=0.0, period=1)
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,7 @@ class LatentSettings:
     scale: float
     interleaved: bool  # The rotation pairs dimension 2i with 2i + 1, instead of i with i + rope_size / 2.
     norm_eps: float
-    # The scores of the query at a position are multiplied by 1 + growth * ln(1 + position // growth_period).
-    growth: float = 0.0
-    growth_period: int = 1
+    query_scaling: QueryScaling = NO_SCALING
 
 
 class LatentKernel(Protocol):

@@ -12,10 +12,11 @@ from trireme.distributed.group import Group
 from trireme.kernels import operations as ops
 from trireme.kernels.experts import Experts, ExpertsKernel
 from trireme.kernels.interface import Kernels
+from trireme.kernels.latent import HeadwiseLinear
 from trireme.kernels.memory import release_freed_memory
 from trireme.loader.experts import ExpertsPlan
 from trireme.loader.matrices import MatrixMaker
-from trireme.loader.plan import KernelPlan, NormPlan, Part, SharedMatrixPlan
+from trireme.loader.plan import HeadwisePlan, KernelPlan, NormPlan, Part, SharedMatrixPlan
 from trireme.loader.planner import PlannedEmbedding, PlannedExperts, PlannedTensor, Planner
 
 
@@ -79,6 +80,9 @@ def _prepare_experts(plan: ExpertsPlan, reader: Reader, kernels: Kernels) -> Exp
 
 
 def _prepare(plan: KernelPlan, maker: MatrixMaker, kernels: Kernels) -> ops.RowKernel:
+    if isinstance(plan, HeadwisePlan):
+        matrices = maker.read([plan.part]).unflatten(0, (plan.heads, -1))[:, plan.rows.start : plan.rows.stop]
+        return kernels.prepare(HeadwiseLinear(matrices.mT if plan.transposed else matrices))
     if isinstance(plan, NormPlan):
         weight = maker.read([plan.weight]).float() + plan.offset if plan.weight else torch.ones(plan.size)
         bias = maker.read([plan.bias]) if plan.bias else None

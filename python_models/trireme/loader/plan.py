@@ -76,6 +76,19 @@ class SharedMatrixPlan:
 
 
 @dataclass(frozen=True)
+class HeadwisePlan:
+    """A matrix for each head, cut from one part whose rows run head by head. It is held in floating point."""
+
+    part: Part
+    heads: int
+    rows: range  # Those of each head's rows that are its matrix.
+    transposed: bool  # The matrix maps from the part's outputs to its inputs.
+
+    def nbytes(self, itemsize: int) -> int:
+        return self.heads * len(self.rows) * len(self.part.inputs) * itemsize
+
+
+@dataclass(frozen=True)
 class NormPlan:
     size: int
     weight: Part | None  # None is all ones.
@@ -88,4 +101,4 @@ class NormPlan:
         return 4 * self.size
 
 
-KernelPlan = MatrixPlan | SharedMatrixPlan | NormPlan
+KernelPlan = MatrixPlan | SharedMatrixPlan | HeadwisePlan | NormPlan

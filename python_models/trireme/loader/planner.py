@@ -7,6 +7,7 @@ adds up the plans. The engine goes on to `load_weights`, which gives every handl
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
@@ -19,7 +20,7 @@ from trireme.kernels.experts import ExpertsKernel
 from trireme.kernels.operations import AllReduce, EmbeddingKernel, Operation, RowKernel
 from trireme.loader.experts import ExpertsPlan, ExpertsSpec, find_experts
 from trireme.loader.finder import PartFinder
-from trireme.loader.plan import KernelPlan, MatrixPlan, NormPlan, Part, SharedMatrixPlan
+from trireme.loader.plan import HeadwisePlan, KernelPlan, MatrixPlan, NormPlan, Part, SharedMatrixPlan
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -80,6 +81,12 @@ class PlannedOperation(Generic[Kernel]):
         self.make = make
 
 
+class Carried:
+    """An activation that one block computes and a later block reads, in the same forward pass."""
+
+    value: Tensor
+
+
 class Planner:
     def __init__(self, inventory: Inventory, rank: int = 0, ranks: int = 1) -> None:
         self.rank = rank
@@ -87,6 +94,7 @@ class Planner:
         self.expert_parallel = False
         self.handles: list[PlannedTensor | PlannedKernel | PlannedEmbedding | PlannedExperts] = []
         self.operations: list[PlannedOperation[Any]] = []
+        self.carried: defaultdict[str, Carried] = defaultdict(Carried)  # By what they hold.
         self.all_reduce = self.operation(AllReduce)
         self._finders = [PartFinder(inventory.weights, adapter, inventory.scheme) for adapter in inventory.adapters]
 
@@ -145,7 +153,7 @@ class Planner:
         self.handles.append(handle)
         return handle
 
-    def kernel(self, plan: Callable[[PartFinder], MatrixPlan | NormPlan]) -> PlannedKernel:
+    def kernel(self, plan: Callable[[PartFinder], MatrixPlan | HeadwisePlan | NormPlan]) -> PlannedKernel:
         """Calls `plan` once for each adapter."""
         handle = PlannedKernel(_combine([plan(finder) for finder in self._finders]))
         self.handles.append(handle)
@@ -184,7 +192,7 @@ class Planner:
         return handle
 
 
-def _combine(by_adapter: list[MatrixPlan | NormPlan]) -> tuple[KernelPlan, ...]:
+def _combine(by_adapter: list[MatrixPlan | HeadwisePlan | NormPlan]) -> tuple[KernelPlan, ...]:
     """Holds as much as it can only once. Matrices that differ by no more than a LoRA and a bias share their base."""
     different = [plan for plan in by_adapter if plan != by_adapter[0]]
     if not different:

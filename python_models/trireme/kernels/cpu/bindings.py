@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from trireme.kernels import _native
+from trireme.kernels import latent as latent_ops
 from trireme.kernels import operations as ops
+from trireme.kernels.cpu import latent
 from trireme.kernels.cpu.native import CpuKernel, float32_copy, native_dtype
 from trireme.kernels.interface import Implementations
 from trireme.kernels.reference.attention import norm_tables
@@ -173,6 +175,9 @@ def _own(kernels: Sequence[ops.RowKernel]) -> list[CpuKernel]:
 
 
 IMPLEMENTATIONS: Implementations = {
+    latent_ops.HeadwiseLinear: latent.headwise_linear,
+    latent_ops.Indexer: latent.indexer,
+    latent_ops.LatentAttention: latent.latent_attention,
     ops.AdaptedLinear: adapted_linear,
     ops.AllReduce: all_reduce,
     ops.ByAdapter: by_adapter,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trireme.kernels import _native
-from trireme.kernels.cpu import experts, latent
+from trireme.kernels.cpu import experts
 from trireme.kernels.cpu.bindings import IMPLEMENTATIONS
 from trireme.kernels.cpu.native import CpuKernel, Operand, native_kernel
 from trireme.kernels.cpu.panels import Packer, round_up
@@ -20,7 +20,7 @@ VARIANTS = {variant.name: variant for variant in _native.variants()}  # Instruct
 
 
 class CpuKernels(Kernels):
-    implementations = IMPLEMENTATIONS | experts.IMPLEMENTATIONS | latent.IMPLEMENTATIONS
+    implementations = IMPLEMENTATIONS | experts.IMPLEMENTATIONS
     device = torch.device("cpu")
     activations = torch.float32
     block_size = _native.BLOCK

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from trireme.kernels import _native
 from trireme.kernels import latent as ops
 from trireme.kernels.cpu.native import CpuKernel, float32_copy, native_dtype
-from trireme.kernels.interface import Implementations
 
 if TYPE_CHECKING:
     from trireme.kernels.cpu.kernels import CpuKernels
@@ -32,6 +31,7 @@ def headwise_linear(operation: ops.HeadwiseLinear, cpu: CpuKernels) -> CpuKernel
 
 
 def latent_attention(operation: ops.LatentAttention, cpu: CpuKernels) -> CpuKernel:
+    settings = operation.settings
     return cpu.native(
         "LatentAttention",
         operation.output_width,
@@ -40,7 +40,15 @@ def latent_attention(operation: ops.LatentAttention, cpu: CpuKernels) -> CpuKern
         width=operation.cache.shape[2],
         dtype=native_dtype(cpu.dtype),
         norm=float32_copy(operation.norm),
-        **vars(operation.settings),
+        heads=settings.heads,
+        latent_size=settings.latent_size,
+        rope_size=settings.rope_size,
+        scale=settings.scale,
+        norm_eps=settings.norm_eps,
+        interleaved=settings.interleaved,
+        scaling_beta=settings.query_scaling.beta,
+        scaling_period=settings.query_scaling.period,
+        scaling_offset=settings.query_scaling.offset,
     )
 
 
@@ -56,10 +64,3 @@ def indexer(operation: ops.Indexer, cpu: CpuKernels) -> CpuKernel:
         top_k=operation.top_k,
         interleaved=operation.interleaved,
     )
-
-
-IMPLEMENTATIONS: Implementations = {
-    ops.HeadwiseLinear: headwise_linear,
-    ops.Indexer: indexer,
-    ops.LatentAttention: latent_attention,
-}

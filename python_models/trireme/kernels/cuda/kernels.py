@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trireme.config.errors import LoadError
+from trireme.kernels import latent as latent_ops
 from trireme.kernels import operations as ops
 from trireme.kernels.cuda import attention, experts, flash, latent, mamba, matmul, rows
 from trireme.kernels.cuda.pending import PendingSum, computed
@@ -75,6 +76,8 @@ class PagedAttention(reference_attention.PagedAttention):
 class CudaKernels(ReferenceKernels):
     queued = True
     implementations = ReferenceKernels.implementations | {
+        latent_ops.Indexer: latent.Indexer,
+        latent_ops.LatentAttention: latent.LatentAttention,
         ops.AdaptedLinear: Linear,
         ops.AllReduce: AllReduce,
         ops.CausalConv: mamba.CausalConv,
@@ -83,7 +86,6 @@ class CudaKernels(ReferenceKernels):
         ops.PagedAttention: PagedAttention,
         ops.SelectiveScan: mamba.SelectiveScan,
         **experts.IMPLEMENTATIONS,
-        **latent.IMPLEMENTATIONS,
     }
 
     def __init__(self, device: torch.device, dtype: torch.dtype, attention_choice: str = "auto") -> None:

@@ -3,12 +3,16 @@
 import torch
 from torch import Tensor
 
+from trireme.kernels import latent as latent_ops
 from trireme.kernels import operations as ops
 from trireme.kernels.interface import Implementations, Kernels, Stack
 from trireme.kernels.memory import lazy_zeros
 from trireme.kernels.reference import attention, experts, latent, linear, mamba, rows
 
 IMPLEMENTATIONS: Implementations = {
+    latent_ops.HeadwiseLinear: latent.HeadwiseLinear,
+    latent_ops.Indexer: latent.Indexer,
+    latent_ops.LatentAttention: latent.LatentAttention,
     ops.AdaptedLinear: linear.Linear,
     ops.AllReduce: rows.AllReduce,
     ops.ByAdapter: rows.ByAdapter,
@@ -21,7 +25,6 @@ IMPLEMENTATIONS: Implementations = {
     ops.QKMeanSquares: attention.QKMeanSquares,
     ops.SelectiveScan: mamba.SelectiveScan,
     **experts.IMPLEMENTATIONS,
-    **latent.IMPLEMENTATIONS,
 }
 
 

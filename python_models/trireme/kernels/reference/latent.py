@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trireme.kernels import latent as ops
-from trireme.kernels.interface import Batch, Implementations, Kernels
+from trireme.kernels.interface import Batch, Kernels
 from trireme.kernels.reference.rows import at_least_float32, own_copy
 
 _SCORES = 1 << 26  # A long prompt's scores are computed so many at a time, to bound their memory.
@@ -51,7 +51,8 @@ class LatentAttention:
     def _attend(self, queries: Tensor, positions: Tensor, keys: Tensor, chosen: Tensor | None) -> Tensor:
         """Takes [tokens, heads, features] queries of one sequence, and all of its keys."""
         settings = self.settings
-        scales = settings.scale * (1 + settings.growth * (positions // settings.growth_period).log1p())
+        scaling = settings.query_scaling
+        scales = settings.scale * (1 + scaling.beta * ((positions + scaling.offset) // scaling.period).log1p())
         scores = queries @ keys.T * scales[:, None, None]
         seen = torch.arange(len(keys), device=keys.device) <= positions[:, None]
         if chosen is not None:
@@ -88,7 +89,7 @@ def _write(cache: Tensor, rows: Tensor, batch: Batch) -> None:
 
 
 def _tiles(cache: Tensor, batch: Batch, heads: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Some of one sequence's new tokens at a time: their rows, their positions, and all that the sequence has cached."""
+    """Some of one sequence's new tokens at a time: their rows, their positions, and the sequence's cached rows."""
     block_size = cache.shape[1]
     ends = batch.query_starts.tolist()
     for table, length, start, end in zip(batch.block_tables, batch.lengths.tolist(), ends, ends[1:], strict=False):
@@ -107,10 +108,3 @@ def _rotate(x: Tensor, batch: Batch, interleaved: bool) -> Tensor:
     turned, rest = x.tensor_split([2 * cos.shape[-1]], dim=-1)
     first, second = (turned[..., 0::2], turned[..., 1::2]) if interleaved else turned.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
-
-
-IMPLEMENTATIONS: Implementations = {
-    ops.HeadwiseLinear: HeadwiseLinear,
-    ops.Indexer: Indexer,
-    ops.LatentAttention: LatentAttention,
-}

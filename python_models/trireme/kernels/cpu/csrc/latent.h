@@ -4,11 +4,8 @@
 // order. So its bits are the same in a prompt's chunk or in a decode step, and whether one thread walks the spans
 // or several share them.
 #pragma once
-#include "headwise.h"
-#include "indexer.h"
+#include "latent_cache.h"
 #include "norm.h"
-
-#define LATENT_KERNELS KERNEL(HeadwiseLinear), KERNEL(Indexer), KERNEL(LatentAttention),
 
 namespace trireme {
 namespace {
@@ -20,9 +17,10 @@ struct LatentAttention {
   int64_t heads, latent_size, rope_size;
   float scale, norm_eps;
   bool interleaved;
-  float growth;
-  int64_t growth_period;
-  OPERANDS(cache, norm, heads, latent_size, rope_size, scale, norm_eps, interleaved, growth, growth_period)
+  float scaling_beta;  // As in QueryScaling.
+  int64_t scaling_period, scaling_offset;
+  OPERANDS(cache, norm, heads, latent_size, rope_size, scale, norm_eps, interleaved, scaling_beta, scaling_period,
+           scaling_offset)
 
   void run(const Call& call) const;
 };
@@ -101,7 +99,8 @@ struct LatentAttending {
     for (int64_t i = 0; i < q.count; ++i) {
       const float* rope = call.inputs[1] + (q.first + i + 1) * head_size - c.rope_size;
       copy_rotated(b, (q.first + i) / c.heads, c.interleaved, rope, c.rope_size, lanes + c.latent_size * STRIDE + i, STRIDE);
-      scales[i / LANES][i % LANES] = c.scale * (1 + c.growth * __builtin_log1pf(position(q, i) / c.growth_period));
+      const int64_t periods = (position(q, i) + c.scaling_offset) / c.scaling_period;
+      scales[i / LANES][i % LANES] = c.scale * (1 + c.scaling_beta * __builtin_log1pf(periods));
     }
     for (int64_t i = 0; i < c.cache.width * V; ++i) packed[i] *= scales[i % V];
   }

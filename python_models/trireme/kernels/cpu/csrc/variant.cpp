@@ -3,6 +3,8 @@
 #include "attention.h"
 #include "embed.h"
 #include "experts.h"
+#include "headwise.h"
+#include "indexer.h"
 #include "latent.h"
 #include "linear.h"
 #include "lora.h"
@@ -22,6 +24,9 @@ constexpr Operation OPERATIONS[] = {
     KERNEL(ByAdapter),
     KERNEL(CausalConv),
     KERNEL(Embedding),
+    KERNEL(HeadwiseLinear),
+    KERNEL(Indexer),
+    KERNEL(LatentAttention),
     KERNEL(Linear),
     KERNEL(LoraDelta),
     KERNEL(Multiply),
@@ -30,7 +35,6 @@ constexpr Operation OPERATIONS[] = {
     KERNEL(QKMeanSquares),
     KERNEL(SelectiveScan),
     EXPERTS_KERNELS
-    LATENT_KERNELS
 };
 
 const Variant VARIANT{NAME(VARIANT), LANES, OPERATIONS, sizeof OPERATIONS / sizeof(Operation)};
