@@ -189,13 +189,14 @@ def compressed(**scheme):
     ("settings", "message"),
     [
         ({"quant_method": "eetq"}, "permuted for one GPU kernel.* --quantize int8"),
-        ({"quant_method": "fp8"}, "quant_method fp8 is not supported"),
+        ({"quant_method": "hqq"}, "quant_method hqq is not supported"),
         ({"quant_method": "gptq", "bits": 3}, "of 3 bits cannot be read"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin layout"),
         ({"quant_method": "awq", "version": "GEMV"}, "gemv layout"),
         ({"quant_method": "awq"}, r"qweight .* is I32 \[24, 192\], but as awq config.json calls for I32 \[192, 24\]"),
-        (compressed(weights={}, input_activations={"num_bits": 8}), "quantizes activations"),
-        (compressed(weights={"type": "float"}), "8-bit float weights"),
+        (compressed(weights={"strategy": "block"}), "8-bit int weights scaled by block"),
+        (compressed(weights={"type": "float", "num_bits": 6}), "6-bit float weights"),
+        (compressed(weights={"type": "float", "symmetric": False}), "float weights with zero points"),
     ],
 )
 def test_formats_that_cannot_be_read(gptq, tmp_path, settings, message):

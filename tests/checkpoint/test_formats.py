@@ -25,6 +25,7 @@ WRITERS = {
     "bitsandbytes-nf4": (quantized.bitsandbytes, {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}),
     "bitsandbytes": (quantized.bitsandbytes, {"load_in_8bit": True}),
     "compressed-tensors": (quantized.compressed, {"num_bits": 4, "strategy": "group", "group_size": 64}),
+    "fp8": (quantized.float8, {"block": [128, 128]}),
 }
 CHECK = """
 import sys

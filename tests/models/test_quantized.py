@@ -7,7 +7,7 @@ from tests.support import tiny
 from tests.support.engine import FIELDS, PROMPTS, LocalEngine, assert_agree, assert_serves, expected_of
 from tests.support.fallback import use_fallback
 from tests.support.forms import FORMS
-from tests.support.quantized import awq, bitsandbytes, compressed, gptq, llama, projections, smaller
+from tests.support.quantized import awq, bitsandbytes, compressed, float8, gptq, llama, projections, smaller
 from trireme import LLM
 from trireme.checkpoint.quantized.rounding import quantize
 from trireme.checkpoint.quantized.settings import INT4, INT8
@@ -35,6 +35,7 @@ STORED = {
     "compressed, asymmetric": (compressed, GROUPED | {"symmetric": False}),
     "compressed, 8 bits by channel": (compressed, {"num_bits": 8, "strategy": "channel"}),
     "compressed, unpacked": (compressed, {"layout": "naive-quantized", "strategy": "tensor", "symmetric": False}),
+    "fp8": (float8, {"block": [128, 128]}),
 }
 
 

@@ -3,10 +3,11 @@
 import copy
 import importlib
 import json
+import re
 import sys
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from transformers.pytorch_utils import Conv1D
 
 from tests.support import tiny
+from tests.support.wrappers import rewritten
 
 
 def llama(folder, **settings):
@@ -138,26 +140,118 @@ def bitsandbytes(checkpoint, save=True, **settings):
     return checkpoint
 
 
-def compressed(checkpoint, layout="pack-quantized", **weights):
-    import copy
-
+def compressed(checkpoint, layout="pack-quantized", activations=None, kv_cache=None, **weights):
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
     from compressed_tensors.quantization.lifecycle.forward import fake_quantize
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model = copy.deepcopy(checkpoint.model)
-    scheme = {"targets": ["Linear"], "weights": weights, "format": layout}
-    apply_quantization_config(model, QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"]))
+    scheme = {"targets": ["Linear"], "weights": weights, "input_activations": activations, "format": layout}
+    config = QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"], kv_cache_scheme=kv_cache)
+    apply_quantization_config(model, config)
     for name, _, weight in projections(checkpoint.model):
         module = model.get_submodule(name)
         arguments = module.quantization_scheme.weights
-        groups = weight.reshape(*module.weight_scale.shape, -1)
-        scales, zeros = calculate_qparams(groups.amin(-1), groups.amax(-1), arguments)
+        if arguments.block_structure:
+            groups = in_whole_blocks(weight, arguments.block_structure)
+            groups = groups.unflatten(0, (-1, arguments.block_structure[0])).unflatten(
+                2, (-1, arguments.block_structure[1])
+            )
+            groups = groups.transpose(1, 2).flatten(2)
+        else:
+            groups = weight.reshape(*module.weight_scale.shape, -1)
+        overall = None
+        if arguments.strategy == "tensor_group":
+            overall = module.weight_global_scale.data = generate_gparam(weight.min(), weight.max())
+        scales, zeros = calculate_qparams(groups.amin(-1), groups.amax(-1), arguments, overall)
         module.weight_scale.data, module.weight_zero_point.data = scales, zeros
-        weight.copy_(fake_quantize(weight, scales, zeros, arguments))
-    compressor = ModelCompressor.from_pretrained_model(model, quantization_format=layout)
+        weight.copy_(fake_quantize(weight, scales, zeros, arguments, global_scale=overall))
+    compressor = ModelCompressor.from_pretrained_model(model, quantization_format=None if kv_cache else layout)
     compressor.compress_model(model)
     model.save_pretrained(checkpoint.folder)
     compressor.update_config(str(checkpoint.folder))
+    return checkpoint
+
+
+def in_whole_blocks(weight, block):
+    return torch.nn.functional.pad(weight, (0, -weight.shape[-1] % block[1], 0, -weight.shape[-2] % block[0]))
+
+
+def to_float8(weight, block, scale_fmt="float"):
+    """The codes, the scales and the dequantized weights. transformers quantizes only whole blocks, but reads any."""
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize, _dequantize_fp8_weight
+
+    config = transformers.FineGrainedFP8Config(weight_block_size=block, scale_fmt=scale_fmt)
+    quantizer = Fp8Quantize(SimpleNamespace(quantization_config=config))
+    codes, scales = quantizer.convert({"x.weight": in_whole_blocks(weight, block)}).values()
+    codes = codes[..., : weight.shape[-2], : weight.shape[-1]]
+    return codes, scales, _dequantize_fp8_weight(codes, scales, block, torch.float32)
+
+
+def float8(checkpoint, block, scale_fmt="float", stored=lambda scales: {"weight_scale_inv": scales}, **settings):
+    """A size of None in `block` is the matrix's own. `stored` gives what lies beside a weight."""
+    packed = {}
+    for name, _, weight in projections(checkpoint.model):
+        own_block = [size or whole for size, whole in zip(block, weight.shape, strict=True)]
+        codes, scales, dequantized = to_float8(weight, own_block, scale_fmt)
+        weight.copy_(dequantized)
+        packed[name] = {"weight": codes} | stored(scales)
+    config = {"quant_method": "fp8", "weight_block_size": block if all(block) else None, "scale_fmt": scale_fmt}
+    return save_packed(checkpoint, packed).edit(quantization_config=config | settings)
+
+
+def float8_stacks(checkpoint, block, transposed):
+    """Only the experts, which stay stacked. The model must have them as [experts, outputs, inputs]."""
+
+    def change(tensors):
+        for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+            codes, scales, dequantized = to_float8(tensors[name], block)
+            tensors[name].copy_(dequantized)
+            tensors[name] = (codes.mT if transposed else codes).contiguous()
+            tensors[f"{name}_scale_inv"] = (scales.mT if transposed else scales).contiguous()
+        return tensors
+
+    return checkpoint.resave(change).edit(quantization_config={"quant_method": "fp8", "weight_block_size": block})
+
+
+def mxfp4(checkpoint):
+    """gpt-oss with random codes and scales for its experts. `.model` is what transformers makes of them."""
+
+    def change(tensors):
+        for name in [name for name in tensors if re.search(r"experts\.\w+_proj$", name)]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            groups = (experts, outputs, inputs // 32)
+            tensors[f"{name}_blocks"] = torch.randint(256, (*groups, 16), dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.randint(120, 124, groups, dtype=torch.uint8)
+        return tensors
+
+    rewritten(checkpoint, change).edit(quantization_config={"quant_method": "mxfp4"})
+    checkpoint.model = type(checkpoint.model).from_pretrained(
+        checkpoint.folder,
+        quantization_config=transformers.Mxfp4Config(dequantize=True),
+        dtype=torch.float32,
+        experts_implementation="eager",
+    )
+    return checkpoint
+
+
+def by_expert(checkpoint, write, with_routers=False, **settings):
+    """Runs a writer on a mixture as quantizers see it: with Linear modules for each expert, over the same weights."""
+
+    def linear(weight):
+        module = torch.nn.Linear(*weight.shape[::-1], bias=False)
+        module.weight.data = weight
+        return module
+
+    model = copy.deepcopy(checkpoint.model, {id(weight): weight for weight in checkpoint.model.parameters()})
+    for mixture in [layer.mlp for layer in model.model.layers if hasattr(layer.mlp, "experts")]:
+        gates, ups = mixture.experts.gate_up_proj.data.chunk(2, dim=1)
+        mixture.experts = torch.nn.ModuleList(
+            torch.nn.ModuleDict({"gate_proj": linear(gate), "up_proj": linear(up), "down_proj": linear(down)})
+            for gate, up, down in zip(gates, ups, mixture.experts.down_proj.data, strict=True)
+        )
+        if with_routers:
+            mixture.gate = linear(mixture.gate.weight.data)
+    write(tiny.Checkpoint(checkpoint.folder, model), **settings)
     return checkpoint

@@ -163,6 +163,8 @@ class Weights:
             self.notes.append(
                 f"{len(biases)} biases that GPTQ's packers give every layer are ignored, if they are zero"
             )
+        for format in {tensor.stored_format for tensor in self._tensors.values() if isinstance(tensor, Quantized)}:
+            harmless = {**harmless, **format.ignores}
         for pattern, reason in (_HARMLESS | harmless).items():
             if ignored := [self._unused.pop(name).name for name in list(self._unused) if re.fullmatch(pattern, name)]:
                 more = f" and {len(ignored) - 1} like it" if ignored[1:] else ""

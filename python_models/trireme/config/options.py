@@ -22,7 +22,8 @@ LOG_MARK = "[trireme]"
 MODEL_PROCESS = "The model %s runs in process %s"
 _QUANTIZE = (
     *("int8", "int4", "eetq", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"),
-    *("gptq", "awq", "compressed-tensors"),  # As in TGI, these name the format that a checkpoint is stored in.
+    # These name the format that a checkpoint is stored in, as TGI's gptq and awq do.
+    *("gptq", "awq", "compressed-tensors", "fp8", "mxfp4", "nvfp4"),
 )
 
 

@@ -44,6 +44,12 @@ def input_groups(matrix: Quantized, g_idx: Tensor | None = None, count: int = 0)
     return g_idx.long()
 
 
+def float4_codes(matrix: Quantized, data: Tensor, scales: Tensor) -> Codes:
+    """Rows of MXFP4 or NVFP4. `data` has two codes in a byte. Scales that are plain bytes are exponents."""
+    scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
+    return Codes(4, split_words(data, 4)[:, : matrix.shape[1]], input_groups(matrix), scales, book=E2M1)
+
+
 def from_blocks(values: Tensor, scales: Tensor, block_size: int, rows: range, inputs: int, book: Tensor) -> Codes:
     """Turns bitsandbytes' blocks, which run on from one row into the next, into groups within rows.
 

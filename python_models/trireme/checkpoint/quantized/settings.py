@@ -40,6 +40,7 @@ _WHILE_LOADING = {
     "bitsandbytes-nf4": NF4,
     "bitsandbytes-fp4": FP4,
 }
+_STORED_FLOATS = {"fp8", "mxfp4", "nvfp4"}  # compressed-tensors can hold these, so that flag suits them too.
 
 
 def for_vocabulary(scheme: Scheme | None) -> Scheme | None:
@@ -56,7 +57,7 @@ def scheme_to_apply(flag: str | None, stored: set[str], place: str, example: str
 
     `stored` names the checkpoint's quantized formats. `place` and `example`, one of its matrices, are for errors.
     """
-    if flag is None or flag in stored:
+    if flag is None or flag in stored or (flag == "compressed-tensors" and stored & _STORED_FLOATS):
         return None
     if stored:
         raise LoadError(

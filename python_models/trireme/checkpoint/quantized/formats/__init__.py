@@ -12,13 +12,28 @@ from trireme.checkpoint.quantized.formats.awq import AWQ
 from trireme.checkpoint.quantized.formats.base import USE_ANOTHER_FORMAT, Quantized, StoredFormat
 from trireme.checkpoint.quantized.formats.bitsandbytes_4bit import Bitsandbytes4Bit
 from trireme.checkpoint.quantized.formats.bitsandbytes_8bit import Bitsandbytes8Bit
+from trireme.checkpoint.quantized.formats.compressed_floats import CompressedFloat4, CompressedFloat8
 from trireme.checkpoint.quantized.formats.compressed_tensors import CompressedTensors
+from trireme.checkpoint.quantized.formats.float8 import Float8
 from trireme.checkpoint.quantized.formats.gptq import GPTQ
+from trireme.checkpoint.quantized.formats.mxfp4 import MXFP4
 from trireme.config.errors import LoadError
 
 __all__ = ["FORMATS", "Quantization", "Quantized", "StoredFormat"]
 
-FORMATS: list[type[StoredFormat]] = [GPTQ, AWQ, Bitsandbytes4Bit, Bitsandbytes8Bit, CompressedTensors]
+# Each looks among the tensors that those before it have left.
+FORMATS: list[type[StoredFormat]] = [
+    GPTQ,
+    AWQ,
+    Bitsandbytes4Bit,
+    Bitsandbytes8Bit,
+    CompressedFloat8,
+    CompressedFloat4,
+    CompressedTensors,
+    Float8,
+    MXFP4,
+]
+_SAME_METHODS = {"compressed_tensors": "compressed-tensors", "fbgemm_fp8": "fp8", "modelopt": "fp8", "mxfp8": "fp8"}
 
 
 @dataclass(frozen=True)
@@ -50,10 +65,10 @@ class Quantization:
         for format in self.formats:
             for matrix in list(format.recognise(headers)):
                 for member in matrix.members.values():
-                    del headers[member.name]
+                    headers.pop(member.name, None)  # A stack's experts share their members.
                 if matrix.name in headers:
                     raise LoadError(
-                        f"{matrix.file} has both {_marker(matrix)} and {matrix.name}, and either may be meant. "
+                        f"{matrix.file} has both {matrix.marker.name} and {matrix.name}, and either may be meant. "
                         "Remove one."
                     )
                 headers[matrix.name] = matrix
@@ -76,7 +91,8 @@ def _quantization_config(folder: Path) -> Config | None:
 def _method(config: Config) -> str:
     # Configs from before `quant_method` existed are told apart by their keys.
     implied = "awq" if "w_bit" in config.values else "bitsandbytes" if "load_in_8bit" in config.values else "gptq"
-    method: str = config.get("quant_method", str, implied).lower().replace("compressed_", "compressed-")
+    method: str = config.get("quant_method", str, implied).lower()
+    method = _SAME_METHODS.get(method, method)
     if not any(format.method == method for format in FORMATS):
         why = "its bytes are permuted for one GPU kernel" if method == "eetq" else "it cannot be read"
         raise config.error(f"quant_method {method} is not supported, as {why}. {USE_ANOTHER_FORMAT}", "quant_method")
@@ -87,11 +103,6 @@ def _refuse_undeclared(headers: dict[str, Stored]) -> None:
     """GPTQ and AWQ give their tensors the same names, so only a config or the flag can tell which it is."""
     if matrix := next(GPTQ().recognise(headers), None):
         raise LoadError(
-            f"{matrix.file} has quantized weights ({_marker(matrix)}), but no config beside it says how. Copy the "
-            "checkpoint's quantize_config.json or quant_config.json too, or pass --quantize gptq or --quantize awq."
+            f"{matrix.file} has quantized weights ({matrix.marker.name}), but no config beside it says how. Copy "
+            "the checkpoint's quantize_config.json or quant_config.json too, or pass --quantize gptq or --quantize awq."
         )
-
-
-def _marker(matrix: Quantized) -> str:
-    """The name of the tensor that the matrix was recognised by."""
-    return next(iter(matrix.members.values())).name

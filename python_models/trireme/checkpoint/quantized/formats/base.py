@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from trireme.checkpoint.config import Config
@@ -17,8 +18,17 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 USE_ANOTHER_FORMAT = (
-    "Use a GPTQ, AWQ, bitsandbytes or integer compressed-tensors checkpoint, or the unquantized one with "
+    "Use a GPTQ, AWQ, bitsandbytes, compressed-tensors, FP8 or MXFP4 checkpoint, or the unquantized one with "
     "--quantize int8 or int4."
+)
+# What a checkpoint stores for rounding its activations and its KV cache. Its weights mean the same without them.
+ACTIVATION_SCALES = MappingProxyType(
+    {
+        r".*[._]((input|output)_(scale|scale_ub|global_scale|zero_point)|activation_scale|qscale_act)": (
+            "a scale for quantized activations, which are kept more exact"
+        ),
+        r".*\.(q|k|v|kv|prob)_(scale|zero_point)": "a scale for a quantized KV cache, which is kept more exact",
+    }
 )
 
 
@@ -34,6 +44,7 @@ class StoredFormat(ABC):
     named_by_tensors: ClassVar[bool] = False  # Its tensors' names are unmistakable, so it needs no config.
     named_by_flag: ClassVar[bool] = False  # `--quantize <method>` may stand in for a missing config.
     adds_zero_biases: ClassVar[bool] = False  # Its packers save a bias even for a layer that has none.
+    ignores: ClassVar[Mapping[str, str]] = {}  # Patterns of the tensors that it leaves unused, and what they are.
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
@@ -59,22 +70,26 @@ class StoredFormat(ABC):
 
         `name` is --quantize's name for the format, if that is not its method.
         """
-        name = name or self.method
+        ending = f".{marker}"
         for tensor in headers.values():
-            if tensor.name.endswith(f".{marker}"):
+            if tensor.name.endswith(ending):
                 prefix = tensor.name.removesuffix(marker)
                 members = {
                     suffix: headers[prefix + suffix] for suffix in (marker, *others) if prefix + suffix in headers
                 }
-                yield Quantized(
-                    tensor.file,
-                    f"{prefix}weight",
-                    shape=(),
-                    dtype=name,
-                    format=name,
-                    stored_format=self,
-                    members=members,
-                )
+                yield self._matrix(f"{prefix}weight", members, name or self.method)
+
+    def _matrix(self, weight_name: str, members: dict[str, Stored], name: str) -> Quantized:
+        file = next(iter(members.values())).file
+        return Quantized(file, weight_name, shape=(), dtype=name, format=name, stored_format=self, members=members)
+
+    def _experts(
+        self, prefix: str, projection: str, members: dict[str, Stored], name: str, transposed: bool = False
+    ) -> Iterator[Quantized]:
+        """A matrix `<prefix>.N.<projection>.weight` for each expert of a stack. Each member has them all, first."""
+        stack = self._matrix("", members, name)
+        for number in range(stack.marker.shape[0]):
+            yield replace(stack, name=f"{prefix}.{number}.{projection}.weight", expert=number, transposed=transposed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +103,15 @@ class Quantized(Stored):
     stored_format: StoredFormat
     members: dict[str, Stored] = field(compare=False)  # By suffix, such as "qweight". The format's marker is first.
     scheme: Scheme | None = None
+    expert: int | None = (
+        None  # Which expert's it is, if its members are stacks of them all. `decode` gets only its own.
+    )
+    transposed: bool = False  # For a format that may store it either way round.
+
+    @property
+    def marker(self) -> Stored:
+        """The tensor that it was recognised by."""
+        return next(iter(self.members.values()))
 
     def planned(self, outputs: int, inputs: int) -> Self:
         """With the shape that the model's config calls for. Raises LoadError if the members do not fit it."""
@@ -106,6 +130,8 @@ class Quantized(Stored):
         """Requires a member to have one of these shapes, and the dtype if one is given. Returns the shape's index."""
         stored = self.member(suffix)
         dtype = dtype or stored.dtype
+        if self.expert is not None:
+            shapes = tuple((self.marker.shape[0], *shape) for shape in shapes)
         if stored.shape not in shapes or stored.dtype != dtype:
             raise LoadError(
                 f"{stored.name} in {stored.file} is {stored.dtype} {list(stored.shape)}, but as {self.format} "

@@ -1,4 +1,4 @@
-"""compressed-tensors, as llm-compressor saves it: weight-only integers of 4 or 8 bits.
+"""compressed-tensors, as llm-compressor saves it: its config, and its integers of 4 or 8 bits.
 
 weight_packed      int32 [outputs, inputs / codes in a word]; or unpacked, weight as int8 [outputs, inputs]
 weight_scale       float [outputs, groups], or one number for the matrix
@@ -15,7 +15,13 @@ from typing import TYPE_CHECKING, Any, Self
 from trireme.checkpoint.config import Config
 from trireme.checkpoint.headers import Stored
 from trireme.checkpoint.quantized.codes import Codes, as_slice
-from trireme.checkpoint.quantized.formats.base import USE_ANOTHER_FORMAT, Quantized, StoredFormat, int32_words
+from trireme.checkpoint.quantized.formats.base import (
+    ACTIVATION_SCALES,
+    USE_ANOTHER_FORMAT,
+    Quantized,
+    StoredFormat,
+    int32_words,
+)
 from trireme.checkpoint.quantized.settings import Scheme
 
 if TYPE_CHECKING:
@@ -23,41 +29,28 @@ if TYPE_CHECKING:
 
 _MEMBERS = ("weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape")
 _WIDTHS = (4, 8)
+# For each type of weight and its bits, how it may be scaled. compressed_floats.py reads the floats.
+_STRATEGIES = {
+    ("int", 4): ("tensor", "channel", "group"),
+    ("int", 8): ("tensor", "channel", "group"),
+    ("float", 4): ("group", "tensor_group"),
+    ("float", 8): ("tensor", "channel", "group", "block"),
+}
 
 
 @dataclass(frozen=True)
 class CompressedTensors(StoredFormat):
     method = "compressed-tensors"
+    ignores = ACTIVATION_SCALES
 
     group_size: int = 0  # 0 leaves it to the scales' shape.
     unpacked_bits: int = 8  # An int8 tensor may hold codes of 4 bits.
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        config = Config({key: value for key, value in config.values.items() if value != {}}, config.path)
-        config.refuse("kv_cache_scheme", "transform_config")
-        sparsity = config.get("sparsity_config", dict, {}).get("format", "dense")
-        if sparsity != "dense":
-            raise config.error(f"sparse weights in the {sparsity} format cannot be read. {USE_ANOTHER_FORMAT}")
-        widths, group_sizes = set(), set()
-        for group in config.get("config_groups", dict[str, dict[str, Any]], {}).values():
-            if group.get("input_activations") or group.get("output_activations"):
-                raise config.error(
-                    f"it quantizes activations, and only weight-only schemes are supported. {USE_ANOTHER_FORMAT}"
-                )
-            weights = Config(group.get("weights") or {}, config.path)
-            kind = weights.get("type", str, "int")
-            strategy = weights.get("strategy", str, "group")
-            bits = weights.size("num_bits", 8)
-            widths.add(bits)
-            group_sizes.add(max(weights.get("group_size", int, 0), 0))
-            if kind != "int" or bits not in _WIDTHS or strategy not in ("group", "channel", "tensor"):
-                raise config.error(
-                    f"{bits}-bit {kind} weights scaled by {strategy} cannot be read. {USE_ANOTHER_FORMAT}"
-                )
-        layout = config.get("format", str, "")
-        if layout.startswith("marlin"):
-            raise config.error(f"weights in the {layout} layout cannot be read. {USE_ANOTHER_FORMAT}", "format")
+        settings = read_weight_settings(config, "int")
+        widths = {weights.size("num_bits", 8) for weights in settings}
+        group_sizes = {max(weights.get("group_size", int, 0), 0) for weights in settings}
         return cls(
             group_size=group_sizes.pop() if len(group_sizes) == 1 else 0, unpacked_bits=4 if widths == {4} else 8
         )
@@ -111,3 +104,28 @@ class CompressedTensors(StoredFormat):
             zeros = zeros.to(scales.dtype)
         groups = packing.input_groups(matrix, tensors.get("weight_g_idx"), scales.shape[1])
         return Codes(bits, values, groups, scales, zeros)
+
+
+def read_weight_settings(config: Config, wanted_type: str) -> list[Config]:
+    """The `weights` of each config group whose type is this one, "int" or "float". Refuses what cannot be decoded."""
+    config = Config({key: value for key, value in config.values.items() if value != {}}, config.path)
+    config.refuse("transform_config")
+    sparsity = config.get("sparsity_config", dict, {}).get("format", "dense")
+    if sparsity != "dense":
+        raise config.error(f"sparse weights in the {sparsity} format cannot be read. {USE_ANOTHER_FORMAT}")
+    layout = config.get("format", str, "")
+    if layout.startswith("marlin"):
+        raise config.error(f"weights in the {layout} layout cannot be read. {USE_ANOTHER_FORMAT}", "format")
+    wanted = []
+    for group in config.get("config_groups", dict[str, dict[str, Any]], {}).values():
+        weights = Config(group.get("weights") or {}, config.path)
+        kind = weights.get("type", str, "int")
+        bits = weights.size("num_bits", 8)
+        strategy = weights.get("strategy", str, "group")
+        if strategy not in _STRATEGIES.get((kind, bits), ()):
+            raise config.error(f"{bits}-bit {kind} weights scaled by {strategy} cannot be read. {USE_ANOTHER_FORMAT}")
+        if kind == "float" and not weights.get("symmetric", bool, True):
+            raise config.error(f"float weights with zero points cannot be read. {USE_ANOTHER_FORMAT}", "symmetric")
+        if kind == wanted_type and weights.values:
+            wanted.append(weights)
+    return wanted

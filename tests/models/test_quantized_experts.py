@@ -1,0 +1,40 @@
+"""Quantized checkpoints of mixtures of experts, against transformers running the same weights dequantized."""
+
+import pytest
+import torch
+
+from tests.support import tiny
+from tests.support.native import assert_agrees, assert_same_bits
+from tests.support.quantized import awq, by_expert, compressed, float8, float8_stacks, gptq, mxfp4, smaller
+
+# Two and three shards cut the experts' groups and blocks in the middle.
+SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "num_hidden_layers": 1}
+QWEN = SIZES | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+NVFP4 = {"layout": "nvfp4-pack-quantized", "type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+STORED = {
+    "gptq": (gptq, {"group_size": 32}),
+    "gptq, with another act-order for the gate than for up": (gptq, {"group_size": 32, "desc_act": True}),
+    "awq": (awq, {}),
+    "compressed, with the routers": (compressed, {"num_bits": 4, "group_size": 32, "with_routers": True}),
+    "nvfp4": (compressed, NVFP4 | {"scale_dtype": torch.float8_e4m3fn}),
+    "fp8 in partial blocks": (float8, {"block": [48, 48]}),
+}
+
+
+@pytest.mark.parametrize("form", STORED)
+def test_a_matrix_for_each_expert(tmp_path, form):
+    write, settings = STORED[form]
+    assert_agrees(by_expert(smaller(tiny.model(tmp_path, "qwen3_moe", **QWEN)), write, **settings), shards=(3,))
+
+
+@pytest.mark.parametrize(("transposed", "size"), [(False, 32), (True, 32), (True, 64)])
+def test_fp8_stacks_of_which_one_is_square(tmp_path, transposed, size):
+    checkpoint = tiny.model(tmp_path, "qwen3_moe", **QWEN | {"moe_intermediate_size": size})
+    assert_agrees(float8_stacks(checkpoint, [24, 40], transposed), shards=(2,) if size == 64 else ())
+
+
+def test_gpt_oss_in_mxfp4(tmp_path, monkeypatch):
+    settings = SIZES | {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 64}
+    checkpoint = mxfp4(tiny.model(tmp_path, "gpt_oss", **settings, num_local_experts=3, num_experts_per_tok=2))
+    assert_agrees(checkpoint, shards=(2, 3))
+    assert_same_bits(tmp_path, monkeypatch)
