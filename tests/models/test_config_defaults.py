@@ -10,6 +10,8 @@ from trireme.models.families.registry import FAMILIES, with_defaults
 
 # Where transformers' defaults alone make no model that could run.
 NEEDED = {"deepseek_v2": {"num_experts_per_tok": 6}, "glm4_moe": {"head_dim": 128}}
+NEEDED["dots1"] = {"n_routed_experts": 8, "num_experts_per_tok": 2}
+NEEDED["cohere_compass_text"] = {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 5e4}}}
 
 
 @pytest.mark.parametrize("model_type", sorted({family.model_type for family in FAMILIES.values()}))

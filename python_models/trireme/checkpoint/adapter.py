@@ -2,12 +2,12 @@
 
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from trireme.checkpoint.adapter_config import AdapterConfig
 from trireme.checkpoint.headers import FLOATS, Stored
-from trireme.checkpoint.names import INFIXES, bare, in_towers
+from trireme.checkpoint.names import INFIXES, bare, in_towers, renamed
 from trireme.checkpoint.source import Source
 from trireme.config.errors import LoadError
 
@@ -36,7 +36,7 @@ class Lora:
 class Adapter:
     """Hands out an adapter's tensors as the model asks for them, and tracks which were never asked for."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, renames: Mapping[str, str] = {}) -> None:
         self.place = source.name
         self._config = AdapterConfig.open(source.folder)
         self._loras: dict[str, dict[str, Stored]] = {}  # By module, then by role.
@@ -51,9 +51,9 @@ class Adapter:
             self._unused[tensor] = None
             if match := _LORA.fullmatch(tensor.name):
                 module, role, bias = match.groups(default="")
-                self._loras.setdefault(bare(module), {})[role + bias] = tensor
+                self._loras.setdefault(renamed(module, renames), {})[role + bias] = tensor
             else:
-                name = bare(_WRAPPERS.sub("", tensor.name))
+                name = renamed(_WRAPPERS.sub("", tensor.name), renames)
                 if name in self._saved:
                     self._unused.pop(self._saved[name], None)
                 self._saved[name] = tensor

@@ -1,7 +1,7 @@
 """A base checkpoint together with the adapters that are served on it. It does not import torch."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -94,21 +94,23 @@ class Bundle:
     def eos_token_ids(self) -> set[int]:
         return eos_token_ids(self.base.folder) | (eos_token_ids(self.adapter.folder) if self.adapter else set())
 
-    def inventory(self, quantize: str | None, towers: Collection[str] = ()) -> Inventory | None:
+    def inventory(
+        self, quantize: str | None, towers: Collection[str] = (), renames: Mapping[str, str] = {}
+    ) -> Inventory | None:
         """Without `towers`. None if the weights are on the Hub, and it does not give their headers."""
         quantization = Quantization.read(self.base.folder, quantize)
         if (headers := self.base.headers()) is None:
             return None
         in_tower = [tensor.name for tensor in headers if in_towers(tensor.name, towers)]
         headers = [tensor for tensor in headers if not in_towers(tensor.name, towers)]
-        weights = Weights(self.base.name, quantization.gather(headers))
+        weights = Weights(self.base.name, quantization.gather(headers), renames)
         if in_tower:
             weights.notes.append(f"{in_tower[0]} and {len(in_tower) - 1} like it ignored: only text is served")
         if quantization.method and not weights.formats() and quantization.method != quantize:
             weights.notes.append(f"the config says {quantization.method}, but the weights are not quantized")
         scheme = scheme_to_apply(quantize, weights.formats(), self.base.name, weights.example())
-        own = Adapter(self.adapter) if self.adapter else None
-        return Inventory(weights, [own, *map(Adapter, self.named.values())], scheme)
+        own = Adapter(self.adapter, renames) if self.adapter else None
+        return Inventory(weights, [own, *(Adapter(source, renames) for source in self.named.values())], scheme)
 
 
 def _base_of(adapter: Source, given: str | None, refresh: bool, code: bool) -> Source:

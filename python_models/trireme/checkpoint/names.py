@@ -1,7 +1,7 @@
 """Normalizes tensor names, which differ by the class and the wrappers that a model was saved through."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 # What saving the LM class, or a training wrapper around it, puts before the base model's names.
 _PREFIXES = (
@@ -13,6 +13,7 @@ _PREFIXES = (
     "model.",
     "transformer.",
     "gpt_neox.",
+    "gpt_neox_japanese.",
     "biogpt.",
     "backbone.",
 )
@@ -25,6 +26,14 @@ def bare(name: str) -> str:
     name = INFIXES.sub("", name)
     while name.startswith(_PREFIXES):
         name = name.split(".", 1)[1]
+    return name
+
+
+def renamed(name: str, renames: Mapping[str, str]) -> str:
+    """The bare name, with each of a family's patterns replaced in turn."""
+    name = bare(name)
+    for pattern, replacement in renames.items():
+        name = re.sub(pattern, replacement, name)
     return name
 
 

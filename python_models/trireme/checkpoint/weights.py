@@ -4,12 +4,12 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import TypeVar, cast
 
 from trireme.checkpoint.headers import FLOATS, Stored
-from trireme.checkpoint.names import INFIXES, bare
+from trireme.checkpoint.names import INFIXES, renamed
 from trireme.checkpoint.quantized.formats import Quantized
 from trireme.checkpoint.quantized.settings import Scheme
 from trireme.config.errors import LoadError
@@ -29,13 +29,13 @@ _HARMLESS = {
 class Weights:
     """A checkpoint's tensor headers. It checks each shape that is asked for, and tracks what never is."""
 
-    def __init__(self, place: str, tensors: Sequence[Stored]) -> None:
+    def __init__(self, place: str, tensors: Sequence[Stored], renames: Mapping[str, str] = {}) -> None:
         """`place` is the checkpoint's folder or Hub id, for errors."""
         self._place = place
         self._tensors: dict[str, Stored] = {}  # By their names without prefixes and wrappers.
         self.notes: list[str] = []  # What was done to match the checkpoint to its family.
         for tensor in tensors:
-            if (other := self._tensors.setdefault(bare(tensor.name), tensor)) is not tensor:
+            if (other := self._tensors.setdefault(renamed(tensor.name, renames), tensor)) is not tensor:
                 raise LoadError(
                     f"{place} has both {other.name} and {tensor.name}, and either may be meant. Remove one."
                 )

@@ -76,6 +76,7 @@ class AttentionSpec:
     qkv_bias: bool = False
     output_bias: bool = False
     grouped_qkv: bool = False  # Fused as (its Qs, K, V) for each KV head, instead of all Qs, all Ks, all Vs.
+    fused_order: tuple[int, ...] = ()  # For any other order: the place of each Q head, then of each K, then of each V.
     transposed: bool = False  # The weights are stored as [inputs, outputs].
     overflows_float16: bool = False
 
@@ -160,12 +161,12 @@ class Attention:
             return self._halves_of_query_heads(0) + locate(spec.qkv_names[1:], [keys, keys])
         if spec.kv_layer is not None:
             return locate(spec.qkv_names[:1], [queries])
-        if not spec.grouped_qkv:
+        order = _grouped_order(spec.heads, spec.kv_heads) if spec.grouped_qkv else spec.fused_order
+        if not order:
             return locate(spec.qkv_names, [queries, keys, keys])
-        group = spec.heads // spec.kv_heads
-        places = [head + 2 * (head // group) for head in self._query_heads]
-        places += [head * (group + 2) + group for head in self._kv_heads]
-        places += [head * (group + 2) + group + 1 for head in self._kv_heads]
+        places = [order[head] for head in self._query_heads]
+        places += [order[spec.heads + head] for head in self._kv_heads]
+        places += [order[spec.heads + spec.kv_heads + head] for head in self._kv_heads]
         total = (spec.heads + 2 * spec.kv_heads) * dim
         return [Projection(spec.qkv_names[0], total, range(place * dim, (place + 1) * dim)) for place in places]
 
@@ -241,6 +242,14 @@ class QKNorms:
         if "{}" in name:  # All are asked for, so that no rank finds the others' unused.
             return [planner.tensor(name.format(head), dim) for head in range(heads)][own.start : own.stop]
         return [planner.tensor(name, heads, dim, rows=own)]
+
+
+def _grouped_order(heads: int, kv_heads: int) -> tuple[int, ...]:
+    """The `fused_order` that `grouped_qkv` stands for."""
+    group = heads // kv_heads
+    queries = [head + 2 * (head // group) for head in range(heads)]
+    keys = [head * (group + 2) + group for head in range(kv_heads)]
+    return (*queries, *keys, *(place + 1 for place in keys))
 
 
 def features_of(heads: range, head_dim: int) -> range:

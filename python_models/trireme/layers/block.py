@@ -26,7 +26,7 @@ class BlockSpec:
     prefix: str = ""  # Goes before the names of all its modules, such as "layers.3.".
     style: Literal["pre_norm", "post_norm", "sandwich", "parallel", "normed_residual"] = "pre_norm"  # See the classes.
     mixer: MixerSpec
-    mixer_norm: NormSpec | None  # Only a sandwich block can do without.
+    mixer_norm: NormSpec | None  # Only a pre-norm or a sandwich block can do without.
     mlp: FeedForwardSpec | None = None  # Only a pre-norm block can do without.
     mlp_norm: NormSpec | None = None
     output_norms: tuple[NormSpec, NormSpec] | None = None  # A sandwich block's: after the mixer, and after the MLP.

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from trireme.checkpoint.headers import Stored
 from trireme.checkpoint.quantized.settings import INT4, INT8
 from trireme.config.errors import LoadError
+from trireme.kernels.operations import Activation
 from trireme.layers.linear import ColumnParallelLinear, Projection
 from trireme.layers.norm import NormSpec
 from trireme.loader.finder import PartFinder, Vocabulary
@@ -60,13 +61,24 @@ class EmbeddingSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HeadTransform:
+    """norm(activation(dense(x))), which BERT's descendants have before their head."""
+
+    name: str
+    activation: Activation
+    bias: bool
+    norm: NormSpec
+
+
+@dataclass(frozen=True, kw_only=True)
 class HeadSpec:
-    """softcap(head(project(norm(hidden) * scale))). The default name is Llama's."""
+    """softcap(head(project(transform(norm(hidden) * scale)))). The default name is Llama's."""
 
     names: tuple[str, ...] = ("lm_head",)
     tied: bool  # To the embedding.
     norm: NormSpec | None  # The model's final norm.
     scale: float = 1.0  # Without a bias, it is also a scale on the logits.
+    transform: HeadTransform | None = None
     projection: str | None = None
     bias: bool = False
     softcap: float = 0.0  # Logits become softcap * tanh(logit / softcap).
@@ -128,6 +140,17 @@ class Head:
 
         self._product = planner.kernel(plan)
         self._norm = spec.norm.build(planner, hidden_size) if spec.norm else None
+        if transform := spec.transform:
+            dense = [Projection.whole(transform.name, hidden_size)]
+            self._dense = ColumnParallelLinear(
+                planner,
+                dense,
+                hidden_size,
+                bias=transform.bias,
+                activation=transform.activation,
+                spared_by=(INT8, INT4),
+            )
+            self._dense_norm = transform.norm.build(planner, hidden_size)
         self._project = _projection(planner, spec.projection, vocabulary.width, hidden_size)
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -136,6 +159,8 @@ class Head:
             hidden = self._norm(hidden)
         if self._spec.scale != 1:
             hidden = hidden * self._spec.scale
+        if self._spec.transform:
+            hidden = self._dense_norm(self._dense(hidden))
         if self._project:
             hidden = self._project(hidden)
         return self._product(hidden)

@@ -58,7 +58,8 @@ class MoESpec:
     experts: ExpertsSpec
     prefixes: tuple[str, ...] = ("mlp.",)  # Of all its modules. A checkpoint may use any one.
     shared: MLPSpec | None = None  # An expert that every token passes through. Its names follow the prefix too.
-    shared_gate_name: str | None = None  # A linear module whose sigmoid multiplies the shared expert's output.
+    shared_gate_name: str | None = None  # A linear module whose sigmoid multiplies the shared expert's output,
+    shared_scale: float = 1.0  # and so does this.
 
     def build(self, planner: Planner, hidden_size: int) -> MoE:
         return MoE(self, planner, hidden_size)
@@ -79,7 +80,8 @@ class MoE:
             self._shared_gate = ColumnParallelLinear(
                 planner, gate, hidden_size, activation="sigmoid", spared_by=(INT8, INT4, NF4, FP4)
             )
-            self._multiply = planner.operation(lambda _: Multiply())
+        scales_shared = spec.shared_gate_name or spec.shared_scale != 1
+        self._multiply = planner.operation(lambda _: Multiply(spec.shared_scale)) if scales_shared else None
         self._all_reduce = planner.all_reduce
         self.reduces = planner.ranks > 1  # A block that makes the all-reduce itself turns this off.
         self.output = self
@@ -96,6 +98,7 @@ class MoE:
     def _add_shared(self, hidden: Tensor, residual: Tensor | None) -> Tensor | None:
         if not self._shared:
             return residual
-        if not self._shared_gate:
+        if not self._multiply:
             return self._shared(hidden, residual)
-        return self._multiply.kernel(self._shared(hidden), self._shared_gate(hidden), residual)
+        gate = self._shared_gate(hidden) if self._shared_gate else None
+        return self._multiply.kernel(self._shared(hidden), gate, residual)

@@ -15,6 +15,8 @@ from trireme.loader.plan import MatrixPlan, Part
 _SEPARATE = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 # Tensors that hold all experts: the gate and up projections together, and the down projection.
 _STACKED = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight"))
+# DBRX's gate, up and down projections. Each has all experts end to end, as [experts * size, hidden size].
+_END_TO_END = ("experts.mlp.w1", "experts.mlp.v1", "experts.mlp.w2")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +72,7 @@ class ExpertsPlan:
         gate_up = (
             MatrixPlan(inputs, biases) if spec.clamped else MatrixPlan(inputs, biases, spec.activation, spec.gated)
         )
-        down = replace(expert.down, columns=self.own_features, scheme=expert.down.scheme or self.scheme)
+        down = replace(expert.down, columns=expert.down.inputs[own], scheme=expert.down.scheme or self.scheme)
         return gate_up, MatrixPlan((down,), expert.down_bias if self.own_features.start == 0 else ())
 
     def nbytes(self, itemsize: int) -> int:
@@ -95,6 +97,8 @@ class _ExpertFinder:
         numbers = range(self._spec.count)
         if stacked := next((names for names in _STACKED if self._has(names[0]) or self._has(names[1])), None):
             return StoredExperts(self._stacked(*stacked))
+        if self._has(_END_TO_END[0]):
+            return StoredExperts([self._end_to_end(number) for number in numbers])
         if self._has("experts.0.gate_up_proj.weight"):  # As a stack is presented if it is quantized.
             return StoredExperts([self._fused(number) for number in numbers])
         names = next((names for names in _SEPARATE if self._has(f"experts.0.{names[2]}.weight")), _SEPARATE[0])
@@ -115,6 +119,13 @@ class _ExpertFinder:
         return self._split(
             number, gate_up, self._matrix(f"experts.{number}.down_proj", self._hidden_size, self._spec.size)
         )
+
+    def _end_to_end(self, number: int) -> _Expert:
+        size, hidden_size = self._spec.size, self._hidden_size
+        shape = (self._spec.count * size, hidden_size)
+        gate, up, down = (self._weights.find(self._prefix + name, shape) for name in _END_TO_END)
+        own = range(number * size, (number + 1) * size)
+        return _Expert((Part(gate, own), Part(up, own)), Part(down, range(hidden_size), own, transposed=True))
 
     def _stacked(self, gate_up_name: str, down_name: str) -> list[_Expert]:
         """Each is [experts, outputs, inputs], or both are transposed. If one is square, the other is not, and tells."""

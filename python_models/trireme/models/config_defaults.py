@@ -8,6 +8,7 @@ from typing import Any
 from trireme.checkpoint.ask_transformers import answer
 
 _UNUSUAL_THETA = 1234.5
+_SECTIONS = ("attn_config", "ffn_config")  # Objects within a config that have defaults of their own.
 
 
 def defaults(_: Path, *model_types: str) -> dict[str, dict[str, object]]:
@@ -18,13 +19,19 @@ def defaults(_: Path, *model_types: str) -> dict[str, dict[str, object]]:
     result: dict[str, dict[str, object]] = {}
     for model_type in filter(CONFIG_MAPPING.__contains__, model_types):
         config_class = CONFIG_MAPPING[model_type]
-        # The declared defaults, and not an instance's values: those include what is derived from other defaults.
-        values = {field.name: _declared(field) for field in dataclasses.fields(config_class)}
-        values |= _rope_defaults(config_class) | _text_defaults(config_class)
-        kinds = (int, float, str, list, tuple, dict)
-        values = {key: value for key, value in values.items() if isinstance(value, kinds)}
-        result[model_type] = {"defaults": values, "aliases": config_class.attribute_map}
+        values = _field_defaults(config_class) | _rope_defaults(config_class) | _text_defaults(config_class)
+        values |= {key: _field_defaults(inner) for key, inner in config_class.sub_configs.items() if key in _SECTIONS}
+        result[model_type] = {"defaults": _plain(values), "aliases": config_class.attribute_map}
     return result
+
+
+def _field_defaults(config_class: Any) -> dict[str, object]:
+    """The declared defaults, and not an instance's values: those include what is derived from other defaults."""
+    return _plain({field.name: _declared(field) for field in dataclasses.fields(config_class)})
+
+
+def _plain(values: dict[str, object]) -> dict[str, object]:
+    return {key: value for key, value in values.items() if isinstance(value, (int, float, str, list, tuple, dict))}
 
 
 def _declared(field: dataclasses.Field[Any]) -> object:
@@ -36,6 +43,7 @@ def _rope_defaults(config_class: Any) -> dict[str, object]:
     rope = getattr(config_class(), "rope_parameters", None) or {}
     values = {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     values["default_theta"] = getattr(config_class, "default_theta", None)  # For a rope of each kind of layer.
+    values["ropes_by_layer_type"] = rope if "full_attention" in rope else None
     if rope.get("rope_type", "default") == "default":
         return values
     if config_class(rope_theta=_UNUSUAL_THETA).rope_parameters["rope_theta"] == _UNUSUAL_THETA:

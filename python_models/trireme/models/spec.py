@@ -20,6 +20,8 @@ class ModelSpec(ABC):
     eos_token_ids: tuple[int, ...] = ()  # Beside those that the checkpoint names.
     tokenizer: str | None = None  # A Hub id, for a format that comes without one.
     harmless: dict[str, str] = field(default_factory=dict)  # Patterns of tensors to leave unused, and what they are.
+    # For tensors that go by several names, as published and in transformers' memory: patterns, and their replacements.
+    renames: dict[str, str] = field(default_factory=dict)
     towers: tuple[str, ...] = ()  # A multimodal model's modules for images and sound. They are never read.
     # For a legacy config that transformers would misread or refuse: the same settings in its words.
     transformers_config: Config | None = None

@@ -20,12 +20,17 @@ MULTIPLIERS = {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_mul
 MULTIPLIERS |= {"attention_multiplier": 0.15}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 GPTJ = {"hidden_size": 96, "num_attention_heads": 8, "rotary_dim": 8}
+BY_TYPE = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+MROPE = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 2, 2]}
+MODERNBERT = {"num_key_value_heads": 6, "local_attention": 18, "classifier_activation": "silu"}
 
 CASES = {
     "arcee": BIASES,
     "biogpt": {},
+    "codegen": GPTJ,
     "cohere": {"attention_bias": True, "use_qk_norm": True, "logit_scale": 0.5},
     "cohere2": WINDOW | {"logit_scale": 0.5},
+    "cohere_compass_text": BY_TYPE | {"rope_parameters": {"sliding_attention": MROPE, "full_attention": None}},
     "ctrl": {"dff": 99},
     "cwm": WINDOW | {"head_dim": 20, "mlp_bias": True},
     "ernie4_5": {"head_dim": 20, "use_bias": True},
@@ -34,6 +39,7 @@ CASES = {
     "glm": {"head_dim": 20},
     "glm4": {"head_dim": 20},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": 9},
+    "gpt_neox_japanese": {"rotary_pct": 0.5, "rotary_emb_base": 500, "intermediate_multiple_size": 3},
     "gptj": GPTJ,
     "granite": BIASES | MULTIPLIERS,
     "helium": BIASES | {"head_dim": 12},
@@ -43,6 +49,7 @@ CASES = {
     "iquestcoder": {"head_dim": 20},
     "jais2": {},
     "ministral": {"head_dim": 20, "sliding_window": 9, "layer_types": ["full_attention", "sliding_attention"]},
+    "modernbert-decoder": MODERNBERT | BIASES | {"norm_bias": True, "classifier_bias": True},
     "mpt": {"attn_config": {"clip_qkv": 2.0, "softmax_scale": 0.2}},
     "nanochat": {"final_logit_softcapping": 4.0},
     "nemotron": BIASES,
@@ -59,6 +66,7 @@ CASES = {
     "vaultgemma": tiny.SIZES["gemma2"] | {"final_logit_softcapping": 4.0},
     "xglm": {"ffn_dim": 99},
 }
+SPLIT_IN_A_NEW_WAY = {"codegen", "cohere", "granite", "olmo2", "phi", "stablelm parallel"}
 
 
 def save(folder, case, **settings):
@@ -67,7 +75,7 @@ def save(folder, case, **settings):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_family_gives_transformers_tokens(tmp_path, case):
-    assert_agrees(save(tmp_path, case))
+    assert_agrees(save(tmp_path, case), shards=(2,) if case in SPLIT_IN_A_NEW_WAY else ())
 
 
 # For each: settings, and then the same as the published config.json spells them.
@@ -77,6 +85,7 @@ OLDER = {
     "exaone4": ({"sliding_window_pattern": 2}, {}),
     "gpt_neo": ({}, {}),
     "hunyuan_v1_dense": ({}, {"rope_theta": 1e4, "rope_scaling": {"type": "dynamic", "alpha": 50.0, "factor": 1.0}}),
+    "modernbert-decoder": ({}, {"global_rope_theta": 900.0, "local_rope_theta": 70.0, "global_attn_every_n_layers": 2}),
     "olmo3": ({}, {"rope_theta": 5e5, "rope_scaling": YARN}),
 }
 
@@ -101,6 +110,10 @@ def test_scaled_branches_and_sinusoids_have_the_same_bits_under_any_load(tmp_pat
     assert_same_bits(save(tmp_path, case).folder, monkeypatch)
 
 
+def test_an_adapter_has_transformers_names_and_its_base_the_published_ones(tmp_path):
+    assert_agrees(adapt(save(tmp_path / "base", "exaone"), tmp_path / "adapter"), shards=())
+
+
 def test_an_adapter_resizes_the_head_s_bias(tmp_path):
     adapter = adapt(tiny.model(tmp_path / "base", "phi"), tmp_path / "adapter", vocabulary=340, bias="all")
     assert_agrees(adapter)
@@ -120,6 +133,7 @@ def test_an_activation_that_the_kernels_lack_goes_to_the_fallback(tmp_path):
     [
         ("mpt", {"attn_config": {"alibi_bias_max": 16}}, "alibi_bias_max of 8"),
         ("mpt", {"attn_config": {"prefix_lm": True}}, "prefix_lm is set"),
+        ("codegen", {"n_head": 2}, "2 heads do not make 4 equal groups"),
         ("gptj", {"rotary_dim": 7}, "cannot turn 7"),
         ("gpt_neo", {"num_layers": 3}, "global or local for each of 3 layers"),
         ("granite", {"is_causal": False}, "is_causal is false"),

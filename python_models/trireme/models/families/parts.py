@@ -5,6 +5,7 @@ Each function returns a frozen dataclass. A family changes what differs with `da
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from trireme.checkpoint.config import Config
 from trireme.kernels.operations import Activation
@@ -67,6 +68,25 @@ def attention(config: Config, *, bias: bool = False, partial_rope: bool = False)
     return AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=head_dim, rope=rope, qkv_bias=bias, output_bias=bias)
 
 
+def attentions_by_layer_type(
+    config: Config, *, bias: bool = False, sliding_by_default: Sequence[bool] = ()
+) -> list[AttentionSpec]:
+    """One for each layer, where rope_parameters has a rope, or a null for none, under each name in layer_types."""
+    ropes = config.get("rope_parameters", dict[str, Any], config.defaults.get("ropes_by_layer_type", {}))
+    sliding = sliding_layers(config, sliding_by_default or [False] * layer_count(config))
+
+    def of_type(slides: bool) -> AttentionSpec:
+        kind = "sliding_attention" if slides else "full_attention"
+        if kind not in ropes:
+            raise config.error(f"rope_parameters has no {kind}. Add it.", "rope_parameters")
+        own = config.overridden(rope_scaling=None, rope_parameters=ropes[kind], original_max_position_embeddings=None)
+        plain = attention(own, bias=bias)
+        window = config.nullable("sliding_window", int) if slides else None
+        return replace(plain, rope=None if ropes[kind] is None else plain.rope, window=window or 0)
+
+    return [of_type(slides) for slides in sliding]
+
+
 def interleaved(attention: AttentionSpec) -> AttentionSpec:
     """The same, with a rope that pairs neighbouring dimensions."""
     assert attention.rope
@@ -113,8 +133,8 @@ def sandwich(block: BlockSpec, norm: NormSpec, after_mixer: str, after_mlp: str)
 
 def output_norm_block(mixer: MixerSpec, mlp: FeedForwardSpec, norm: NormSpec) -> BlockSpec:
     """x + norm(f(x)), under OLMo 2's names."""
-    bare = BlockSpec(mixer_norm=None, mixer=mixer, mlp=mlp)
-    return sandwich(bare, norm, "post_attention_layernorm", "post_feedforward_layernorm")
+    unnormed = BlockSpec(mixer_norm=None, mixer=mixer, mlp=mlp)
+    return sandwich(unnormed, norm, "post_attention_layernorm", "post_feedforward_layernorm")
 
 
 def parallel(block: BlockSpec) -> BlockSpec:
@@ -122,15 +142,19 @@ def parallel(block: BlockSpec) -> BlockSpec:
     return replace(block, style="parallel", mlp_norm=None)
 
 
+def sliding_layers(config: Config, by_default: Sequence[bool]) -> list[bool]:
+    """Whether each layer has a sliding window, as the config's layer_types say if it has them."""
+    if (kinds := config.get("layer_types", list[str], None)) is None:
+        return list(by_default)
+    if len(kinds) != len(by_default) or not set(kinds) <= {"sliding_attention", "full_attention"}:
+        problem = f"layer_types must say sliding_attention or full_attention for each of {len(by_default)} layers."
+        raise config.error(problem, "layer_types")
+    return [kind == "sliding_attention" for kind in kinds]
+
+
 def layer_windows(config: Config, window: int | None, sliding_by_default: Sequence[bool]) -> list[int]:
     """Each layer's sliding window, or 0 for full attention. The config's layer_types, if it has them, say which."""
-    sliding = sliding_by_default
-    if (kinds := config.get("layer_types", list[str], None)) is not None:
-        if len(kinds) != len(sliding) or not set(kinds) <= {"sliding_attention", "full_attention"}:
-            problem = f"layer_types must say sliding_attention or full_attention for each of {len(sliding)} layers."
-            raise config.error(problem, "layer_types")
-        sliding = [kind == "sliding_attention" for kind in kinds]
-    return [(window or 0) if slides else 0 for slides in sliding]
+    return [(window or 0) if slides else 0 for slides in sliding_layers(config, sliding_by_default)]
 
 
 def windows_with_last_full(config: Config, pattern: int) -> list[int]:

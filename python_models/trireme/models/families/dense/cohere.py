@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from trireme.checkpoint.config import Config
 from trireme.layers.attention import AttentionSpec
-from trireme.layers.norm import NormSpec, layer_norm
+from trireme.layers.norm import NormSpec
 from trireme.models.families import parts
 from trireme.models.families.registry import family
 from trireme.models.transformer import TransformerSpec
@@ -15,7 +15,7 @@ from trireme.models.transformer import TransformerSpec
 def cohere(config: Config) -> TransformerSpec:
     mixer = attention(config)
     if config.get("use_qk_norm", bool, False):
-        mixer = replace(mixer, qk_norms=parts.qk_norms(_norm(config)), qk_norm_style="per_head")
+        mixer = replace(mixer, qk_norms=parts.qk_norms(layer_norm(config)), qk_norm_style="per_head")
     return _decoder(config, [mixer] * parts.layer_count(config))
 
 
@@ -27,16 +27,22 @@ def cohere2(config: Config) -> TransformerSpec:
     return _decoder(config, [replace(mixer, window=window, rope=mixer.rope if window else None) for window in windows])
 
 
+@family("cohere_compass_text")
+def cohere_compass_text(config: Config) -> TransformerSpec:
+    """Its rope is not interleaved."""
+    return _decoder(config, parts.attentions_by_layer_type(config, bias=config.get("attention_bias", bool)))
+
+
 def attention(config: Config) -> AttentionSpec:
     return parts.interleaved(parts.attention(config, bias=config.get("attention_bias", bool)))
 
 
-def _norm(config: Config) -> NormSpec:
-    return layer_norm("", config.get("layer_norm_eps", float), bias=False)
+def layer_norm(config: Config) -> NormSpec:
+    return NormSpec("", config.get("layer_norm_eps", float), centered=True)
 
 
 def _decoder(config: Config, mixers: Sequence[AttentionSpec]) -> TransformerSpec:
-    norm = _norm(config)
+    norm = layer_norm(config)
     mlp = parts.gated_mlp(config)
     spec = parts.decoder(config, [parts.parallel(parts.block(mixer, mlp, norm)) for mixer in mixers], norm)
-    return replace(spec, head=replace(spec.head, scale=config.positive("logit_scale")))
+    return replace(spec, head=replace(spec.head, scale=config.positive("logit_scale", 1.0)))

@@ -4,34 +4,28 @@ from dataclasses import replace
 
 from trireme.checkpoint.config import Config
 from trireme.layers.attention import AttentionSpec
-from trireme.layers.block import BlockSpec
-from trireme.layers.embedding import EmbeddingSpec
 from trireme.models.families import parts
+from trireme.models.families.llama import llama
 from trireme.models.families.registry import family
 from trireme.models.transformer import TransformerSpec
+
+_LLAMA_NAMES = {
+    r"^wte\b": "embed_tokens",
+    r"^h\.": "layers.",
+    r"^ln_f\.": "norm.",
+    r"\.attn\.attention\.": ".self_attn.",
+    r"\.out_proj\b": ".o_proj",
+    r"\.ln_1\.": ".input_layernorm.",
+    r"\.ln_2\.": ".post_attention_layernorm.",
+    r"\.c_fc_0\b": ".gate_proj",
+    r"\.c_fc_1\b": ".up_proj",
+    r"\.c_proj\b": ".down_proj",
+}
 
 
 @family("exaone")
 def exaone(config: Config) -> TransformerSpec:
-    norm = parts.rms_norm(config)
-    mixer = replace(
-        parts.attention(config, bias=config.get("attention_bias", bool)),
-        qkv_names=("attn.attention.q_proj", "attn.attention.k_proj", "attn.attention.v_proj"),
-        output_name="attn.attention.out_proj",
-    )
-    mlp = replace(
-        parts.gated_mlp(config, bias=config.get("mlp_bias", bool)),
-        input_names=("mlp.c_fc_0", "mlp.c_fc_1"),
-        output_name="mlp.c_proj",
-    )
-    block = BlockSpec(mixer_norm=replace(norm, name="ln_1"), mixer=mixer, mlp_norm=replace(norm, name="ln_2"), mlp=mlp)
-    spec = parts.decoder(config, [block] * parts.layer_count(config), norm)
-    return replace(
-        spec,
-        embedding=EmbeddingSpec(names=("wte",)),
-        blocks=parts.numbered(spec.blocks, "h.{}."),
-        head=replace(spec.head, norm=replace(norm, name="ln_f")),
-    )
+    return replace(llama(config), renames=_LLAMA_NAMES)
 
 
 @family("exaone4")

@@ -1,4 +1,4 @@
-"""GPT-J."""
+"""GPT-J, and CodeGen, which fuses its Q, K and V."""
 
 from dataclasses import replace
 
@@ -11,12 +11,27 @@ from trireme.models.families import gpt_parts, parts
 from trireme.models.families.registry import family
 from trireme.models.transformer import TransformerSpec
 
+_CODEGEN_GROUPS = 4  # Of heads. It was trained on so many shards.
 _THETA = 10000.0
 
 
 @family("gptj")
 def gptj(config: Config) -> TransformerSpec:
     return _decoder(config, _attention(config, ("attn.q_proj", "attn.k_proj", "attn.v_proj")))
+
+
+@family("codegen")
+def codegen(config: Config) -> TransformerSpec:
+    """Each group of heads has its queries, then its values, then its keys."""
+    attention = _attention(config, ("attn.qkv_proj",))
+    group, rest = divmod(attention.heads, _CODEGEN_GROUPS)
+    if rest:
+        raise config.error(f"{attention.heads} heads do not make {_CODEGEN_GROUPS} equal groups. Fix n_head.", "n_head")
+    queries = [head + 2 * group * (head // group) for head in range(attention.heads)]
+    keys = [place + 2 * group for place in queries]
+    values = [place + group for place in queries]
+    spec = _decoder(config, replace(attention, fused_order=(*queries, *keys, *values)))
+    return replace(spec, harmless={r".*\.attn\.causal_mask": "a buffer that is computed, not learnt"})
 
 
 def _attention(config: Config, qkv_names: tuple[str, ...]) -> AttentionSpec:

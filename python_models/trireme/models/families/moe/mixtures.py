@@ -8,10 +8,11 @@ from trireme.loader.experts import ExpertsSpec
 from trireme.models.families import parts
 
 _COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
+DRAFTING_LAYER = "a layer that drafts further tokens"
 
 
 def experts(config: Config, size_key: str = "moe_intermediate_size") -> ExpertsSpec:
-    activation = config.choice("hidden_act", parts.ACTIVATIONS)
+    activation = parts.activation(config)
     return ExpertsSpec(count=config.size(_COUNT_KEYS), size=config.size(size_key), activation=activation)
 
 
@@ -50,12 +51,23 @@ def grouped_mixture(config: Config) -> MoESpec:
     return checked(config, MoESpec(router=router, experts=routed, shared=shared))
 
 
-def shared_expert(routed: ExpertsSpec, size: int, module: str) -> MLPSpec | None:
+def shared_expert(routed: ExpertsSpec, size: int, module: str, *, bias: bool = False) -> MLPSpec | None:
     """A gated MLP with the routed experts' activation, or None if its size is 0."""
     if not size:
         return None
     inputs = (f"{module}.gate_proj", f"{module}.up_proj")
-    return MLPSpec(size=size, activation=routed.activation, input_names=inputs, output_name=f"{module}.down_proj")
+    output = f"{module}.down_proj"
+    return MLPSpec(size=size, activation=routed.activation, bias=bias, input_names=inputs, output_name=output)
+
+
+def sparse_layers(config: Config, dense_by_default: int) -> list[bool]:
+    """Whether each layer has experts, as mlp_layer_types says. Without it, all have but for so many first ones."""
+    count = parts.layer_count(config)
+    if (kinds := config.nullable("mlp_layer_types", list[str])) is None:
+        return [number >= dense_by_default for number in range(count)]
+    if len(kinds) != count or not set(kinds) <= {"dense", "sparse"}:
+        raise config.error(f"mlp_layer_types must say dense or sparse for each of {count} layers.", "mlp_layer_types")
+    return [kind == "sparse" for kind in kinds]
 
 
 def unused_layers(config: Config) -> dict[str, str]:
@@ -63,4 +75,4 @@ def unused_layers(config: Config) -> dict[str, str]:
     count = parts.layer_count(config)
     drafts = max(config.get(("num_nextn_predict_layers", "num_mtp_layers"), int, 1), 1)
     numbers = "|".join(map(str, range(count, count + drafts)))
-    return {rf"(layers\.({numbers})|mtp)\..*": "a layer that drafts further tokens"}
+    return {rf"(layers\.({numbers})|mtp)\..*": DRAFTING_LAYER}
