@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 import socket
+import subprocess
+import sys
 import threading
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -14,7 +16,7 @@ from urllib.parse import urlparse
 import pytest
 import torch
 
-from tests.support import tiny
+from tests.support import gguf_files, tiny
 from tests.support.adapters import adapt
 from tests.support.server import obey_modes, run
 
@@ -43,7 +45,7 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode())
         data = files["/".join(parts[parts.index("resolve") + 2 :])]
         headers = {"ETag": f'"{digest(data)}"', "X-Repo-Commit": COMMIT}
-        if wanted := self.headers.get("Range"):
+        if self.server.serves_ranges and (wanted := self.headers.get("Range")):
             start, end = map(int, wanted.removeprefix("bytes=").split("-"))
             return self.reply(206, data[start : end + 1], headers)
         return self.reply(200, data, headers)
@@ -70,7 +72,8 @@ def serve_hub(tmp_path):
     checkpoint = tiny.llama(tmp_path / "hub")
     torch.save(checkpoint.model.state_dict(), checkpoint.folder / "pytorch_model.bin")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.requests = checkpoint.folder, []
+        server.folder, server.model, server.requests = checkpoint.folder, checkpoint.model, []
+        server.serves_ranges = True
         settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | settings
         server.environment = environment
@@ -175,6 +178,40 @@ def test_templates_are_downloaded_wherever_they_lie(hub):
     result = hub.run("check", "--model-id", "org/model")
     assert result.returncode == 0, result
     assert {"chat_template.json", "additional_chat_templates"} <= hub.downloaded()
+
+
+@pytest.fixture
+def gguf_hub(hub):
+    """It has the model in one file as F16, and in a folder of two as BF16."""
+    shutil.rmtree(hub.folder)
+    (hub.folder / "BF16").mkdir(parents=True)
+    gguf_files.convert(hub.model, hub.folder / "m-F16.gguf", types="F16")
+    gguf_files.convert(hub.model, hub.folder / "BF16/m-BF16.gguf", types="BF16", split_max_tensors=11)
+    hub.ggufs = lambda: {path.name: path.read_bytes() for path in hub.home.glob("hub/*/snapshots/**/*.gguf")}
+    return hub
+
+
+def test_a_gguf_type_is_checked_without_a_download_and_then_fetched_alone(gguf_hub):
+    hub = gguf_hub
+    answer = json.loads(hub.run("check", "--json", "--model-id", "org/model:bf16").stdout)
+    assert (answer["ok"], answer["dtype"], answer["memory"]["fits"], hub.ggufs()) == (True, "bfloat16", True, {})
+
+    code = "from trireme.preflight.check import *; print(fetch(ModelOptions('org/model:BF16')).bundle.base.folder.name)"
+    assert subprocess.check_output([sys.executable, "-c", code], env=hub.environment, text=True).strip() == COMMIT
+    assert hub.ggufs() == {path.name: path.read_bytes() for path in hub.folder.glob("BF16/*")}
+    assert len(hub.ggufs()) == 2
+
+    hub.requests.clear()
+    assert hub.run("check", "--model-id", "org/model:BF16", HF_HUB_OFFLINE="1").returncode == 0
+    assert hub.requests == []
+    result = hub.run("check", "--model-id", "org/model:Q4_K_M")
+    assert (result.returncode, "It has: BF16, F16." in " ".join(result.stderr.split())) == (2, True), result
+
+
+def test_a_gguf_file_is_downloaded_whole_from_a_mirror_that_serves_no_parts(gguf_hub):
+    gguf_hub.serves_ranges = False
+    answer = json.loads(gguf_hub.run("check", "--json", "--model-id", "org/model:F16").stdout)
+    assert (answer["dtype"], list(gguf_hub.ggufs())) == ("float16", ["m-F16.gguf"])
 
 
 def test_a_folder_that_cannot_be_read(tmp_path):

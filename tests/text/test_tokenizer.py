@@ -1,7 +1,9 @@
+import base64
 import json
 
 import pytest
 from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tests.support import tiny
 from trireme import RequestError
@@ -52,6 +54,31 @@ def test_truncation_keeps_the_bos_as_transformers_does(tmp_path):
     expected, ours = theirs(fields.text_input, truncation=True, max_length=5).input_ids, load(tmp_path)
     assert ours.tokenize(fields, LIMITS).prompt == [id for id, *_ in ours.spans(fields)[1]] == expected
     assert expected[0] == theirs.bos_token_id
+
+
+def test_a_checkpoint_may_have_only_a_tekken_file(tmp_path):
+    """The file has the tiny tokenizer's tokens, so it must give that one's ids, after its own special tokens."""
+    theirs, byte_of = tiny.byte_level_tokenizer(), {char: byte for byte, char in bytes_to_unicode().items()}
+    tokens = [bytes(map(byte_of.get, token)) for token in theirs.convert_ids_to_tokens(range(2, len(theirs)))]
+    pattern = r" ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+    tekken = {
+        "config": {"pattern": pattern, "default_vocab_size": len(tokens) + 9, "default_num_special_tokens": 9},
+        "vocab": [{"rank": rank, "token_bytes": base64.b64encode(token).decode()} for rank, token in enumerate(tokens)],
+        "special_tokens": [
+            {"rank": rank, "token_str": token} for rank, token in enumerate(["<unk>", "<s>", "</s>", "<pad>", "[INST]"])
+        ],
+    }
+    tiny.model(tmp_path, "mistral", vocab_size=len(tokens) + 9)
+    for file in tmp_path.glob("tokenizer*"):
+        file.unlink()
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}[INST]{{ messages[0].content }}{{ eos_token }}")
+
+    ours, text = load(tmp_path), " ".join(tiny.CORPUS[::2])
+    expected = [id - 2 + 9 for id in theirs.encode(text)]
+    assert ours.tokenize(SamplingParams(text_input=text), LIMITS).prompt == [1, *expected]
+    chat = json.dumps([{"role": "user", "content": text}])
+    assert ours.tokenize(SamplingParams(messages=chat), LIMITS).prompt == [1, 4, *expected, 2]
 
 
 def test_the_assistant_s_last_message_is_continued_and_a_developer_is_the_system():

@@ -29,7 +29,8 @@ def cached_answer(module: str, files: Sequence[Path], arguments: Sequence[str], 
     """
     found = find_spec(module)
     assert found and found.origin
-    digest = hashlib.sha256(repr([version("transformers"), *arguments]).encode())
+    has_mistral_common = bool(find_spec("mistral_common"))  # With it, transformers gives a tekken.json a template.
+    digest = hashlib.sha256(repr([version("transformers"), has_mistral_common, *arguments]).encode())
     for file in [Path(found.origin), *files]:
         digest.update(file.name.encode() + file.read_bytes())
     path = host.cache_folder("answers") / f"{digest.hexdigest()[:32]}.json"

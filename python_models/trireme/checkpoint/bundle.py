@@ -11,11 +11,18 @@ from trireme.checkpoint.adapter_config import AdapterConfig
 from trireme.checkpoint.config import eos_token_ids
 from trireme.checkpoint.names import in_towers
 from trireme.checkpoint.quantized.formats import Quantization
+from trireme.checkpoint.quantized.formats.gguf import GGUF
 from trireme.checkpoint.quantized.settings import Scheme, for_vocabulary, scheme_to_apply
 from trireme.checkpoint.source import Source
 from trireme.checkpoint.weights import Weights
 from trireme.config.errors import LoadError
 from trireme.config.options import ModelOptions
+
+
+class _GgufWeights(Weights):
+    def dtype(self) -> str:
+        """A quantized GGUF file does not say what it was made from. Nearly every model is trained in bfloat16."""
+        return "bfloat16" if self.formats() else super().dtype()
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,8 @@ class Inventory:
     def describe(self) -> list[str]:
         """Notes on quantization and merging, for the log. A stored scheme is known only once weights are planned."""
         notes = [f"stored as {scheme}" for scheme in self.weights.schemes()[:1]]
+        if self.weights.formats() == {GGUF.method}:  # A file mixes several types.
+            notes = [f"stored in GGUF's {', '.join(scheme.name for scheme in self.weights.schemes())}"]
         if self.scheme:
             tables = for_vocabulary(self.scheme) or "unquantized"
             notes = [f"quantized while loading to {self.scheme}; the embedding and the head are {tables}"]
@@ -98,16 +107,18 @@ class Bundle:
         self, quantize: str | None, towers: Collection[str] = (), renames: Mapping[str, str] = {}
     ) -> Inventory | None:
         """Without `towers`. None if the weights are on the Hub, and it does not give their headers."""
-        quantization = Quantization.read(self.base.folder, quantize)
+        quantization = Quantization("", [GGUF()]) if self.base.gguf else Quantization.read(self.base.folder, quantize)
         if (headers := self.base.headers()) is None:
             return None
         in_tower = [tensor.name for tensor in headers if in_towers(tensor.name, towers)]
         headers = [tensor for tensor in headers if not in_towers(tensor.name, towers)]
-        weights = Weights(self.base.name, quantization.gather(headers), renames)
+        weights = (_GgufWeights if self.base.gguf else Weights)(self.base.name, quantization.gather(headers), renames)
         if in_tower:
             weights.notes.append(f"{in_tower[0]} and {len(in_tower) - 1} like it ignored: only text is served")
         if quantization.method and not weights.formats() and quantization.method != quantize:
             weights.notes.append(f"the config says {quantization.method}, but the weights are not quantized")
+        if self.base.gguf and weights.formats() and quantize:
+            raise LoadError(f"Cannot load {self.base.name} with --quantize {quantize}: it is quantized. Drop the flag.")
         scheme = scheme_to_apply(quantize, weights.formats(), self.base.name, weights.example())
         own = Adapter(self.adapter, renames) if self.adapter else None
         return Inventory(weights, [own, *(Adapter(source, renames) for source in self.named.values())], scheme)

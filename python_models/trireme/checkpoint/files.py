@@ -22,7 +22,8 @@ WEIGHT_FORMS = (
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FORMS = ("adapter_model.safetensors", "adapter_model.bin")
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")
-VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model")
+TEKKEN = "tekken.json"  # Mistral's own tokenizer file.
+VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model", TEKKEN)
 # Of the named templates, transformers picks only these two by itself.
 NAMED_TEMPLATES = {name: f"additional_chat_templates/{name}.jinja" for name in ("default", "tool_use")}
 PROCESSOR_FILES = ("processor_config.json", "chat_template.json")  # Each may have a template, in this order.
@@ -39,8 +40,15 @@ TOKENIZER_FILES = (
 _LFS_POINTER = b"version https://git-lfs"
 
 
+def split_selector(source: str) -> tuple[str, str | None]:
+    """Separates a folder or Hub id from what follows its colon: the type or the name of one of its GGUF files."""
+    match = re.fullmatch(r"([^:]+):(\w[\w./+-]*)", source)
+    return (match[1], match[2]) if match and not os.path.exists(os.path.expanduser(source)) else (source, None)
+
+
 def is_local(source: str) -> bool:
-    """Whether this names a folder rather than a Hub repository."""
+    """Whether this names a folder or a file rather than a Hub repository."""
+    source, _ = split_selector(source)
     return os.path.exists(os.path.expanduser(source)) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source)
 
 
@@ -54,7 +62,7 @@ def local_folder(source: str, revision: str | None) -> Path:
     except (OSError, ValueError):
         problem = "is a file" if os.path.exists(folder) else "does not exist"
         raise LoadError(
-            f"{folder} {problem}. Give a checkpoint's folder or a Hub id; in a container, "
+            f"{folder} {problem}. Give a checkpoint's folder, a .gguf file or a Hub id; in a container, "
             "check that the volume is mounted (docker run -v HOST_FOLDER:FOLDER)."
         ) from None
     if not (folder / "snapshots").is_dir() or present(folder / "config.json"):
@@ -141,6 +149,12 @@ def has_tokenizer(folder: Path) -> bool:
     return any(present(folder / name) for name in VOCABULARIES)
 
 
+def without_spare_tekken(names: list[str]) -> list[str]:
+    """A tekken.json is read only if there is no other vocabulary."""
+    has_other = any(name in VOCABULARIES and name != TEKKEN for name in names)
+    return [name for name in names if name != TEKKEN or not has_other]
+
+
 def tokenizer_files(folder: Path) -> list[Path]:
     """The files that the tokenizer and its chat templates are built from. The first is the vocabulary."""
     if not has_tokenizer(folder):
@@ -148,7 +162,7 @@ def tokenizer_files(folder: Path) -> list[Path]:
             f"{folder} has no tokenizer (none of {', '.join(VOCABULARIES)}). "
             "Pass --tokenizer with the Hub id or folder of the model that it was trained from."
         )
-    names = [name for name in TOKENIZER_FILES if present(folder / name)]
+    names = without_spare_tekken([name for name in TOKENIZER_FILES if present(folder / name)])
     if "tokenizer.json" in names:  # Then the older forms are not read, and may well be LFS pointers.
         names = [name for name in names if name not in (*VOCABULARIES[1:], "merges.txt")]
     elif "vocab.json" in names:

@@ -12,6 +12,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from trireme.checkpoint.gguf.blocks import decode_rows
+from trireme.checkpoint.gguf.tensors import GgufTensor, JoinedExpansion
+from trireme.checkpoint.gguf.types import BLOCK_TYPES, row_bytes
 from trireme.checkpoint.headers import Stored
 
 _DTYPES = {
@@ -53,6 +56,10 @@ class Reader:
         self._pickle: _PickleFile | None = None
 
     def view(self, stored: Stored) -> Tensor:
+        if isinstance(stored, GgufTensor):
+            return _view_gguf(stored)
+        if isinstance(stored, JoinedExpansion):
+            return torch.cat([_floats(stored.keys).mT, _floats(stored.values)], dim=1).flatten(0, 1)
         if stored.file.suffix == ".safetensors":
             if stored.file not in self._safetensors:
                 self._safetensors[stored.file] = _SafetensorsFile(stored.file)
@@ -81,23 +88,41 @@ class _SafetensorsFile:
         }
 
     def view(self, stored: Stored) -> Tensor:
-        dtype = _DTYPES[stored.dtype]
-        count = math.prod(stored.shape)
-        if count == 0:
-            return torch.empty(stored.shape, dtype=dtype)
-        offset = self._offsets[stored.name]
-        lead = offset % mmap.PAGESIZE  # A mapping begins at a page's start.
-        pages = self._map(offset - lead, lead + count * dtype.itemsize)
-        return torch.frombuffer(pages, dtype=dtype, count=count, offset=lead).view(stored.shape)
+        return _mapped(self._descriptor, self._offsets[stored.name], stored.shape, _DTYPES[stored.dtype])
 
-    def _map(self, offset: int, size: int) -> ctypes.Array[ctypes.c_uint8]:
-        """Copy-on-write, as torch has no read-only tensors."""
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, self._descriptor, offset)
-        if address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        pages = (ctypes.c_uint8 * size).from_address(address)
-        weakref.finalize(pages, _libc.munmap, address, size).atexit = False
-        return pages
+
+def _view_gguf(stored: GgufTensor) -> Tensor:
+    """A quantized matrix is given as its bytes, [rows, a row's bytes]. Only what the converter changed is copied."""
+    shape, dtype = stored.shape, _DTYPES.get(stored.dtype, torch.uint8)
+    if stored.dtype in BLOCK_TYPES:
+        shape = (*shape[:-1], row_bytes(stored.dtype, shape[-1]))
+    with stored.file.open("rb") as file:
+        tensor = _mapped(file.fileno(), stored.offset, shape, dtype)
+    if stored.interleaved_heads:
+        tensor = tensor.unflatten(0, (stored.interleaved_heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+    return tensor.float() - 1 if stored.plus_one else tensor
+
+
+def _floats(stored: GgufTensor) -> Tensor:
+    data = _view_gguf(stored)
+    if stored.dtype not in BLOCK_TYPES:
+        return data.float()
+    return decode_rows(stored.dtype, data.flatten(0, -2)).dequantized().view(stored.shape)
+
+
+def _mapped(descriptor: int, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """The tensor at this offset of a file. It is copy-on-write, as torch has no read-only tensors."""
+    count = math.prod(shape)
+    if count == 0:
+        return torch.empty(shape, dtype=dtype)
+    lead = offset % mmap.PAGESIZE  # A mapping begins at a page's start.
+    size = lead + count * dtype.itemsize
+    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, descriptor, offset - lead)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    pages = (ctypes.c_uint8 * size).from_address(address)
+    weakref.finalize(pages, _libc.munmap, address, size).atexit = False
+    return torch.frombuffer(pages, dtype=dtype, count=count, offset=lead).view(shape)
 
 
 class _PickleFile:

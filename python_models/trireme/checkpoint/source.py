@@ -2,21 +2,18 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from itertools import product
 from pathlib import Path
 from typing import Self
 
-from trireme.checkpoint import files
+from trireme.checkpoint import files, hub
+from trireme.checkpoint.gguf import find as find_gguf
+from trireme.checkpoint.gguf.describe import GgufModel
 from trireme.checkpoint.headers import Stored, read_header
 from trireme.config.errors import LoadError
 
 log = logging.getLogger(__name__)
 
-_PARALLEL_DOWNLOADS = 8
 _CONFIGS = ("config.json", files.ADAPTER_CONFIG)
 _SMALL_FILES = [*_CONFIGS, "generation_config.json", *files.QUANTIZATION_FILES, *files.TOKENIZER_FILES]
 
@@ -29,45 +26,69 @@ class Source:
     repo: str | None = None  # Its Hub id. The folder is then a snapshot in the cache, named after its commit.
     forms: tuple[str, ...] = files.WEIGHT_FORMS  # The files that its weights may be found by.
     revision: str | None = None  # The branch, tag or commit that was asked for.
+    gguf: GgufModel | None = None  # If it is one. The folder then has what was made from its header.
 
     @classmethod
     def find(cls, name: str, revision: str | None = None, *, refresh: bool = False, code: bool = False) -> Self:
         """Fetches the configs and the tokenizer, and with `code` the repository's Python files.
 
         A complete cached copy needs no network call. `refresh` asks the Hub for a newer commit all the same, unless
-        the cache is read-only.
+        the cache is read-only. A folder or Hub id may end with :TYPE, which chooses among its GGUF files.
         """
+        name, selector = files.split_selector(name)
         if files.is_local(name):
-            return cls(files.local_folder(name, revision))
+            return cls._local(name, selector, revision)
         from huggingface_hub import constants
 
         # TGI's newer images keep their cache one folder further down in the volume.
         own = Path(constants.HF_HUB_CACHE)
-        caches = [own / "hub"] if (refresh or code) and _writable(own) else [own, own / "hub"]
-        for folder in _cached_snapshots(name, revision, caches):
+        caches = [own / "hub"] if (refresh or code) and hub.writable(own) else [own, own / "hub"]
+        for folder in hub.cached_snapshots(name, revision, caches):
+            if gguf := find_gguf.from_snapshot(folder, selector):
+                return cls(gguf.folder, name, revision=revision, gguf=gguf)
             # Weights are downloaded last, so if they are there, no other process is still fetching small files.
             full = files.has_tokenizer(folder) and files.has_weights(folder)
-            if full or files.has_weights(folder, files.ADAPTER_FORMS):
+            if _is_usable(folder, selector) and (full or files.has_weights(folder, files.ADAPTER_FORMS)):
                 return cls(folder, name, revision=revision)
 
-        _require_writable_cache(name)
+        hub.require_writable_cache(name)
         try:
-            listed = _list_files(name, revision)
+            listing = hub.list_files(name, revision)
         except LoadError:
-            if cached := next(_cached_snapshots(name, revision, [own]), None):  # The Hub may be out of reach.
-                return cls(cached, name, revision=revision)
+            for folder in hub.cached_snapshots(name, revision, [own]):  # The Hub may be out of reach.
+                if gguf := find_gguf.from_snapshot(folder, selector):
+                    return cls(gguf.folder, name, revision=revision, gguf=gguf)
+                if _is_usable(folder, selector):
+                    return cls(folder, name, revision=revision)
             raise
-        wanted = [file for file in _SMALL_FILES if file in listed]
+        listed = listing.files
+        if find_gguf.is_gguf(listed, selector):
+            gguf = find_gguf.from_hub(name, revision, listing, selector)
+            return cls(gguf.folder, name, revision=revision, gguf=gguf)
+        wanted = files.without_spare_tekken([file for file in _SMALL_FILES if file in listed])
         if not wanted:
             raise LoadError(f"{name} has no config.json and no tokenizer. Give a model in transformers' format.")
         # The first file settles the commit, so that a push meanwhile cannot mix two versions.
-        folder = _download(name, revision, wanted[:1], quiet=True)[0].parent
+        folder = hub.download(name, revision, wanted[:1], quiet=True)[0].parent
         code_files = [file for file in listed if code and file.endswith(".py")]
-        _download(name, folder.name, wanted + code_files, quiet=True)
+        hub.download(name, folder.name, wanted + code_files, quiet=True)
         return cls(folder, name, revision=revision)
+
+    @classmethod
+    def _local(cls, name: str, selector: str | None, revision: str | None) -> Self:
+        path = Path(name).expanduser().absolute()
+        if selector is None and path.suffix == ".gguf" and os.path.lexists(path) and not os.path.isdir(path):
+            gguf = find_gguf.from_file(path)
+        elif find_gguf.is_gguf(find_gguf.names_in(folder := files.local_folder(name, revision)), selector):
+            gguf = find_gguf.from_folder(folder, selector)
+        else:
+            return cls(folder)
+        return cls(gguf.folder, gguf=gguf)
 
     @property
     def name(self) -> str:
+        if self.gguf:
+            return f"{self.repo}:{self.gguf.paths[0].name}" if self.repo else str(self.gguf.paths[0])
         return self.repo or str(self.folder)
 
     def has_full_weights(self) -> bool:
@@ -78,7 +99,7 @@ class Source:
 
         if files.weight_form(self.folder) or not self.repo or constants.HF_HUB_OFFLINE:
             return bool(files.weight_form(self.folder))
-        return bool(files.choose_form(_list_files(self.repo, self.revision), self.forms))
+        return bool(files.choose_form(hub.list_files(self.repo, self.revision).files, self.forms))
 
     def as_adapter(self) -> Self:
         """The LoRA adapter in it. Its tensors are downloaded now: they are small, and may resize the vocabulary."""
@@ -90,6 +111,8 @@ class Source:
 
     def headers(self) -> list[Stored] | None:
         """Every tensor's name, shape and dtype; None if the Hub does not give them without a download."""
+        if self.gguf:
+            return self.gguf.headers()
         if self.repo and not files.has_weights(self.folder, self.forms):
             return self._remote_headers(self.repo)
         if (form := files.weight_form(self.folder, self.forms)) is None:
@@ -107,10 +130,14 @@ class Source:
 
     def download_weights(self) -> None:
         """Downloads them in one form only, however many the repository offers."""
-        if self.repo and not files.has_weights(self.folder, self.forms):
+        if self.gguf:
+            if self.repo and (absent := [path for path in self.gguf.paths if not path.exists()]):
+                log.info("Downloading the weights of %s", self.name)
+                find_gguf.download(self.repo, self.revision, absent)
+        elif self.repo and not files.has_weights(self.folder, self.forms):
             names = list(files.weight_map(self.folder, self._remote_form(self.repo)))
             log.info("Downloading the weights of %s", self.repo)
-            _download(self.repo, self.folder.name, names, quiet=False)
+            hub.download(self.repo, self.folder.name, names, quiet=False)
 
     def _no_weights(self) -> LoadError:
         return LoadError(
@@ -119,11 +146,11 @@ class Source:
         )
 
     def _remote_form(self, repo: str) -> str:
-        form = files.choose_form(_list_files(repo, self.revision), self.forms)
+        form = files.choose_form(hub.list_files(repo, self.revision).files, self.forms)
         if form is None:
             raise self._no_weights()
         if form.endswith(".json"):
-            _download(repo, self.folder.name, [form], quiet=True)
+            hub.download(repo, self.folder.name, [form], quiet=True)
         return form
 
     def _remote_headers(self, repo: str) -> list[Stored] | None:
@@ -147,71 +174,6 @@ class Source:
         return tensors
 
 
-def _writable(folder: Path) -> bool:
-    """Whether it can be written to, or created if it does not exist."""
-    return os.access(next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path)), os.W_OK)
-
-
-def _cached_snapshots(repo: str, revision: str | None, caches: list[Path]) -> Iterator[Path]:
-    """Those that have at least a config or a vocabulary. One may come more than once."""
-    from huggingface_hub import try_to_load_from_cache
-
-    for cache, file in product(caches, (*_CONFIGS, *files.VOCABULARIES)):
-        if os.path.isdir(cache) and isinstance(path := try_to_load_from_cache(repo, file, cache, revision), str):
-            yield Path(path).parent
-
-
-def _require_writable_cache(repo: str) -> None:
-    from huggingface_hub import constants
-
-    if not constants.HF_HUB_OFFLINE and not _writable(cache := Path(constants.HF_HUB_CACHE)):
-        raise LoadError(
-            f"{repo} must be downloaded, and user {os.getuid()} cannot write to {cache}. Make that writable (in "
-            "Docker: mount the volume without :ro, and pass --user $(id -u) -e HOME=/tmp), or set HF_HUB_CACHE."
-        )
-
-
-def _list_files(repo: str, revision: str | None) -> list[str]:
-    from huggingface_hub import model_info
-
-    with _explained_hub_errors(repo):
-        # Not list_repo_files, which goes on retrying for half a minute if the Hub is down.
-        return [file.rfilename for file in model_info(repo, revision=revision or "main").siblings or ()]
-
-
-def _download(repo: str, revision: str | None, names: list[str], quiet: bool) -> list[Path]:
-    """File by file, as transformers does. snapshot_download lists a commit, and some mirrors list only branches."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    _require_writable_cache(repo)
-    progress_bars = disable_progress_bars() if quiet else nullcontext()
-    with _explained_hub_errors(repo), progress_bars, ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-        return list(pool.map(lambda name: Path(hf_hub_download(repo, name, revision=revision)), names))
-
-
-@contextmanager
-def _explained_hub_errors(repo: str) -> Iterator[None]:
-    """Turns the Hub client's exceptions into LoadErrors that give the fix."""
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.GatedRepoError:
-        raise LoadError(
-            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, "
-            "and set HF_TOKEN to a token of that account."
-        ) from None
-    except errors.RepositoryNotFoundError:
-        raise LoadError(
-            f"{repo} is neither a folder here nor a model on the Hugging Face Hub. Check the spelling; "
-            "for a private model, set HF_TOKEN; in a container, check that the volume is mounted."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise LoadError(f"{repo} has no such branch, tag or commit. Check --revision.") from None
-    except Exception as error:  # The Hub's client lets its HTTP library's own errors through.
-        cause = (str(error).strip() or repr(error)).splitlines()[0]
-        raise LoadError(
-            f"{repo} is not a folder here, and cannot be fetched from the Hugging Face Hub ({cause}). "
-            "Check the id, the revision and the network; for a private or gated model, set HF_TOKEN."
-        ) from None
+def _is_usable(snapshot: Path, selector: str | None) -> bool:
+    """Whether a cached snapshot has at least a config or a vocabulary, and no GGUF file is asked for."""
+    return selector is None and any((snapshot / name).exists() for name in (*_CONFIGS, *files.VOCABULARIES))

@@ -50,7 +50,10 @@ def flag_of(entry: Field[Any]) -> Flag:
 class ModelOptions:
     """Which model to load, and how to run it. Each field is a flag, like vLLM's EngineArgs."""
 
-    model_id: str = _flag(DEFAULT_MODEL, "A Hugging Face Hub id, or a folder.")
+    model_id: str = _flag(
+        DEFAULT_MODEL,
+        "A Hugging Face Hub id, a folder or a .gguf file. A type after it, as in :Q4_K_M, chooses a GGUF.",
+    )
     revision: str | None = _flag(None, "A branch, tag or commit on the Hub.")
     tokenizer: str | None = _flag(
         None, "A Hub id or folder to take the tokenizer from instead.", variable="TRIREME_TOKENIZER"

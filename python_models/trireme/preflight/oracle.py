@@ -1,9 +1,11 @@
 """Loads a checkpoint in transformers, for `trireme verify` and `trireme bench` to compare with."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from trireme.checkpoint.files import clean_view
+from trireme.checkpoint.gguf.describe import GgufModel
 from trireme.checkpoint.names import in_towers
 from trireme.config.errors import LoadError
 from trireme.models.fallback.spec import FallbackSpec
@@ -15,7 +17,9 @@ def load_oracle(setup: Setup, dtype: str, *, exact: bool = True) -> Any:
     import torch
     import transformers
 
-    folder = setup.bundle.base.folder
+    base = setup.bundle.base
+    folder = base.folder
+    place = base.name if base.gguf else folder
     spec = setup.spec
     auto: Any = transformers.AutoModelForSeq2SeqLM if setup.limits.encoder else transformers.AutoModelForCausalLM
     if spec.towers:
@@ -24,6 +28,8 @@ def load_oracle(setup: Setup, dtype: str, *, exact: bool = True) -> Any:
     has_attention = isinstance(spec, FallbackSpec) or spec.cache_layout.holds_tokens
     if exact and has_attention:
         settings["attn_implementation"] = "eager"
+    if gguf := base.gguf:  # transformers dequantizes it, and names and reorders its tensors by itself.
+        settings |= {"gguf_file": _gguf_file(gguf), "config": transformers.AutoConfig.from_pretrained(folder)}
     try:
         if config := spec.transformers_config:
             values = {key: value for key, value in config.values.items() if key != "auto_map"}
@@ -35,15 +41,28 @@ def load_oracle(setup: Setup, dtype: str, *, exact: bool = True) -> Any:
             )
     except Exception as error:  # Whatever transformers raises, the comparison cannot be made.
         cause = " ".join(str(error).split())[:300]
-        raise LoadError(f"transformers cannot load {folder} ({cause}), so there is nothing to compare with.") from None
+        raise LoadError(f"transformers cannot load {place} ({cause}), so there is nothing to compare with.") from None
     if missing := sorted(name for name in report["missing_keys"] if not in_towers(name, spec.towers)):
         raise LoadError(
-            f"transformers does not find {missing[0]} in {folder} and would make it up, so there is nothing to "
+            f"transformers does not find {missing[0]} in {place} and would make it up, so there is nothing to "
             "compare with. Trireme can still serve it: see `trireme check`."
         )
     if setup.bundle.adapter:
         model = _adapted(model, setup.bundle.adapter.folder, spec.vocab_size)
     return model.to("cuda" if setup.gpus() and torch.cuda.is_available() else "cpu")
+
+
+def _gguf_file(model: GgufModel) -> str:
+    if len(model.paths) > 1:
+        raise LoadError(
+            f"transformers cannot load {model.paths[0]}, a split GGUF file, so there is nothing to compare with. "
+            "Trireme can still serve it. To compare, join the files with llama-gguf-split --merge."
+        )
+    if not (find_spec("gguf") and find_spec("accelerate")):
+        raise LoadError(
+            "Comparing a GGUF file needs more packages, though serving it does not. Run: pip install gguf accelerate"
+        )
+    return str(model.paths[0])
 
 
 def _adapted(model: Any, folder: Path, vocab_size: int) -> Any:

@@ -13,6 +13,7 @@ from trireme.config.errors import LoadError
 from trireme.config.options import ModelOptions
 from trireme.config.request import Limits
 from trireme.config.sampling_defaults import SamplingDefaults
+from trireme.models.fallback.spec import FallbackSpec
 from trireme.models.families import read_spec
 from trireme.models.spec import ModelSpec
 from trireme.text.chat import read_template
@@ -29,10 +30,11 @@ class Setup:
     limits: Limits
     bundle: Bundle
     tokenizer_files: list[Path]
+    tokenizer_family: str  # The model_type, by which transformers may choose the tokenizer's class.
 
     @cached_property
     def converted_tokenizer(self) -> Path:
-        return converted(self.tokenizer_files, self.spec.family, self.options.trust_remote_code)
+        return converted(self.tokenizer_files, self.tokenizer_family, self.options.trust_remote_code)
 
     @cached_property
     def sampling_defaults(self) -> SamplingDefaults:
@@ -79,20 +81,18 @@ def prepare(options: ModelOptions, *, refresh: bool = False, with_weights: bool 
     if with_weights and not source.repo:
         source.headers()  # A missing or damaged file is told before transformers is asked about the config.
     spec = read_spec(bundle, code)
+    if source.gguf and isinstance(spec, FallbackSpec):
+        raise LoadError(
+            f"{source.name} needs transformers to run its {spec.family} model, which then cannot be a GGUF file. "
+            "Use the model's safetensors checkpoint."
+        )
     limits = _limits(options, spec)
     if (options.num_shard or 1) > spec.max_shards:
         raise LoadError(
             f"--num-shard is {options.num_shard}, but this {spec.family} model has only {spec.max_shards} "
             f"{spec.shard_limit}. Use at most {spec.max_shards}."
         )
-    tokenizer = (bundle.adapter if bundle.adapter and has_tokenizer(bundle.adapter.folder) else source).folder
-    if options.tokenizer:
-        tokenizer = Source.find(options.tokenizer, refresh=refresh, code=code).folder
-    elif spec.tokenizer and not has_tokenizer(tokenizer):
-        try:
-            tokenizer = Source.find(spec.tokenizer).folder
-        except LoadError as error:
-            raise LoadError(f"This checkpoint has no tokenizer of its own. Pass --tokenizer, because {error}") from None
+    tokenizer = _find_tokenizer(options, bundle, spec, refresh)
     if template := options.chat_template:
         read_template(template)
     notes = notes_on_sampling_defaults(bundle, applied=options.generation_config == "auto")
@@ -102,12 +102,28 @@ def prepare(options: ModelOptions, *, refresh: bool = False, with_weights: bool 
         model_id=_anchored(options.model_id),
         base_model=source.name if bundle.adapter and not source.repo else options.base_model,
         lora_adapters=",".join(f"{name}={_anchored(*at)}" for name, at in options.named_adapters().items()) or None,
-        tokenizer=str(tokenizer) if options.tokenizer and is_local(options.tokenizer) else options.tokenizer,
+        tokenizer=tokenizer.name if options.tokenizer and is_local(options.tokenizer) else options.tokenizer,
         chat_template=str(Path(template).absolute()) if template and "{" not in template else template,
         max_input_tokens=limits.max_input_tokens,
         max_total_tokens=limits.max_total_tokens,
     )
-    return Setup(options, spec, limits, bundle, tokenizer_files(tokenizer))
+    # For some families transformers would replace the steps that a GGUF file names. For Llama it does not.
+    family = "llama" if tokenizer.gguf else spec.family
+    return Setup(options, spec, limits, bundle, tokenizer_files(tokenizer.folder), family)
+
+
+def _find_tokenizer(options: ModelOptions, bundle: Bundle, spec: ModelSpec, refresh: bool) -> Source:
+    source = bundle.adapter if bundle.adapter and has_tokenizer(bundle.adapter.folder) else bundle.base
+    if options.tokenizer:
+        source = Source.find(options.tokenizer, refresh=refresh, code=options.trust_remote_code)
+    elif spec.tokenizer and not has_tokenizer(source.folder):
+        try:
+            source = Source.find(spec.tokenizer)
+        except LoadError as error:
+            raise LoadError(f"This checkpoint has no tokenizer of its own. Pass --tokenizer, because {error}") from None
+    if source.gguf:
+        source.gguf.require_tokenizer()
+    return source
 
 
 def _anchored(place: str, revision: str | None = None) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 from trireme.checkpoint.ask_transformers import answer
 from trireme.checkpoint.config import read_json
-from trireme.checkpoint.files import NAMED_TEMPLATES, PROCESSOR_FILES, clean_view
+from trireme.checkpoint.files import NAMED_TEMPLATES, PROCESSOR_FILES, TEKKEN, clean_view
 from trireme.text.converted_file import ConvertedTokenizer
 
 
@@ -21,20 +21,17 @@ def convert(source: Path, family: str, trust_remote_code: str, *names: str) -> C
     """`names` are the tokenizer's files in `source`. All arguments come from the child's command line."""
     if trust_remote_code != "True":  # transformers starts seconds sooner if it finds no torch.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    from transformers import AutoTokenizer
-
     with clean_view(source, set(names).difference(NAMED_TEMPLATES.values(), PROCESSOR_FILES)) as folder:
-        # The model's own config.json is left out, as transformers may be unable to read it.
-        (folder / "config.json").write_text(json.dumps({"model_type": family}))
         trusted = trust_remote_code == "True" and any(name.endswith(".py") for name in names)
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, local_files_only=True)
+        tokenizer = _from_tekken(folder) if TEKKEN in names else _from_pretrained(folder, family, trusted)
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
     pipeline = json.loads(backend.to_str())
-    from_sentencepiece = "tokenizer.json" not in names and "vocab.json" not in names
+    from_sentencepiece = names[0].endswith(".model")
     separator_ids = _keep_whitespace(pipeline) if from_sentencepiece else []
-    templates = _templates(tokenizer.chat_template, source, names)
+    own_templates = _configured_templates(source, names) if TEKKEN in names else tokenizer.chat_template
+    templates = _templates(own_templates, source, names) or _by_name(tokenizer.chat_template)
     return ConvertedTokenizer(
         tokenizer=json.dumps(pipeline),
         chat_template=templates.get("default"),
@@ -45,6 +42,32 @@ def convert(source: Path, family: str, trust_remote_code: str, *names: str) -> C
         longest_token=max(map(len, backend.get_vocab())),
         separator_ids=separator_ids,
     )
+
+
+def _from_pretrained(folder: Path, family: str, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    # The model's own config.json is left out, as transformers may be unable to read it.
+    (folder / "config.json").write_text(json.dumps({"model_type": family}))
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, local_files_only=True)
+
+
+def _from_tekken(folder: Path) -> Any:
+    """Not through AutoTokenizer, which would give mistral-common's own tokenizer where that is installed."""
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    tokenizer: Any = convert_tekken_tokenizer(str(folder / TEKKEN))
+    tokenizer.add_bos_token = True  # As mistral-common does.
+    return tokenizer
+
+
+def _configured_templates(source: Path, names: tuple[str, ...]) -> Any:
+    """The checkpoint's own, where transformers reads them beside any vocabulary but a tekken.json."""
+    if "chat_template.jinja" in names:
+        return (source / "chat_template.jinja").read_text("utf-8-sig")
+    if "tokenizer_config.json" in names:
+        return read_json(source / "tokenizer_config.json").get("chat_template")
+    return None
 
 
 def _templates(of_tokenizer: Any, source: Path, names: tuple[str, ...]) -> dict[str, str]:
