@@ -1,6 +1,7 @@
-"""Serves a tiny random model of every causal-LM architecture in transformers, and compares the two.
+"""Serves a tiny random model of every causal LM in transformers and every native multimodal one, and compares the two.
 
-With no arguments it tries them all and rewrites docs/architectures.md. It exits 1 if any is served wrong.
+With no arguments it tries them all and rewrites docs/architectures.md. It exits 1 if any is served wrong,
+or if a native family is refused or left to the fallback.
 """
 
 import multiprocessing
@@ -18,7 +19,10 @@ from unittest import mock
 import torch
 import transformers
 from tiny_models import VOCABULARY, save_tokenizer, tiny_model
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
 
 from trireme.checkpoint.config import Config
 from trireme.checkpoint.files import tokenizer_files
@@ -28,6 +32,7 @@ from trireme.config.request import Request, SamplingParams
 from trireme.engine.messages import Submit
 from trireme.models.fallback.describe import describe
 from trireme.models.fallback.spec import FallbackSpec, read_description
+from trireme.models.families.registry import FAMILIES
 from trireme.preflight.check import check
 from trireme.preflight.setup import prepare
 from trireme.runtime.messages import Launch
@@ -36,6 +41,7 @@ from trireme.text.tokenizer import converted
 
 PAGE = Path(__file__).parents[1] / "docs/architectures.md"
 PROMPT_LENGTHS, NEW_TOKENS, TOLERANCE = (1, 19, 70), 8, 2e-3
+UNTRIED = "untried", "the survey cannot build a small one that transformers runs"
 HEADINGS = {
     "native": "Native",
     "fallback": "Served by the fallback",
@@ -65,7 +71,7 @@ def attempt(model_type: str, tokenizer: Path) -> tuple[str, str]:
             model.save_pretrained(folder)
         except Exception as error:
             print(f"{model_type}: {error!r}"[:200], file=sys.stderr)
-            return judge_default_config(model_type, Path(folder))
+            return UNTRIED if model_type in FAMILIES else judge_default_config(model_type, Path(folder))
         try:
             flags = {"model_id": folder, "tokenizer": tokenizer, "dtype": "float32", "max_batch_prefill_tokens": 24}
             served_by, answers = serve(
@@ -91,7 +97,7 @@ def judge_default_config(model_type: str, folder: Path) -> tuple[str, str]:
         return "refused", summarise(str(error))
     except Exception as error:
         print(f"{model_type}: {error!r}"[:200], file=sys.stderr)
-    return "untried", "the survey cannot build a small one that transformers runs"
+    return UNTRIED
 
 
 def serve(options: ModelOptions, tokenizer: Path, prompts: list[list[int]]) -> tuple[str, list[list[Any]]]:
@@ -134,7 +140,8 @@ def isolated(model_type: str, tokenizer: Path) -> tuple[str, str]:
 def page(results: dict[str, tuple[str, str]]) -> str:
     text = (
         "# Architectures\n\n"
-        f"The {len(results)} causal-LM architectures of transformers {transformers.__version__}, by `model_type`. "
+        f"{len(results)} architectures of transformers {transformers.__version__}, by `model_type`: all of its causal "
+        "language models, and the multimodal ones whose text model is served natively. "
         "`benchmarks/survey_architectures.py` writes this page. It builds a tiny random model of each, and serves "
         f"three prompts in one batch, in chunks, in float32. A model counts as served if every log-probability is "
         f"within {TOLERANCE} of transformers' and every token is its choice. Each has its default kinds of layer; "
@@ -155,6 +162,18 @@ def page(results: dict[str, tuple[str, str]]) -> str:
     return text
 
 
+def all_model_types() -> list[str]:
+    return sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *(FAMILIES.keys() & MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES)})
+
+
+def failures(results: dict[str, tuple[str, str]]) -> list[str]:
+    return [
+        name
+        for name, (outcome, _) in results.items()
+        if outcome == "wrong" or (name in FAMILIES and outcome in ("fallback", "refused"))
+    ]
+
+
 def main(model_types: list[str]) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -164,12 +183,13 @@ def main(model_types: list[str]) -> None:
         transformers.AutoModelForCausalLM  # noqa: B018  Imported once, for every child.
         import trireme.models.fallback.model  # noqa: F401
 
-        for model_type in model_types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        for model_type in model_types or all_model_types():
             results[model_type] = isolated(model_type, Path(tokenizer))
             print(model_type, *results[model_type], flush=True)
     if not model_types:
         PAGE.write_text(page(results))
-    sys.exit(any(outcome == "wrong" for outcome, _ in results.values()))
+    if failed := failures(results):
+        sys.exit(f"Served wrong, or not natively though they have a family: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

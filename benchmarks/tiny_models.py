@@ -6,22 +6,25 @@ from typing import Any
 import torch
 import transformers
 from tokenizers import Tokenizer, models
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 VOCABULARY = 256
 _MOST_PARAMETERS = 40e6
 # Whichever of these a config has are set to the value.
 _SIZES: dict[Any, str] = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
-    64: "hidden_size d_model n_embd n_embed embedding_size word_embed_proj_dim emb_dim embed_dim",
+    64: "hidden_size d_model n_embd n_embed embedding_size word_embed_proj_dim emb_dim embed_dim "
+    "out_hidden_size hidden_dim projection_dim image_token_embed_dim",
     48: "intermediate_size ffn_dim n_inner ffn_hidden_size decoder_ffn_dim encoder_ffn_dim d_ff dff "
     "dense_intermediate_size intermediate_size_mlp",
-    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size",
+    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
+    "base_channels latent_channels",
     16: "head_dim global_head_dim kv_lora_rank q_lora_rank hidden_size_per_layer_input kv_channels qk_head_dim",
     12: "v_head_dim",
-    8: "sliding_window qk_rope_head_dim qk_nope_head_dim rotary_dim",
-    4: "num_attention_heads n_head n_heads decoder_attention_heads encoder_attention_heads num_hidden_layers n_layer "
-    "n_layers num_layers decoder_layers encoder_layers num_experts num_local_experts n_routed_experts moe_num_experts "
-    "zero_expert_num",
+    8: "sliding_window window_size attention_chunk_size index_topk qk_rope_head_dim qk_nope_head_dim rotary_dim",
+    4: "num_attention_heads num_heads n_head n_heads decoder_attention_heads encoder_attention_heads "
+    "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_experts num_local_experts "
+    "n_routed_experts moe_num_experts zero_expert_num",
     2: "num_key_value_heads num_experts_per_tok moe_k moe_topk top_k_experts",
     1: "n_group topk_group first_k_dense_replace n_shared_experts",
     512: "max_position_embeddings n_positions max_seq_len",
@@ -29,6 +32,13 @@ _SIZES: dict[Any, str] = {
 # These are set even if they are None by default.
 _NEEDED = {"head_dim", "num_key_value_heads", "moe_intermediate_size", "num_experts_per_tok", "num_experts"}
 _NEEDED |= {"n_routed_experts", "n_shared_experts"}
+# What no rule below derives.
+_PARTICULAR: dict[str, dict[str, Any]] = {
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_theta": 1e4, "mrope_section": [4, 2, 2]}}},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 2.0}},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "attention_layers": ["global", "local"] * 2},
+    "mistral4": {"head_dim": 16},
+}
 _SIZE_OF = {key: size for size, keys in _SIZES.items() for key in keys.split()}
 
 
@@ -38,7 +48,7 @@ def shrink(values: dict[str, Any]) -> dict[str, Any]:
         if key == "per_layer_config" and isinstance(value, dict):  # The odd kind of layer is the last below.
             value = {3: shrink(next(iter(value.values())))} if value else {}
         elif isinstance(value, dict) and key.endswith("_config"):
-            value = shrink(value)
+            value = _with_mrope_sections(shrink(value)) if key == "text_config" else shrink(value)
         elif key in _SIZE_OF and (type(value) is int or (value is None and key in _NEEDED)):
             value = _SIZE_OF[key]
         elif key.endswith(("_token_id", "_token_index")) and value is not None:
@@ -52,18 +62,33 @@ def shrink(values: dict[str, Any]) -> dict[str, Any]:
     return small | ({"is_decoder": True} if "is_decoder" in small else {})
 
 
+def _with_mrope_sections(text: dict[str, Any]) -> dict[str, Any]:
+    """A rope of three axes shares out a head's pairs among them. Other ropes ignore the key."""
+    rope = text.get("rope_parameters") or {}
+    if "rope_theta" not in rope:
+        return text
+    pairs = int(_SIZE_OF["head_dim"] * rope.get("partial_rotary_factor", 1)) // 2
+    return text | {"rope_parameters": rope | {"mrope_section": [pairs // 2, pairs // 4, pairs // 4]}}
+
+
 def tiny_model(model_type: str) -> Any:
     default = transformers.AutoConfig.for_model(model_type)
-    config = type(default).from_dict(shrink(default.to_dict()))
+    config = type(default).from_dict(shrink(default.to_dict()) | _PARTICULAR.get(model_type, {}))
+    is_causal_lm = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    auto: Any = transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForMultimodalLM
     with torch.device("meta"):
-        size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+        size = auto.from_config(config).num_parameters()
     if size > _MOST_PARAMETERS:
         raise ValueError(f"it still has {size} parameters")
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    model = auto.from_config(config, attn_implementation="eager", experts_implementation="eager", dtype=torch.float32)
     with torch.no_grad():  # Norms and biases too, or a missing one would go unseen.
         for name, parameter in model.named_parameters():
             parameter.normal_(mean=float(parameter.dim() == 1 and name.endswith("weight")), std=0.15)
+        saved = model.state_dict()
+        for name, buffer in model.named_buffers():  # Those that are saved start neutral, as a router's bias does.
+            if name in saved and buffer.is_floating_point():
+                buffer.add_(torch.randn_like(buffer), alpha=0.15)
     return model.eval()
 
 

@@ -35,7 +35,8 @@ def custom(folder, ids="input_ids"):
 
 def test_the_survey_s_verdicts():
     expected = dict.fromkeys(["apertus", "jetmoe"], "fallback")
-    expected |= {"llama": "native"} | dict.fromkeys(["bart", "recurrent_gemma", "xlm"], "refused")
+    expected |= dict.fromkeys(["llama", "dbrx", "qwen2_vl"], "native")
+    expected |= dict.fromkeys(["bart", "recurrent_gemma", "xlm"], "refused")
     output = subprocess.check_output(
         [sys.executable, ROOT / "benchmarks/survey_architectures.py", *expected], text=True
     )

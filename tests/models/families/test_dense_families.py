@@ -133,6 +133,9 @@ def test_an_activation_that_the_kernels_lack_goes_to_the_fallback(tmp_path):
     [
         ("mpt", {"attn_config": {"alibi_bias_max": 16}}, "alibi_bias_max of 8"),
         ("mpt", {"attn_config": {"prefix_lm": True}}, "prefix_lm is set"),
+        ("mpt", {"attn_config": {"sliding_window_size": 64}}, "sliding_window_size is not supported"),
+        ("mpt", {"norm_type": "rmsnorm"}, "norm_type rmsnorm is not supported"),
+        ("iquestcoder", {"clip_qkv": 8.0}, "clip_qkv is set"),
         ("codegen", {"n_head": 2}, "2 heads do not make 4 equal groups"),
         ("gptj", {"rotary_dim": 7}, "cannot turn 7"),
         ("gpt_neo", {"num_layers": 3}, "global or local for each of 3 layers"),

@@ -1,4 +1,4 @@
-"""Families that are Llama but for a bias, a window or the kind of MLP."""
+"""Families that are Llama but for a few settings, such as a bias, a window or the kind of MLP."""
 
 from dataclasses import replace
 
@@ -10,8 +10,13 @@ from trireme.models.families.registry import family
 from trireme.models.transformer import TransformerSpec
 
 family("internlm3")(llama)
-family("iquestcoder")(llama)
 family("ministral")(mistral)
+
+
+@family("iquestcoder")
+def iquestcoder(config: Config) -> TransformerSpec:
+    config.refuse("clip_qkv", "use_sliding_window")  # As transformers does.
+    return llama(config)
 
 
 @family("arcee")
@@ -67,3 +72,17 @@ def helium(config: Config) -> TransformerSpec:
     attention = replace(parts.interleaved(parts.attention(config)), qkv_bias=config.get("attention_bias", bool))
     mlp = parts.gated_mlp(config, bias=config.get("mlp_bias", bool))
     return parts.decoder(config, [parts.block(attention, mlp, norm)] * parts.layer_count(config), norm)
+
+
+@family("nanochat")
+def nanochat(config: Config) -> TransformerSpec:
+    """Its norms have no weights, and its rope turns the other way."""
+    norm = replace(parts.rms_norm(config), learnt=False)
+    attention = parts.attention(config, bias=config.get("attention_bias", bool))
+    assert attention.rope
+    rope = replace(attention.rope, backwards=True)
+    attention = replace(attention, rope=rope, qk_norms=parts.qk_norms(norm), qk_norms_after_rope=True)
+    mlp = parts.plain_mlp(config, names=("mlp.fc1", "mlp.fc2"))
+    spec = parts.decoder(config, [parts.block(attention, mlp, norm)] * parts.layer_count(config), norm)
+    head = replace(spec.head, softcap=config.nullable("final_logit_softcapping", float) or 0.0)
+    return replace(spec, embedding=EmbeddingSpec(norm=norm), head=head)

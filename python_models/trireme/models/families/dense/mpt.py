@@ -40,8 +40,11 @@ def mpt(config: Config) -> TransformerSpec:
 
 def _refuse_what_transformers_ignores(config: Config, settings: Config) -> None:
     """These change the output in the code that MPT was trained with. The others of their kind change its tensors."""
-    config.refuse("logit_scale")
-    settings.refuse("prefix_lm", "rope")
+    config.refuse("logit_scale", "final_logit_softcapping")
+    config.choice("norm_type", dict.fromkeys(("low_precision_layernorm", "layernorm")))
+    settings.refuse("prefix_lm", "rope", "attn_logit_softcapping")
+    if settings.get("sliding_window_size", int, -1) != -1:
+        raise config.error("sliding_window_size is not supported. Use a checkpoint without it.", "sliding_window_size")
     if not settings.get("alibi", bool, True) or settings.size("alibi_bias_max", _ALIBI_BIAS_MAX) != _ALIBI_BIAS_MAX:
         problem = f"only ALiBi with an alibi_bias_max of {_ALIBI_BIAS_MAX} is supported. Use a checkpoint that has it."
         raise config.error(problem, "attn_config")
