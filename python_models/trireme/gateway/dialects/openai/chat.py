@@ -16,7 +16,7 @@ from trireme.gateway.dialects.openai.common import (
     with_sampling,
 )
 from trireme.gateway.dialects.openai.requests import ChatRequest
-from trireme.gateway.dialects.openai.tokens import TokenRenderer
+from trireme.gateway.dialects.openai.tokens import Logprob, TokenRenderer, TopLogprob
 from trireme.gateway.events import Choice, End, Event, Reasoning, Text, ToolCall, collect
 from trireme.gateway.http import SseResponse, json_response
 from trireme.gateway.service import Job, Service
@@ -35,16 +35,6 @@ class MessageToolCall(Struct, kw_only=True):
     id: str | UnsetType = UNSET
     type: str | UnsetType = UNSET
     function: FunctionCall
-
-
-class TopLogprob(Struct):
-    token: str
-    logprob: float | None
-    bytes: list[int]
-
-
-class Logprob(TopLogprob):
-    top_logprobs: list[TopLogprob]
 
 
 class Logprobs(Struct):

@@ -8,6 +8,16 @@ from trireme.gateway.dialects.openai.requests import OpenAIRequest
 from trireme.text.details import TokenDetail, TokenLogprob
 
 
+class TopLogprob(Struct):
+    token: str
+    logprob: float | None
+    bytes: list[int]
+
+
+class Logprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
 class PromptLogprob(Struct):
     logprob: float | None
     rank: int | None  # From 1. None for a token of the prompt that is not among the likeliest.

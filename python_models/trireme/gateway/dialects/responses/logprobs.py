@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 
-from trireme.gateway.dialects.responses.schema import Logprob, TopLogprob
+from trireme.gateway.dialects.openai.tokens import Logprob, TopLogprob
 from trireme.text.details import TokenDetail
 
 

@@ -4,19 +4,10 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from trireme.gateway.dialects.openai.tokens import Logprob
 from trireme.gateway.errors import OpenAIError
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
-
-
-class TopLogprob(Struct):
-    token: str
-    logprob: float | None
-    bytes: list[int]
-
-
-class Logprob(TopLogprob):
-    top_logprobs: list[TopLogprob]
 
 
 class OutputText(Struct, tag="output_text"):
