@@ -71,6 +71,16 @@ def test_calls(client, cue, expected):
     assert chat(client, cue, tools=TOOLS) == expected
 
 
+def test_a_call_that_a_stop_string_cuts_is_not_offered_for_running(agent):
+    """Each API has its own way to tell a client to run the calls."""
+    ask = {"model": "tgi", "messages": [{"role": "user", "content": "@long_call"}], "max_tokens": 100}
+    for stops, reason, status in ((["Samos"], "stop", "incomplete"), (["Naxos"], "tool_calls", "completed")):
+        [choice] = agent.call("/v1/chat/completions", ask | {"tools": TOOLS, "stop": stops})[1]["choices"]
+        assert (choice["finish_reason"], len(choice["message"]["tool_calls"])) == (reason, 1)
+        body = {"input": "@long_call", "tools": [{"type": "function", **TOOLS[0]["function"]}], "stop": stops}
+        assert [item["status"] for item in agent.call("/v1/responses", body)[1]["output"]] == [status]
+
+
 def test_tool_choice(client):
     def calls(cue, **fields):
         return chat(client, cue, tools=TOOLS, **fields)[2]

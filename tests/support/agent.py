@@ -77,6 +77,15 @@ SCRIPTS = {
     "@json": ['{"port": ', '"Delos", ', '"days": 3}'],
     "@think_json": [*think("A", " port", "."), '{"port": ', '"Delos", ', '"days": 3}'],
     "@call": DELOS,
+    # It is long enough to be sent before it is whole.
+    "@long_call": call(
+        "tide",
+        '{"port": "',
+        "The harbour of Delos, between the sacred lake and Mount Kynthos",
+        ", or",
+        " Samos",
+        '", "days": 3}',
+    ),
     "@two_calls": [*DELOS, "\n", *call("clock", "{}")],
     "@call_then_text": [*SAMOS, "\n", "One", " moment", "."],
     "@text_then_call": ["One", " moment", ".", "\n", *SAMOS],

@@ -72,6 +72,7 @@ class End(Struct):
     prompt_tokens: int
     generated_tokens: int
     durations: Durations
+    cut_call: bool = False  # The answer has ended inside a call's arguments.
     reasoning_tokens: int = 0  # Among the generated ones.
     cached_tokens: int = 0  # Those of the prompt that came from the prefix cache.
     stop_string: str | None = None  # The one that ended the answer.

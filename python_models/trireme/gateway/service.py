@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from trireme.backend.gateway_wire import Extras, PackedPart
 from trireme.config.request import SamplingParams
 from trireme.gateway.errors import GatewayError
@@ -45,7 +47,7 @@ class _Generation:
         self._generated_tokens = 0
         self._reasoning_tokens = 0
         self._cached_tokens = 0
-        self._called_tools = False
+        self._last_arguments: list[str] = []  # The fragments of the latest call.
 
     def events(self, response: EnsembleResponse) -> list[Event]:
         text = Text(self._choice, response.text)
@@ -79,7 +81,9 @@ class _Generation:
         for part in parts:
             last = events[-1]
             if call := part.call:
-                self._called_tools = True
+                if call.name is not None:
+                    self._last_arguments.clear()
+                self._last_arguments.append(call.arguments)
                 if isinstance(last, ToolCall) and last.index == call.index:
                     last.arguments += call.arguments
                 else:
@@ -96,7 +100,8 @@ class _Generation:
         return End(
             choice=self._choice,
             finish_reason=response.finish_reason,
-            called_tools=self._called_tools,
+            called_tools=bool(self._last_arguments),
+            cut_call=bool(self._last_arguments) and not _is_json("".join(self._last_arguments)),
             seed=self._seed,
             prompt_tokens=response.prompt_tokens,
             generated_tokens=self._generated_tokens,
@@ -162,6 +167,14 @@ class Service:
                     arrivals.put_nowait((generation, response))
         except Exception as error:
             arrivals.put_nowait(error)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
 
 
 def _generations(job: Job) -> list[_Generation]:

@@ -52,7 +52,7 @@ class Grew:
 @dataclass
 class Closed:
     block: Block
-    cut_short: bool = False  # By the limit on tokens.
+    cut_short: bool = False  # By the limit on tokens, or if it is a call, by a stop string too.
 
 
 Step = Started | Scored | Opened | Grew | Closed | End
@@ -88,7 +88,7 @@ class _Splitter:
                 yield from self._add("call", event.arguments)
             case End():
                 if self._open:
-                    yield Closed(self._open, cut_short=event.finish_reason == "length")
+                    yield Closed(self._open, cut_short=event.finish_reason == "length" or event.cut_call)
                 yield event
 
     def _add(self, kind: Kind, text: str) -> Iterator[Step]:

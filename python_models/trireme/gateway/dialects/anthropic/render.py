@@ -83,4 +83,4 @@ def _stop_reason(end: End) -> schema.StopReason:
         return "max_tokens"
     if end.stop_string is not None:
         return "stop_sequence"
-    return "tool_use" if end.called_tools else "end_turn"
+    return "tool_use" if end.called_tools and not end.cut_call else "end_turn"

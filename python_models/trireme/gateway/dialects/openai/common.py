@@ -155,7 +155,7 @@ async def model_name(service: Service, params: SamplingParams) -> str:
 def finish_reason(end: End) -> str:
     if end.finish_reason == "length":
         return "length"
-    return "tool_calls" if end.called_tools else "stop"
+    return "tool_calls" if end.called_tools and not end.cut_call else "stop"
 
 
 async def render_stream(

@@ -85,7 +85,7 @@ class Function(Body):
     name: str
     description: str | None = None
     parameters: dict[str, Any] = {}  # A JSON Schema.
-    strict: bool = False  # It changes nothing, as every call is held to its schema.
+    strict: bool = False  # If true, a schema that no grammar can hold calls to is refused.
 
 
 class Tool(Body):
