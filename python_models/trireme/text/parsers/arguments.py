@@ -3,6 +3,7 @@
 import html
 import json
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import cache
 
 import regex
@@ -10,11 +11,11 @@ import regex
 from trireme.config.limits import JSON_DEPTH
 from trireme.text.parsers import marks
 from trireme.text.parsers.scanner import MismatchError, Reading, Scanner, any_but
-from trireme.text.parsers.schema_types import JSON_TYPES, typed_json
+from trireme.text.parsers.schema_types import JSON_TYPES, UNLISTED, typed_json
 from trireme.text.parsers.syntax import Literals, Tagged
 
 Write = Callable[[str], None]
-Types = Mapping[str, Collection[str]]  # For each argument that the tool's schema lists.
+Types = Mapping[str, Collection[str]]  # For each argument that the tool's schema lists, and perhaps for UNLISTED.
 
 SPACE = r"[ \t\r\n]*"  # Between a value's end mark and the next mark.
 _JSON_TEXT = regex.compile(r'[^"{}\[\]]*')
@@ -62,7 +63,7 @@ def read_tagged(scanner: Scanner, write: Write, syntax: Tagged, tail: str, types
             key = html.unescape(key)
         write(f"{separator}{_json(key)}: ")
         separator = ", "
-        allowed = set(types.get(key, JSON_TYPES))
+        allowed = set(types.get(key, types.get(UNLISTED, JSON_TYPES)))
         if syntax.types:  # The model says whether this is a string.
             said = {"string"} if match["type"] == syntax.types["string"] else allowed - {"string"}
             allowed = allowed & said or allowed
@@ -147,13 +148,14 @@ class _LiteralReader:
         self._has_escapes = not syntax.quote
 
     def members(self, write: Write, assignment: str, bracket: str, types: Types, depth: int) -> Reading[None]:
+        odd_keys = [name + assignment for name in types if name and not is_bare_key(name, assignment)]
         separator = ""
         write("{")
         while (yield from self._scanner.skip_space()) != bracket:
-            key = yield from self._key(assignment)
+            key = yield from self._key(assignment, odd_keys)
             write(f"{separator}{key}: ")
             separator = ", "
-            yield from self._value(write, types.get(json.loads(key), ()), depth)
+            yield from self._value(write, types.get(json.loads(key), types.get(UNLISTED, ())), depth)
             if not (yield from self._scanner.find(",")):
                 break
         write("}")
@@ -170,8 +172,10 @@ class _LiteralReader:
         yield from self._scanner.expect(bracket)
         write("]")
 
-    def _key(self, assignment: str) -> Reading[str]:
-        """As JSON."""
+    def _key(self, assignment: str, odd_keys: list[str]) -> Reading[str]:
+        """As JSON. `odd_keys` are known names that only so can be read without quotes, each with its assignment."""
+        with suppress(MismatchError):
+            return _json((yield from self._scanner.longest(odd_keys)).removesuffix(assignment))
         quote = yield from self._scanner.accept(self._quotes)
         if quote is None:
             match = yield from self._scanner.look(_bare_key(assignment))
@@ -221,6 +225,11 @@ class _LiteralReader:
             else:
                 write(_escaped(scanner.take(any_but(quote[0] + "\\"))))
         raise MismatchError
+
+
+def is_bare_key(name: str, assignment: str) -> bool:
+    """Whether a name without quotes is read back even if it is not known."""
+    return name == name.strip() and _bare_key(assignment).fullmatch(name + assignment) is not None
 
 
 @cache

@@ -71,6 +71,14 @@ def one_of_these(texts: list[str]) -> str:
     return f"^(?:{'|'.join(map(re.escape, texts))})$"
 
 
+def whole_text(pattern: str) -> str | None:
+    """An expression without anchors for all of a text in which the pattern is found. None if it cannot be read."""
+    try:
+        return write(_padded(parse(pattern)))
+    except (ValueError, RecursionError):
+        return None
+
+
 def _is_refused(pattern: str) -> bool:
     return is_beyond_llguidance({"type": "string", "pattern": pattern})
 

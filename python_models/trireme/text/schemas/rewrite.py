@@ -25,6 +25,8 @@ from trireme.text.schemas.scalars import counts, decimal_options, number_keyword
 
 # White space is fixed. If it were free, a model could write it for ever, even under a bounded schema.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+# Otherwise a model that begins to write é as \u00e9 could only finish with a control character.
+_JSON_OPTIONS["json_allow_general_unicode_escapes"] = True
 # Tools that are described by hand often have Python's names for types.
 _TYPE_NAMES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "none": "null"}
 _TYPE_NAMES |= {"list": "array", "tuple": "array", "dict": "object"}

@@ -3,17 +3,18 @@
 llguidance's lexer takes the longest match and never backs up. So optional white space is always a lexeme of its own.
 """
 
-import json
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from trireme.text.parsers import marks
-from trireme.text.parsers.schema_types import branches, properties_of
+from trireme.text.parsers.schema_types import ToolSchema, patterned_of, properties_of
 from trireme.text.schemas import JsonSchema
+from trireme.text.schemas.patterns import whole_text
 
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
 _BITS = 64  # In the parameter of a rule.
+_MOST_CHARACTERS = 16 << 20  # In a grammar. Each value that has a $ref carries a copy of the definitions.
 
 
 class Lark:
@@ -21,6 +22,7 @@ class Lark:
         self._lines: list[str] = []
         self._names: dict[Hashable, str] = {}
         self._count = 0
+        self._size = 0
 
     def text(self, start: str) -> str:
         # Without no_forcing, fixed text could only be written with the tokens that the tokenizer would choose.
@@ -32,6 +34,9 @@ class Lark:
 
     def define(self, head: str, *alternatives: str) -> None:
         self._lines.append(f"{head}: {' | '.join(alternatives)}")
+        self._size += len(self._lines[-1])
+        if self._size > _MOST_CHARACTERS:
+            raise ValueError("their grammar is too large")
 
     def rule(self, key: Hashable, body: Callable[[], str]) -> str:
         """The name of the one rule for this key. `body` may refer to it."""
@@ -80,20 +85,28 @@ def without(*expressions: str) -> str:
 
 def string_constraints(schema: JsonSchema) -> list[str]:
     """Expressions that a string without escapes must all match. Its `format` is not among them."""
-    import llguidance
-
     if "enum" in schema:
         return [either([literal(value) for value in schema["enum"]])]
     constraints = []
     if "minLength" in schema or "maxLength" in schema:
         constraints.append(f"/(?s:.{{{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}}})/")
     if pattern := schema.get("pattern"):
-        # A pattern is searched for, except where it is anchored.
-        before = "" if pattern.startswith("^") else "(?s:.*)"
-        after = "" if pattern.endswith("$") else "(?s:.*)"
-        body = pattern.removeprefix("^").removesuffix("$") if before or after else pattern
-        constraints.append(f"/{before}({llguidance.regex_to_lark(body, 'dw')}){after}/")
+        constraints.append(_matching(pattern))
     return constraints
+
+
+def _matching(pattern: str) -> str:
+    """Any text in which a schema's pattern is found."""
+    import llguidance
+
+    expression = whole_text(pattern)
+    return ANY_TEXT if expression is None else f"/({llguidance.regex_to_lark(expression, 'dw')})/"
+
+
+class Member(NamedTuple):
+    name: str | None  # None for those that the schema does not list.
+    key: str  # An expression for its name.
+    schema: Any
 
 
 class Members:
@@ -102,23 +115,28 @@ class Members:
     A rule's parameter has a bit for each member that has been written. The required ones have the lowest.
     """
 
-    def __init__(self, schema: JsonSchema, root: JsonSchema) -> None:
-        required = list(dict.fromkeys(schema.get("required", ())))
-        properties = properties_of(schema)
-        self.others = schema.get("additionalProperties", True)  # The schema of members that are not listed.
-        optional = [key for key in properties if key not in required and branches(properties[key], root)]
-        self.schemas: dict[str, Any] = {key: properties.get(key, self.others) for key in (*required, *optional)}
-        self._bits = dict(zip(self.schemas, range(_BITS), strict=False))
-        self._listed = [*properties, *required]
+    def __init__(self, schema: JsonSchema, tool: ToolSchema, any_key: str) -> None:
+        """`any_key` is an expression for the names that the syntax can write."""
+        required = dict.fromkeys(schema.get("required", ()))
+        properties, patterned = properties_of(schema), patterned_of(schema)
+        others = schema.get("additionalProperties", True)
+        optional = [key for key in properties if key not in required and tool.branches(properties[key])]
+        self.names = [*required, *optional]
+        self.all = [Member(name, literal(name), properties.get(name, others or True)) for name in self.names]
+
+        unlisted = [any_key]
+        if listed := [literal(name) for name in properties | required]:
+            unlisted.append(f"~{either(listed)}")
+        patterns = {_matching(pattern): each for pattern, each in patterned.items()}
+        keys = {" & ".join([*unlisted, pattern]): each for pattern, each in patterns.items()}
+        keys[" & ".join([*unlisted, *(f"~{pattern}" for pattern in patterns)])] = others
+        self.all += [Member(None, f"({key})", each) for key, each in keys.items() if tool.branches(each)]
+        self._bits = dict(zip(self.names, range(_BITS), strict=False))
         self._required = min(len(required), _BITS)
 
     @property
     def all_have_bits(self) -> bool:
-        return len(self.schemas) <= _BITS
-
-    @property
-    def is_empty(self) -> bool:
-        return not self.schemas and self.others is False
+        return len(self.names) <= _BITS
 
     @property
     def if_complete(self) -> str:
@@ -126,7 +144,7 @@ class Members:
 
     @property
     def if_more(self) -> str:
-        if self.others is not False or not self.all_have_bits:
+        if len(self.all) > len(self._bits):
             return "%if true"
         return f"%if not(is_ones([0:{len(self._bits)}]))"
 
@@ -134,16 +152,3 @@ class Members:
         """The end of the alternative for one member, which goes on with `rule`. None stands for unlisted members."""
         bit = self._bits.get(key) if key is not None else None
         return f"{rule}::_" if bit is None else f"{rule}::set_bit({bit}) %if bit_clear({bit})"
-
-    def other_keys(self) -> str:
-        """An expression for the names of unlisted members."""
-        word = r"/[\w$][\w$.-]{0,63}/"
-        return f"({word} & ~{either([literal(key) for key in self._listed])})" if self._listed else word
-
-
-def cache_key(schema: Any, root: JsonSchema) -> Hashable:
-    """Equal schemas share a rule, also among tools. One with a reference means something else in each."""
-    if isinstance(schema, dict):
-        schema = {key: value for key, value in schema.items() if key not in ("description", "title", "default")}
-    text = json.dumps(schema)
-    return text, json.dumps(root) if '"$ref"' in text else None
