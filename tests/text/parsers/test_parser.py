@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.calls import TOOLS, format_of, parser_for, read, read_decoded, tool
-from trireme.text.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
+from trireme.text.parsers.formats import REASONING_FORMATS, TOOL_ALIASES, TOOL_FORMATS
 from trireme.text.parsers.parts import join
 from trireme.text.parsers.write import write_calls
 
@@ -118,6 +118,17 @@ def test_a_string_stays_one_however_its_type_is_spelled(schema):
     assert read_decoded(format_of("qwen3_xml"), text, tools=[tool("f", a=schema)])[2] == [("f", {"a": "34"})]
 
 
+@pytest.mark.parametrize("keyword", ["additionalProperties", "patternProperties"])
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [("glm45", "<tool_call>f<arg_key>a</arg_key><arg_value>34</arg_value></tool_call>"), ("pythonic", "[f(a=34)]")],
+)
+def test_an_argument_that_the_schema_does_not_name_takes_its_type_too(family, text, keyword):
+    schema = {"type": "string"} if keyword == "additionalProperties" else {"^a": {"type": "string"}}
+    tools = [{"name": "f", "parameters": {"type": "object", keyword: schema}}]
+    assert read_decoded(format_of(TOOL_ALIASES.get(family, family)), text, tools=tools)[2] == [("f", {"a": "34"})]
+
+
 def test_the_longest_name_is_taken():
     tools = [tool("get"), tool("get tide")]
     text = "<tool_call>get tide</tool_call><tool_call>get</tool_call><tool_call>get_x</tool_call>"
@@ -134,6 +145,32 @@ def test_harmony_s_channels():
     final = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Write to=functions.f"
     assert read_decoded(HARMONY, final, tools=[]) == read_decoded(HARMONY, final) == ("Hm.", "Write to=functions.f", [])
     assert read_decoded(HARMONY, final[: final.index("final")], cut_short=True) == ("Hm.", "", [])
+
+
+def test_harmony_s_other_headers():
+    call = f"<|channel|>analysis to=functions.tide code<|message|>{JSON}<|call|>"
+    assert read_decoded(HARMONY, call) == ("", "", [TIDE])
+    built_in = " to=python<|channel|>analysis code<|message|>6 * 7<|call|><|start|>assistant"
+    assert read_decoded(HARMONY, f"{built_in}<|channel|>final<|message|>42") == ("6 * 7", "42", [])
+
+
+@pytest.mark.parametrize("name", ["gemma4", "mistral"])
+def test_reasoning_whose_opening_is_a_special_token_may_follow_text(name):
+    marks = REASONING_FORMATS[name]
+    text = f"Let me see.{marks.openings[0]}\nThree banks.{marks.closings[0]} It has 170."
+    assert read_decoded(format_of("json", name), text) == ("Three banks.", "Let me see. It has 170.", [])
+
+
+def test_a_footer_that_could_be_text_counts_only_beside_other_markup():
+    granite, xml = format_of("granite", "granite"), "Send <a><response>1</response></a>."
+    assert read_decoded(granite, xml) == ("", xml, [])
+    assert read_decoded(granite, "<think>Hm.</think><response>Yes.</response>") == ("Hm.", "Yes.", [])
+    apriel, prompt = format_of("apriel", "apriel"), "assistant: [BEGIN FINAL RESPONSE]"
+    assert read_decoded(apriel, "Yes.[END FINAL RESPONSE]", prompt=prompt) == ("", "Yes.", [])
+
+
+def test_llama_s_tag_is_no_content_when_no_call_follows():
+    assert read_decoded(format_of("llama3_json"), "<|python_tag|>print(7)") == ("", "print(7)", [])
 
 
 @pytest.mark.parametrize("name", REASONING_FORMATS)
@@ -155,6 +192,8 @@ def test_only_the_prompt_s_last_turn_can_open_reasoning():
 def test_a_call_in_reasoning_counts_only_where_the_family_s_models_mean_it():
     assert read_decoded(HERMES, f"<think>{TWO_CALLS['hermes']}</think>") == (TWO_CALLS["hermes"], "", [])
     assert read_decoded(QWEN_XML, f"<think>Hm.\n{TWO_CALLS['qwen3_xml']}") == ("Hm.", "", [TIDE, CLOCK])
+    thought = "I could write <tool_call> here."
+    assert read_decoded(QWEN_XML, f"<think>{thought}</think>No.") == (thought, "No.", [])
 
 
 def test_the_request_chooses_which_calls_count():
@@ -162,6 +201,19 @@ def test_the_request_chooses_which_calls_count():
     assert read_decoded(HERMES, text, parallel_tool_calls=False) == ("", "", [TIDE])
     assert read_decoded(HERMES, text, tool_choice="none") == ("", text, [])
     assert read_decoded(HERMES, text, allowed_tools=("clock",))[2] == [CLOCK]
+
+
+@pytest.mark.parametrize("family", TOOL_FORMATS)
+def test_an_answer_that_ends_in_the_markup_after_a_call_has_no_content(family):
+    """Its last token may reach past the only call that it is allowed, or be a mark that ends an answer."""
+    format = format_of(family)
+    one, two = (write_calls(format.calls[0], [("tide", {"port": "Delos"})] * count) for count in (1, 2))
+    end = len(one.removesuffix(format.calls[0].closing)) + (format.calls[0].tails[0] == ")")
+    expected = ("", "", [("tide", {"port": "Delos"})])
+    for size in range(end, len(one) + 1):
+        assert read_decoded(format, one[:size]) == expected
+    for size in range(end, end + 12):
+        assert read_decoded(format, two[:size], parallel_tool_calls=False) == expected
 
 
 @pytest.mark.parametrize("family", TOOL_FORMATS)

@@ -92,8 +92,13 @@ class CallReader:
         found = False
         while True:
             before = scanner.position
-            if format.closing and (found or not format.bare) and (yield from scanner.find(format.closing)):
-                return True
+            if format.closing and (found or not format.bare):
+                scanner.ran_out = False
+                if (yield from scanner.find(format.closing)):
+                    return True
+                if found and scanner.ran_out:  # The closing's last token may be the one that ends an answer.
+                    yield from scanner.skip_rest()
+                    return True
             try:
                 if found:
                     if format.separator is None:
@@ -109,6 +114,9 @@ class CallReader:
                 scanner.position = before
                 return found
             found = True
+            if not self._parsing.parallel_calls:  # The token that ends the call may reach into the next mark.
+                yield from scanner.skip_rest()
+                return True
 
     def _drop_if_cut(self) -> bool:
         """A block that the model could not finish is neither a call nor text."""

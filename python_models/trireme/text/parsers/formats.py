@@ -63,7 +63,7 @@ def _gemma(opening: str, closing: str, quote: str) -> tuple[CallFormat, ...]:
 
 def _harmony(opening: str, channels: tuple[str, ...] = ("",)) -> CallFormat:
     """The recipient may stand before the channel or after it."""
-    content_types = (" <|constrain|>json", " <|constrain|> json", " json", "")
+    content_types = (" <|constrain|>json", " <|constrain|> json", " json", " code", "")
     heads = tuple(f"{{name}}{channel}{type}<|message|>" for channel in channels for type in content_types)
     return CallFormat(opening + " to=functions.", heads, Json(), leading=True, clue="<|channel|>")
 
@@ -239,6 +239,7 @@ REASONING_FORMATS: dict[str, ReasoningFormat] = {
             "<|channel|>analysis<|message|>",
             "<|channel|>analysis {any}<|message|>",
             "<|channel|>commentary to={any}<|message|>",
+            " to={any}<|channel|>{any}<|message|>",
         ),
         closings=("<|end|>", "<|call|><|start|>assistant"),
         headers=(
@@ -289,8 +290,8 @@ REASONING_FORMATS: dict[str, ReasoningFormat] = {
     "granite": ReasoningFormat(
         ("<think>",), ("</think>",), ("<response>",), ("</response>",), clue="<response></response>"
     ),
-    "gemma4": ReasoningFormat(("<|channel>thought",), ("<channel|>",)),
-    "mistral": ReasoningFormat(("[THINK]",), ("[/THINK]",)),
+    "gemma4": ReasoningFormat(("<|channel>thought",), ("<channel|>",), anywhere=True),
+    "mistral": ReasoningFormat(("[THINK]",), ("[/THINK]",), anywhere=True),
     "apertus": ReasoningFormat(("<|inner_prefix|>",), ("<|inner_suffix|>",)),
     "seed_oss": _tags("seed:think"),
     "minimax_m3": _tags("mm:think"),

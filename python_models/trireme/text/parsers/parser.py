@@ -4,6 +4,8 @@ It gives the same parts wherever the text is cut. White space around reasoning i
 content's ends and reasoning or calls.
 """
 
+from os.path import commonprefix
+
 import regex
 
 from trireme.config.parsing import Parsing
@@ -43,11 +45,14 @@ class ResponseParser:
         self.answer_start: int | None = None  # Where in `text` the reasoning ended.
         self._reasoning = format.reasoning
         self._formats = format.calls if parsing.tools else ()
+        # A grammar's own text may spell an opening.
+        self._inline_openings = self._reasoning.openings if self._reasoning.anywhere and not parsing.has_guide else ()
         self._scanner = Scanner()
         self._calls = CallReader(self._scanner, parsing, self._add_call)
         self._content = _Trimmed()
         self._thought = _Trimmed()
         self._saw_markup = False
+        self._prompt_has_markup = not parsing.may_think  # It has begun this turn's message, or closed its reasoning.
         self._parts: list[Part] = []
         self._reader = self._read(at_message_start=not parsing.continues)
 
@@ -85,7 +90,8 @@ class ResponseParser:
         scanner = self._scanner
         reasoning = self._reasoning
         inline_formats = [format for format in self._formats if not format.leading]
-        plain = any_but(_first_characters(*reasoning.footers, *(format.opening for format in inline_formats)))
+        inline_marks = [*reasoning.footers, *self._inline_openings, *(format.opening for format in inline_formats)]
+        plain = any_but(_first_characters(*inline_marks))
         while character := (yield from scanner.peek()):
             if self.thinking:
                 yield from self._read_reasoning()
@@ -108,18 +114,20 @@ class ResponseParser:
         for format in self._formats if at_message_start else inline_formats:
             if (yield from self._calls.block(format)):
                 return True
-        if at_message_start:
-            if (yield from scanner.accept(reasoning.openings)):
-                self.thinking = True
-                return True
-            if (yield from scanner.accept((*reasoning.headers, *reasoning.closings))):
-                return True
-        return bool((yield from scanner.accept(reasoning.footers)))
+        if (yield from scanner.accept(reasoning.openings if at_message_start else self._inline_openings)):
+            self.thinking = True
+            return True
+        if at_message_start and (yield from scanner.accept((*reasoning.headers, *reasoning.closings))):
+            return True
+        has_markup = self._saw_markup or self._prompt_has_markup
+        footers = [mark for mark in reasoning.footers if has_markup or _CONTROL_TOKEN.match(mark)]
+        idle_openings = [format.opening for format in inline_formats if format.bare]  # Tokens that no call follows.
+        return bool((yield from scanner.accept([*footers, *idle_openings])))
 
     def _read_reasoning(self) -> Reading[None]:
         scanner = self._scanner
         closings = self._reasoning.closings
-        call_openings = [format.opening for format in self._formats if format.ends_reasoning]
+        call_openings = [_start_of_call(format) for format in self._formats if format.ends_reasoning]
         plain = any_but(_first_characters(*closings, *call_openings))
         self._saw_markup = True
         self._thought.space = "\n"  # Between this and any earlier reasoning.
@@ -157,6 +165,11 @@ class ResponseParser:
             last.arguments += call.arguments
         else:
             self._parts.append(call)
+
+
+def _start_of_call(format: CallFormat) -> str:
+    """All that comes before the name. With less, a model could not speak of its own marks while it thinks."""
+    return format.opening + commonprefix([head.partition("{name}")[0] for head in format.heads])  # noqa: RUF071
 
 
 def _first_characters(*marks: str) -> str:

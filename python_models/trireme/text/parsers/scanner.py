@@ -63,6 +63,10 @@ class Scanner:
         yield from self.take_whole(_SPACE)
         return (yield from self.peek())
 
+    def skip_rest(self) -> Reading[None]:
+        while (yield from self.peek()):
+            self.position = len(self.text)
+
     def look(self, expression: Pattern) -> Reading[regex.Match[str] | None]:
         """Matches here, and stays. No match of the expression may be the start of a better one."""
         while (match := expression.match(self.text, self.position, partial=True)) and match.partial:

@@ -78,7 +78,9 @@ class ReasoningFormat:
     openings: tuple[str, ...]
     closings: tuple[str, ...]
     headers: tuple[str, ...] = ()  # Dropped at the start of a message.
-    footers: tuple[str, ...] = ()  # Dropped anywhere. Each ends a message.
+    # Each ends a message, and is dropped. One that could be ordinary text counts only in a turn that has other markup.
+    footers: tuple[str, ...] = ()
+    anywhere: bool = False  # The opening is a special token, so reasoning may also begin after text.
     clue: str = ""  # What shows that a checkpoint has this format. Default: the first opening or closing.
 
     def marks(self) -> Iterator[str]:
