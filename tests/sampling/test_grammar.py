@@ -69,6 +69,8 @@ def test_200_seeded_generations_validate_beside_free_ones(llama, server):
         ("json", json.dumps({"allOf": [{"properties": {"a": {"const": 1}}}, closed(b={"const": 2})]}), r'\{"b": 2\}'),
         ("ebnf_grammar", 'root ::= "(" digit "+" digit ")"\ndigit ::= [0-4]', r"\([0-4]\+[0-4]\)"),
         ("grammar", 'start: "yes" | "no" /!{1,3}/', "yes|no!{1,3}"),
+        ("regex", "a<eos>b", "a<eos>b"),  # A special token's spelling is text like any other.
+        ("json", '{"const": "a<eos>b"}', '"a<eos>b"'),
         ("json", "", r'(?s)\{(".*|\})'),
     ],
 )

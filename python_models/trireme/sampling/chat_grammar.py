@@ -67,6 +67,7 @@ class ChatGrammar:
         self._parser = ResponseParser(tokenizer.formats.response, parsing)
         # The grammar could match these as text, but this answer's text would leave them out.
         self._hidden_ids = list(tokenizer.mark_ids(with_calls=True) - tokenizer.mark_ids(bool(parsing.tools)))
+        self._last_marks = _last_marks(compiled, tokenizer, self._eos_ids) if parsing.tools else {}
         closings = tokenizer.formats.response.reasoning.closings
         self._closing_ids = tokenizer.encode(closings[0], add_special_tokens=False) if closings else []
         self._thinking_budget = request.params.thinking_token_budget
@@ -103,6 +104,8 @@ class ChatGrammar:
             allowed = np.bitwise_or.reduce(masks)
             forbidden = np.unpackbits(~allowed, count=self._vocab_size, bitorder="little").view(np.bool_)
             forbidden[self._hidden_ids] = True
+            for id, spelling in self._last_marks.items():
+                forbidden[id] &= not any(_may_end_with(matcher, spelling) for matcher in self._matchers)
             if self._drop_if_failed():
                 forbidden[:] = False
         if self._parser.thinking and self._parsing.holds_answer:
@@ -169,3 +172,19 @@ class ChatGrammar:
             self._matchers = []
             self.cause = cause if self._parsing.needs_grammar else ""
         return bool(cause)
+
+
+def _last_marks(compiled: Compiled | None, tokenizer: Tokenizer, eos_ids: list[int]) -> dict[int, list[int]]:
+    """The EOS tokens that are also the mark that closes calls. A grammar knows each only by its spelling in others."""
+    closings = [format.closing for format in tokenizer.formats.response.calls]
+    texts = {id: tokenizer.added_tokens[id] for id in eos_ids if id in tokenizer.added_tokens}
+    return {
+        id: compiled.vocabulary.greedy_tokenize(text)
+        for id, text in texts.items()
+        if compiled and any(closing.endswith(text) for closing in closings)
+    }
+
+
+def _may_end_with(matcher: "LLMatcher", tokens: list[int]) -> bool:
+    copy = matcher.deep_copy()
+    return copy.try_consume_tokens(tokens) == len(tokens) and copy.is_accepting()

@@ -1,17 +1,15 @@
 """Structured output: translates a request's JSON Schema, regular expression or grammar into llguidance's form."""
 
 import json
+import re
 
 from trireme.config.errors import RequestError
 from trireme.config.limits import parse_json
 from trireme.config.request import SamplingParams
-from trireme.text.schemas import JsonSchema, enforceable
-
-__all__ = ["JsonSchema", "grammar_of", "tighten_schema"]
-
-tighten_schema = enforceable  # The name that gateway/tools.py imports.
+from trireme.text.schemas import enforceable
 
 _ANY_OBJECT = '{"type": "object"}'
+_ESCAPE = re.compile(r"\\(?:x\{([0-9a-f]{1,4})\}|u([0-9a-f]{4}))?", re.IGNORECASE)
 
 
 def grammar_of(params: SamplingParams) -> str:
@@ -30,6 +28,16 @@ def grammar_of(params: SamplingParams) -> str:
         raise
     except (ValueError, RecursionError) as error:
         raise RequestError(f"guided_decoding_guide is not a valid {kind}: {str(error)[:500]}") from None
+
+
+def guide_text(params: SamplingParams) -> str:
+    """The request's guide without its escapes, in which to look for the tokens and marks that it spells."""
+
+    def character(escape: re.Match[str]) -> str:
+        code = escape[1] or escape[2]
+        return chr(int(code, 16)) if code else ""
+
+    return _ESCAPE.sub(character, params.guided_decoding_guide).encode(errors="ignore").decode()
 
 
 def _translate(kind: str, source: str) -> str:

@@ -19,8 +19,9 @@ from trireme.text.chat import ChatTemplate
 from trireme.text.control_tokens import MarkedEncoder, Prompt
 from trireme.text.converted_file import ConvertedTokenizer
 from trireme.text.details import PromptSpans, TokenSpan
-from trireme.text.grammar import grammar_of
+from trireme.text.grammar import grammar_of, guide_text
 from trireme.text.parsers.detect import GENERIC, choose
+from trireme.text.parsers.grammars.response import without_forcing
 from trireme.text.parsers.plan import plan_response
 from trireme.text.parsers.write import write_calls
 
@@ -151,6 +152,8 @@ class Tokenizer:
                 "allowed_tools, parallel_tool_calls and thinking_token_budget apply only to a parsed answer. "
                 "Set parse_response."
             )
+        if grammar and parsing is None and self._spells_tag(guide_text(params)):
+            grammar = without_forcing(grammar)  # llguidance would force the tag's own token, and then refuse it.
         banned = self._bad_word_ids(params.bad_words)
         # These can be megabytes long, and the engine needs only what was made of them.
         params = replace(
@@ -217,6 +220,11 @@ class Tokenizer:
             leading = min(len(list(takewhile(bool, is_added))), params.truncate - 1)
         trailing = params.truncate - leading
         return tokens[:leading] + tokens[-trailing:]
+
+    def _spells_tag(self, text: str) -> bool:
+        """Whether it has a token that is no text to llguidance: a special one, or an added one such as <think>."""
+        added = self.added_tokens.keys() & self.encode(text, add_special_tokens=False)
+        return any(id in self.special_ids or self.added_tokens[id].startswith("<") for id in added)
 
     def _bad_word_ids(self, words: Sequence[str]) -> list[list[int]]:
         """Each word as it was given, and after a space, where it has other tokens."""

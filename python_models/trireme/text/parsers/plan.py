@@ -6,6 +6,7 @@ from functools import lru_cache
 from trireme.config.errors import RequestError, did_you_mean
 from trireme.config.parsing import Parsing
 from trireme.config.request import SamplingParams
+from trireme.text.grammar import guide_text
 from trireme.text.messages import Tool, parse_tools
 from trireme.text.parsers.formats import TOOL_FORMATS
 from trireme.text.parsers.grammars.response import response_grammar
@@ -40,6 +41,14 @@ def plan_response(
     reasoning = format.reasoning
     if not tools.types and not reasoning.openings:
         return None, guide
+    if _spells_reasoning(params, reasoning):
+        if tools.types or params.thinking_token_budget is not None:
+            other = "tools" if tools.types else "thinking_token_budget"
+            raise RequestError(
+                f"guided_decoding_guide spells the reasoning, so it cannot go with {other}. "
+                "Have it describe only what follows the reasoning."
+            )
+        return None, guide
 
     starts_thinking = _is_thinking(reasoning, prompt, continued)
     has_closed = prompt.rstrip().endswith(reasoning.closings)
@@ -59,6 +68,14 @@ def plan_response(
     )
     is_held = tools.types or guide or params.thinking_token_budget is not None
     return parsing, tools.grammar if is_held else ""
+
+
+def _spells_reasoning(params: SamplingParams, reasoning: ReasoningFormat) -> bool:
+    """Whether the request's own expression or grammar has the reasoning in it, and so describes the whole answer."""
+    if params.guided_decoding_guide_type.startswith("json"):
+        return False
+    source = guide_text(params)
+    return any(closing in source for closing in reasoning.closings)
 
 
 def _is_thinking(reasoning: ReasoningFormat, prompt: str, continued: str | None) -> bool:

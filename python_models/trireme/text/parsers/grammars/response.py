@@ -48,6 +48,11 @@ def response_grammar(format: ResponseFormat, tools: Mapping[str, JsonSchema], gu
     return json.dumps({"grammars": [{"lark_grammar": lark.text(start)}, *_named_guide(guide)]})
 
 
+def without_forcing(guide: str) -> str:
+    """The same grammar, whose fixed text a model may write with any tokens."""
+    return json.dumps({"grammars": [{"lark_grammar": Lark().text("@guide")}, *_named_guide(guide)]})
+
+
 def _block(lark: Lark, format: CallFormat, tools: Mapping[str, JsonSchema]) -> str:
     def calls() -> str:
         return either([_call(lark, format, name, schema) for name, schema in tools.items()])
