@@ -1,6 +1,7 @@
 """GGUF files, written by the gguf library. Its dequantization and transformers' models are the oracles."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import gguf_files, tiny
+from tests.support import families, gguf_files, tiny
 from tests.support.adapters import adapt
 from tests.support.engine import FIELDS, PROMPTS, LocalEngine, assert_agree, assert_serves, expected_of
 from trireme.checkpoint.gguf.blocks import decode_rows
@@ -65,6 +66,13 @@ MODELS = {
         "phi3",
         {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64, "sliding_window": 30},
     ),
+    "llama4": (
+        "llama4",
+        "llama4_text",
+        {"num_hidden_layers": 4, "head_dim": 20, "num_local_experts": 3, "interleave_moe_layer_step": 2}
+        | {"intermediate_size_mlp": 55},
+    ),
+    "minimax": ("minimax-m2", "minimax_m2", {"head_dim": 20, "rotary_dim": 10, "num_local_experts": 5, **EXPERTS}),
     "gemma": ("gemma", "gemma", {}),
     "gemma2": ("gemma2", "gemma2", GEMMA),
     "gemma3": (
@@ -135,6 +143,28 @@ def test_each_architecture_gives_transformers_tokens(tmp_path, name):
     assert_agree(served(file), expected_of(model))
     if name == "llama 3":  # Not the longrope that stands for any factors.
         assert prepare(ModelOptions(str(file))).spec.blocks[0].mixer.rope.kind == "llama3"
+
+
+def test_gemma_4_is_served_with_its_sizes_by_layer(tmp_path):
+    settings = families.GEMMA4 | families.GEMMA4_EXPERTS | {"hidden_size": 96, "hidden_size_per_layer_input": 32}
+    model = tiny.model(tmp_path, "gemma4_text", **settings).model
+    keys = gguf.Keys
+    metadata = {
+        keys.Attention.SLIDING_WINDOW_PATTERN: [True, False, True, True, False],
+        keys.Attention.HEAD_COUNT_KV: [3, 1, 3, 3, 1],
+        keys.LLM.FEED_FORWARD_LENGTH: [99, 99, 99, 198, 198],
+        keys.Attention.KEY_LENGTH: 24,
+        keys.Attention.KEY_LENGTH_SWA: 12,
+        keys.Rope.DIMENSION_COUNT: 24,
+        keys.Attention.SHARED_KV_LAYERS: 2,
+        keys.LLM.EMBD_LENGTH_PER_LAYER_INP: 32,
+    }
+
+    def types(name):
+        return "F32" if re.search("down|attn_output", name) else "Q8_0"
+
+    file = gguf_files.convert(model, tmp_path / "m.gguf", "gemma4", types, metadata)
+    assert_agree(served(file), expected_of(model))
 
 
 def test_gpt_oss_is_served_with_its_experts_in_mxfp4(tmp_path):

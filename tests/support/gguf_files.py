@@ -83,11 +83,14 @@ def convert(model, path, architecture="llama", types="F32", metadata=(), change=
     names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
     tensors = _rope_factors(model)
     for seed, (name, weight) in enumerate(_parameters(model)):
-        name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        if scale := re.fullmatch(r"model\.layers\.(\d+)\.router\.(\w*scale)", name):
+            name = f"blk.{scale[1]}.{'ffn_gate_inp' if scale[2] == 'scale' else 'ffn_down_exps'}.scale"
+        else:
+            name = names.get_name(name, try_suffixes=(".weight", ".bias"))
         order = _row_order(name, len(weight), config) if architecture in INTERLEAVED else slice(None)
         values = weight[order].contiguous().numpy()
         if weight.dim() == 1 or "ffn_gate_inp" in name or name.endswith(".bias"):
-            tensors.append((name, values + (architecture.startswith("gemma") and "norm" in name), "F32"))
+            tensors.append((name, values + (architecture in ("gemma", "gemma2", "gemma3") and "norm" in name), "F32"))
             continue
         kind = types(name) if callable(types) else types
         stored = quantized(values, kind, seed)
@@ -104,11 +107,13 @@ def _parameters(model):
     for name, weight in model.state_dict().items():
         if name == "lm_head.weight" and config.tie_word_embeddings:
             continue
-        if is_gpt_oss and re.search(r"experts\.\w+_proj$", name):
+        if config.model_type in ("gpt_oss", "llama4_text") and re.search(r"experts\.\w+_proj$", name):
             weight = weight.mT
-        name = re.sub(r"(experts\.\w+_proj|sinks)$", r"\1.weight", name)
+        name = re.sub(r"(experts\.\w+_proj|sinks|layer_scalar)$", r"\1.weight", name)
         name = re.sub(r"(_proj|e_score_correction)_bias$", r"\1.bias", name)
-        if "experts.gate_up_proj" in name:
+        if config.model_type == "minimax_m2":
+            name = name.replace("mlp.e_score", "block_sparse_moe.e_score")
+        if "experts.gate_up_proj" in name and config.model_type != "gemma4_text":
             gate, up = (weight[:, 0::2], weight[:, 1::2]) if is_gpt_oss else weight.chunk(2, dim=1)
             yield name.replace("gate_up", "gate"), gate
             yield name.replace("gate_up", "up"), up
@@ -132,6 +137,10 @@ def _rope_factors(model):
     rope = model.config.rope_parameters
     if rope.get("rope_type") == "longrope":
         return [(f"rope_factors_{key}.weight", np.float32(rope[f"{key}_factor"]), "F32") for key in ("long", "short")]
+    if (full := rope.get("full_attention", {})).get("rope_type") == "proportional":
+        pairs = model.model.layers[-1].self_attn.head_dim // 2
+        turns = np.arange(pairs) < pairs * full["partial_rotary_factor"]
+        return [("rope_freqs.weight", np.float32(np.where(turns, 1, 1e30)), "F32")]
     if rope.get("rope_type") != "llama3":
         return []
     scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](model.config)
@@ -149,9 +158,10 @@ def _metadata(config):
         keys.LLM.BLOCK_COUNT: config.num_hidden_layers,
         keys.LLM.CONTEXT_LENGTH: config.max_position_embeddings,
         keys.LLM.EMBEDDING_LENGTH: config.hidden_size,
-        keys.LLM.FEED_FORWARD_LENGTH: config.intermediate_size,
+        keys.LLM.FEED_FORWARD_LENGTH: values.get("intermediate_size_mlp", config.intermediate_size),
+        keys.LLM.INTERLEAVE_MOE_LAYER_STEP: values.get("interleave_moe_layer_step"),
         keys.LLM.EXPERT_COUNT: next(filter(None, map(values.get, EXPERT_COUNTS)), None),
-        keys.LLM.EXPERT_USED_COUNT: values.get("num_experts_per_tok"),
+        keys.LLM.EXPERT_USED_COUNT: values.get("num_experts_per_tok") or values.get("top_k_experts"),
         keys.LLM.EXPERT_FEED_FORWARD_LENGTH: values.get("moe_intermediate_size", config.intermediate_size),
         keys.LLM.EXPERT_SHARED_FEED_FORWARD_LENGTH: values.get("shared_expert_intermediate_size"),
         keys.LLM.EXPERT_SHARED_COUNT: values.get("n_shared_experts"),
@@ -163,7 +173,7 @@ def _metadata(config):
         keys.LLM.ATTN_LOGIT_SOFTCAPPING: values.get("attn_logit_softcapping"),
         keys.LLM.FINAL_LOGIT_SOFTCAPPING: values.get("final_logit_softcapping"),
         keys.Attention.HEAD_COUNT: config.num_attention_heads,
-        keys.Attention.HEAD_COUNT_KV: config.num_key_value_heads,
+        keys.Attention.HEAD_COUNT_KV: values["num_key_value_heads"],
         keys.Attention.KEY_LENGTH: values.get("head_dim"),
         keys.Attention.LAYERNORM_RMS_EPS: config.rms_norm_eps,
         keys.Attention.SLIDING_WINDOW: values.get("sliding_window"),

@@ -15,16 +15,40 @@ class Architecture:
 
     settings: Callable[[Contents, Settings], Settings]  # Given the common settings, its own. model_type is one.
     modules: Mapping[str, str] = field(default_factory=dict)  # A layer's modules, where their names are not Llama's.
+    parameters: Mapping[str, str] = field(default_factory=dict)  # Likewise, those that are no module's weight or bias.
+    mixture: str = "mlp."  # What the names of its routed experts begin with.
     interleaves_rope: bool = False  # The rows of Q and K are reordered, so that each rotated pair is adjacent.
     adds_one_to_norms: bool = False
     partial_rope: bool = False  # Its family can rotate a part of each head.
+    sizes_by_layer: bool = False  # Its layers may differ in their KV heads and their MLP's size.
 
 
-_QWEN_SHARED_EXPERT = {f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")}
+_PROJECTIONS = ("gate", "up", "down")
+_QWEN_SHARED_EXPERT = {f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in _PROJECTIONS}
+_LLAMA4_MODULES = {
+    "ffn_gate_inp": "feed_forward.router",
+    **{f"ffn_{name}": f"feed_forward.{name}_proj" for name in _PROJECTIONS},
+    **{f"ffn_{name}_shexp": f"feed_forward.shared_expert.{name}_proj" for name in _PROJECTIONS},
+}
 _SANDWICH_NORMS = {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
+_GEMMA4_MODULES = _SANDWICH_NORMS | {
+    "ffn_gate_inp": "router.proj",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+}
+_GEMMA4_PARAMETERS = {
+    "layer_output_scale.weight": "layer_scalar",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+}
+_CHOICE_BIAS = {"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"}
 # By the value of general.architecture.
 ARCHITECTURES = {
     "llama": Architecture(settings.llama, interleaves_rope=True),
@@ -43,9 +67,16 @@ ARCHITECTURES = {
     "gemma": Architecture(settings.gemma, adds_one_to_norms=True),
     "gemma2": Architecture(settings.gemma2, _SANDWICH_NORMS, adds_one_to_norms=True),
     "gemma3": Architecture(settings.gemma3, _SANDWICH_NORMS, adds_one_to_norms=True),
-    "gpt-oss": Architecture(settings.gpt_oss, {"ffn_gate_inp": "mlp.router"}),
-    "glm4moe": Architecture(settings.glm4_moe, partial_rope=True),
-    "deepseek2": Architecture(settings.deepseek, partial_rope=True),
+    "gemma4": Architecture(
+        settings.gemma4, _GEMMA4_MODULES, _GEMMA4_PARAMETERS, mixture="", partial_rope=True, sizes_by_layer=True
+    ),
+    "llama4": Architecture(settings.llama4, _LLAMA4_MODULES, mixture="feed_forward."),
+    "gpt-oss": Architecture(settings.gpt_oss, {"ffn_gate_inp": "mlp.router"}, {"attn_sinks.weight": "self_attn.sinks"}),
+    "glm4moe": Architecture(settings.glm4_moe, parameters=_CHOICE_BIAS, partial_rope=True),
+    "deepseek2": Architecture(settings.deepseek, parameters=_CHOICE_BIAS, partial_rope=True),
+    "minimax-m2": Architecture(
+        settings.minimax_m2, parameters={"exp_probs_b.bias": "mlp.e_score_correction_bias"}, partial_rope=True
+    ),
 }
 
 
@@ -76,15 +107,16 @@ def config_of(contents: Contents, architecture: Architecture) -> Settings:
         raise contents.metadata.error(
             f"{contents.key('rope.dimension_count')} is not a head's size, {head_dim}. Convert the model again."
         )
+    layer_size = contents.first_size if architecture.sizes_by_layer else contents.size
     draft_layers = contents.get("nextn_predict_layers", int, 0)
     common = {
         "vocab_size": embedding.shape[0],
         "hidden_size": hidden_size,
-        "intermediate_size": contents.size("feed_forward_length"),
+        "intermediate_size": layer_size("feed_forward_length"),
         "num_hidden_layers": contents.size("block_count") - draft_layers,
         "num_nextn_predict_layers": draft_layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": contents.size("attention.head_count_kv", heads),
+        "num_key_value_heads": layer_size("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "max_position_embeddings": contents.size("context_length"),
         "rms_norm_eps": contents.get("attention.layer_norm_rms_epsilon", float),

@@ -17,6 +17,7 @@ _YARN_KEYS = {
     "yarn_attn_factor": ("attention_factor", float),
     "yarn_truncate": ("truncate", bool),
 }
+_STANDS_STILL = 1e29  # A pair whose frequency is divided by more does not turn.
 _LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 
 
@@ -26,7 +27,7 @@ def rope_parameters(metadata: Metadata, factors: Mapping[str, list[float]], head
     theta = metadata.positive(f"{model}.rope.freq_base", 1e4)
     rope: dict[str, Any] = {"rope_theta": theta}
     if (rotated := metadata.size(f"{model}.rope.dimension_count", head_dim)) != head_dim:
-        rope["partial_rotary_factor"] = rotated / head_dim
+        rope["partial_rotary_factor"] = _share(rotated, head_dim)
 
     scaling = _scaling(metadata, model, factors)
     if _ALWAYS not in factors:
@@ -34,6 +35,11 @@ def rope_parameters(metadata: Metadata, factors: Mapping[str, list[float]], head
     if scaling["rope_type"] != "default":
         raise metadata.error(f"it has both {_ALWAYS} and {scaling['rope_type']} scaling. Convert the model again.")
     return rope | _from_factors(factors[_ALWAYS], theta)
+
+
+def _share(part: int, whole: int) -> float:
+    """Rounded up, as it will be multiplied by the whole and rounded down."""
+    return math.nextafter(part / whole, 1)
 
 
 def _scaling(metadata: Metadata, model: str, factors: Mapping[str, list[float]]) -> dict[str, Any]:
@@ -64,8 +70,14 @@ def _scaling(metadata: Metadata, model: str, factors: Mapping[str, list[float]])
 
 
 def _from_factors(factors: list[float], theta: float) -> dict[str, Any]:
-    """The converter leaves only these factors of Llama 3's scaling. Any others are a longrope that never switches."""
+    """The converter leaves only these factors of Gemma 4's rope and of Llama 3's.
+
+    Any others are a longrope that never switches.
+    """
     largest = max(factors)
+    turning = factors.count(1)
+    if largest > _STANDS_STILL and all(factor > _STANDS_STILL for factor in factors[turning:]):
+        return {"rope_type": "proportional", "partial_rotary_factor": _share(turning, len(factors))}
     frequencies = theta ** -(np.arange(len(factors)) / len(factors))
     turns = frequencies * _LLAMA3["original_max_position_embeddings"] / math.tau
     kept = np.interp(turns, [_LLAMA3["low_freq_factor"], _LLAMA3["high_freq_factor"]], [0, 1])

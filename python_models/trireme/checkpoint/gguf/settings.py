@@ -30,6 +30,19 @@ class Contents:
     def size(self, name: str, *default: int) -> int:
         return self.metadata.size(self.key(name), *default)
 
+    def sizes(self, name: str, *default: int) -> list[int]:
+        """For each layer. The file may give one for all."""
+        count = self.size("block_count")
+        if not isinstance(self.metadata.values.get(self.key(name)), list):
+            return [self.size(name, *default)] * count
+        sizes: list[int] = self.get(name, list[int])
+        if len(sizes) != count:
+            raise self.metadata.error(f"{self.key(name)} is not given for {count} layers. Convert the model again.")
+        return sizes
+
+    def first_size(self, name: str, *default: int) -> int:
+        return self.sizes(name, *default)[0]
+
 
 def llama(contents: Contents, common: Settings) -> Settings:
     """Mistral and Mixtral are stored as llama too. The file has no sliding window for them."""
@@ -50,9 +63,7 @@ def mistral3(contents: Contents, common: Settings) -> Settings:
 
 
 def smollm3(contents: Contents, common: Settings) -> Settings:
-    rotating = contents.get("attention.rope_pattern", list[bool], None)
-    layers = {"no_rope_layers": list(map(int, rotating))} if rotating else {}
-    return {"model_type": "smollm3", **layers, **_biases(contents)}
+    return {"model_type": "smollm3", **_layers_with_rope(contents), **_biases(contents)}
 
 
 def qwen2(contents: Contents, common: Settings) -> Settings:
@@ -115,6 +126,57 @@ def gemma3(contents: Contents, common: Settings) -> Settings:
         "rope_parameters": {"full_attention": common["rope_parameters"], "sliding_attention": local_rope},
         **_windows(contents, contents.get("attention.sliding_window", int, 0), period=6),
     }
+
+
+def gemma4(contents: Contents, common: Settings) -> Settings:
+    """The common settings of a head are those of the full layers, and the MLP's size is the first layer's."""
+    windows = _windows(contents, contents.size("attention.sliding_window"), period=6)
+    full = [kind == "full_attention" for kind in windows["layer_types"]]
+    if len(full) != common["num_hidden_layers"] or all(full) or not any(full):
+        raise contents.metadata.error(f"its layers are not some sliding and some full. {_USE_OTHER}")
+    kv_heads = contents.sizes("attention.head_count_kv")
+    local_rope = {"rope_type": "default", "rope_theta": contents.get("rope.freq_base_swa", float, 1e4)}
+    experts = {}
+    if contents.get("expert_count", int, 0):
+        experts = {
+            "enable_moe_block": True,
+            "num_experts": contents.size("expert_count"),
+            "top_k_experts": contents.size("expert_used_count"),
+            "moe_intermediate_size": contents.size("expert_feed_forward_length"),
+        }
+    return {
+        "model_type": "gemma4_text",
+        "head_dim": contents.size("attention.key_length_swa"),
+        "global_head_dim": common["head_dim"],
+        "num_key_value_heads": kv_heads[full.index(False)],
+        "num_global_key_value_heads": kv_heads[full.index(True)],
+        "attention_k_eq_v": f"blk.{full.index(True)}.attn_v.weight" not in contents.tensors,
+        "num_kv_shared_layers": contents.get("attention.shared_kv_layers", int, 0),
+        "use_double_wide_mlp": len(set(contents.sizes("feed_forward_length"))) > 1,
+        "hidden_size_per_layer_input": contents.get("embedding_length_per_layer_input", int, 0),
+        "vocab_size_per_layer_input": common["vocab_size"],
+        "final_logit_softcapping": contents.get("final_logit_softcapping", float, None),
+        "rope_parameters": {"full_attention": common["rope_parameters"], "sliding_attention": local_rope},
+        **windows,
+        **experts,
+    }
+
+
+def llama4(contents: Contents, common: Settings) -> Settings:
+    """The file does not say whether Q and K are normed. In Maverick, known by its experts, they are not."""
+    return {
+        "model_type": "llama4_text",
+        "intermediate_size": contents.size("expert_feed_forward_length"),
+        "intermediate_size_mlp": common["intermediate_size"],
+        "interleave_moe_layer_step": contents.size("interleave_moe_layer_step"),
+        "use_qk_norm": contents.size("expert_count") != 128,
+        **_experts(contents, "num_local_experts"),
+        **_layers_with_rope(contents),
+    }
+
+
+def minimax_m2(contents: Contents, common: Settings) -> Settings:
+    return {"model_type": "minimax_m2", **_experts(contents, "num_local_experts")}
 
 
 def gpt_oss(contents: Contents, common: Settings) -> Settings:
@@ -190,6 +252,11 @@ def _gemma_query_scalar(common: Settings, layers_of_27b: int) -> int:
     if common["num_hidden_layers"] == layers_of_27b:
         return int(common["hidden_size"] // common["num_attention_heads"])
     return int(common["head_dim"])
+
+
+def _layers_with_rope(contents: Contents) -> Settings:
+    rotating = contents.get("attention.rope_pattern", list[bool], None)
+    return {"no_rope_layers": list(map(int, rotating))} if rotating else {}
 
 
 def _biases(contents: Contents) -> Settings:

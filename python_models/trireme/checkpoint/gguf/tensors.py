@@ -11,7 +11,14 @@ from trireme.checkpoint.gguf.header import Entry
 from trireme.checkpoint.headers import Stored
 from trireme.config.errors import LoadError
 
-_OUTER_MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_OUTER_MODULES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
 _LAYER_MODULES = {
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
@@ -38,14 +45,9 @@ _LAYER_MODULES = {
     "ffn_gate_shexp": "mlp.shared_experts.gate_proj",
     "ffn_up_shexp": "mlp.shared_experts.up_proj",
     "ffn_down_shexp": "mlp.shared_experts.down_proj",
-    # These have one matrix for each expert, stacked. {} is for its number.
-    "ffn_gate_exps": "mlp.experts.{}.gate_proj",
-    "ffn_up_exps": "mlp.experts.{}.up_proj",
-    "ffn_gate_up_exps": "mlp.experts.{}.gate_up_proj",
-    "ffn_down_exps": "mlp.experts.{}.down_proj",
 }
-# Those that are not a module's weight or bias in transformers.
-_LAYER_PARAMETERS = {"attn_sinks": "self_attn.sinks", "exp_probs_b": "mlp.gate.e_score_correction_bias"}
+# These have one matrix for each expert, stacked. {} is for its number.
+_EXPERT_MODULES = {f"ffn_{name}_exps": f"experts.{{}}.{name}_proj" for name in ("gate", "up", "gate_up", "down")}
 _HEAD_COUNTS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}  # The modules that are rotated.
 
 
@@ -112,14 +114,16 @@ def _name(layer: int | None, module: str, suffix: str, architecture: Architectur
     """transformers' name, if it has one."""
     if layer is None:
         return f"{_OUTER_MODULES[module]}.{suffix}" if module in _OUTER_MODULES else None
-    if module in _LAYER_PARAMETERS:
-        return f"model.layers.{layer}.{_LAYER_PARAMETERS[module]}"
+    if parameter := architecture.parameters.get(f"{module}.{suffix}"):
+        return f"model.layers.{layer}.{parameter}"
+    if module in _EXPERT_MODULES:
+        return f"model.layers.{layer}.{architecture.mixture}{_EXPERT_MODULES[module]}.{suffix}"
     own = architecture.modules.get(module) or _LAYER_MODULES.get(module)
     return f"model.layers.{layer}.{own}.{suffix}" if own else None
 
 
 def _parts(name: str) -> tuple[int | None, str, str]:
     """The layer, the module and the suffix: 3, attn_q and weight for blk.3.attn_q.weight."""
-    match = re.fullmatch(r"(?:blk\.(\d+)\.)?(.*?)(?:\.(weight|bias))?", name, re.DOTALL)
+    match = re.fullmatch(r"(?:blk\.(\d+)\.)?(.*?)(?:\.(weight|bias|scale))?", name, re.DOTALL)
     assert match
     return int(match[1]) if match[1] else None, match[2], match[3] or ""

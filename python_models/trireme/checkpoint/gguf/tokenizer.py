@@ -16,7 +16,11 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # Some types of tokens.
 _SPACE = "▁"  # SentencePiece's.
 _SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # The file names one EOS, though a chat model has several. llama.cpp knows the others by their text.
-_END_TOKENS = {"<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"}
+_END_TOKENS = {
+    *("<|endoftext|>", "<|im_end|>", "<|end|>"),
+    *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>"),  # Llama's.
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma's.
+}
 _HARMONY_END_TOKENS = {"<|endoftext|>", "<|return|>", "<|call|>"}  # gpt-oss's, whose <|end|> ends only a message.
 
 
@@ -66,7 +70,7 @@ _BYTE_LEVEL = {
     **dict.fromkeys(["dbrx", "smaug-bpe"], _CL100K),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _QWEN2),
     **dict.fromkeys(["tekken", "pixtral"], _TEKKEN),
-    "gpt-4o": _O200K,
+    **dict.fromkeys(["gpt-4o", "llama4", "minimax-m2"], _O200K),
     "glm4": replace(_CL100K, ignore_merges=True),
     "deepseek-v3": _DEEPSEEK_V3,
 }
@@ -75,8 +79,8 @@ _BYTE_LEVEL = {
 def unsupported_tokenizer(metadata: Metadata) -> str | None:
     """Why the file's tokenizer cannot be rebuilt, if it cannot."""
     model = metadata.get("tokenizer.ggml.model", str, "none")
-    if model not in ("llama", "gpt2"):
-        return f"its tokenizer.ggml.model is {model}, and only llama and gpt2 are supported"
+    if model not in ("llama", "gemma4", "gpt2"):
+        return f"its tokenizer.ggml.model is {model}, and only llama, gemma4 and gpt2 are supported"
     if model == "gpt2" and (name := metadata.get("tokenizer.ggml.pre", str, "missing")) not in _BYTE_LEVEL:
         return f"its tokenizer.ggml.pre is {name}, and only these are supported: {', '.join(_BYTE_LEVEL)}"
     return None
@@ -105,7 +109,7 @@ class Vocabulary:
         return {name: self._tokens[id] for name, id in ids.items() if id is not None}
 
     def tokenizer(self) -> Tokenizer:
-        if self._metadata.get("tokenizer.ggml.model", str) == "llama":
+        if self._metadata.get("tokenizer.ggml.model", str) != "gpt2":
             tokenizer, adds_bos = self._sentencepiece(), True
         else:
             steps = _BYTE_LEVEL[self._metadata.get("tokenizer.ggml.pre", str)]
@@ -114,9 +118,8 @@ class Vocabulary:
         return tokenizer
 
     def _byte_level(self, steps: _ByteLevel) -> Tokenizer:
-        merges = [tuple(merge.split(" ")) for merge in self._array("merges", per_token=False) or ()]
         vocabulary = _ids(self._tokens)
-        tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=steps.ignore_merges))
+        tokenizer = Tokenizer(models.BPE(vocabulary, self._given_merges(), ignore_merges=steps.ignore_merges))
         if steps.nfc:
             tokenizer.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in steps.patterns]
@@ -134,9 +137,9 @@ class Vocabulary:
         if not scores or self._architecture.startswith("gemma"):  # Its added tokens' scores are not their ranks.
             scores = [-id for id in range(len(tokens))]
         unknown = next((token for token, kind in zip(tokens, self._types, strict=True) if kind == _UNKNOWN), None)
-        model = models.BPE(
-            vocabulary, _merges(vocabulary, scores), unk_token=unknown, fuse_unk=True, byte_fallback=True
-        )
+        is_gemma4 = self._metadata.get("tokenizer.ggml.model", str) == "gemma4"
+        merges = self._given_merges() if is_gemma4 else _merges(vocabulary, scores)
+        model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         tokenizer = Tokenizer(model)
 
         adds_space = self._metadata.get("tokenizer.ggml.add_space_prefix", bool, True)
@@ -157,6 +160,9 @@ class Vocabulary:
             ]
         tokenizer.add_tokens(added)
         return tokenizer
+
+    def _given_merges(self) -> list[tuple[str, str]]:
+        return [tuple(merge.split(" ")) for merge in self._array("merges", per_token=False) or ()]
 
     def _added_tokens(self, vocabulary: dict[str, int]) -> list[AddedToken]:
         """The tokens that are matched whole, before the text is cut or merged."""
