@@ -25,6 +25,7 @@ KINDS = {
     "4 bits with zeros": Kind(4, torch.float16, offsets="zeros"),
     "a book": Kind(4, torch.float32, levels={"book": torch.randn(16, generator=torch.Generator().manual_seed(0))}),
     "4 bits in short groups": Kind(4, torch.float16, 16, "minimums"),
+    "Q4_K": Kind(4, torch.int8, 32, "minimums", super_groups=True),
     "Q5_K": Kind(5, torch.int8, 32, "minimums", super_groups=True),
     "Q6_K": Kind(6, torch.int8, 16, super_groups=True),
     "e4m3": Kind(8, torch.float32, 128, levels={"float_type": torch.float8_e4m3fn}),

@@ -132,7 +132,9 @@ def _pack_runs(values: Tensor, bits: int) -> Tensor:
     if bits == 8:
         return values.contiguous()
     runs: Tensor = values.unflatten(1, (-1, RUN))
-    low = runs[..., : RUN // 2] & 15 | runs[..., RUN // 2 :] << 4
+    nibbles = runs.contiguous().view(torch.int64) & 0x0F0F0F0F0F0F0F0F  # Eight codes at a time.
+    first, second = nibbles.chunk(2, dim=2)
+    low = (first | second << 4).view(torch.uint8)
     if bits == 4:
         return low.flatten(1).contiguous()
     extra = bits - 4

@@ -19,7 +19,8 @@ def split_words(words: Tensor, bits: int) -> Tensor:
     data = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
     if bits == 8:
         return data
-    return torch.stack([data & 15, data >> 4], dim=-1).flatten(1)
+    pairs = data.short()  # Each becomes two bytes, which is far faster than interleaving them.
+    return ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8)
 
 
 def packed_outputs(words: Tensor, rows: range, bits: int, order: Sequence[int] = ()) -> Tensor:

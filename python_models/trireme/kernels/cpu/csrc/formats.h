@@ -18,15 +18,17 @@ INLINE void with_format(const Linear& m, const G& f) {
 #if defined(__AVX2__)
   // Only the shapes that checkpoints commonly have get integer tiles, as each takes long to compile.
   if (q.integer && q.spans == 1) {
-    if (q.book) return f(Format<Integer<4, 1, true>>{});
-    if (q.bits == 4) return f(Format<Integer<4>>{});
-    if (q.bits == 5) return f(Format<Integer<5>>{});
-    if (q.bits == 8) return f(Format<Integer<8>>{});
+    if (q.book) return f(Format<Integer<Kind::e2m1, 4>>{});
+    const bool plain = q.scale_type == Byte::none && !q.minimums && !q.super_scales;
+    if (plain && q.bits == 4) return f(Format<Integer<Kind::plain, 4>>{});
+    if (plain && q.bits == 8) return f(Format<Integer<Kind::plain, 8>>{});
+    if (q.bits == 4) return f(Format<Integer<Kind::general, 4>>{});
+    if (q.bits == 5) return f(Format<Integer<Kind::general, 5>>{});
   }
   if (q.integer && q.spans == 2) {
-    if (q.book) return f(Format<Integer<4, 2, true>>{});
-    if (q.bits == 4) return f(Format<Integer<4, 2>>{});
-    if (q.bits == 6) return f(Format<Integer<6, 2>>{});
+    if (q.book) return f(Format<Integer<Kind::e2m1, 4, 2>>{});
+    if (q.bits == 4) return f(Format<Integer<Kind::general, 4, 2>>{});
+    if (q.bits == 6) return f(Format<Integer<Kind::general, 6, 2>>{});
   }
 #endif
   f(Format<Widened>{});

@@ -104,9 +104,13 @@ struct Dot {
   }
 };
 
-// With E2M1, the codes are those 4-bit floats.
-template <int BITS, int SPANS = 1, bool E2M1 = false>
+// `plain` is integers with float scales and perhaps zeros. It spares the commonest matrices the branches that
+// `general` takes for every span. With `e2m1`, the codes are those 4-bit floats.
+enum class Kind { plain, general, e2m1 };
+
+template <Kind KIND, int BITS, int SPANS = 1>
 struct Integer : Codes {
+  static constexpr bool PLAIN = KIND == Kind::plain, E2M1 = KIND == Kind::e2m1;
   using D = Dot<E2M1 ? 5 : BITS>;
   using Inputs = Run<SPANS>;
   static constexpr int TILE = LANES / 2, FEW = 4;
@@ -153,8 +157,12 @@ struct Integer : Codes {
     UNROLL for (int v = 0; v < 2; ++v) {
       const Vec offset = E2M1 ? s.scales[v] * float{DoubledE2M1::ZERO} : fma(s.zeros[v], s.scales[v], s.minimums[v]);
       UNROLL for (int r = 0; r < R; ++r) {
+        const Vec sum = D::total(sums[r][v]) * x[r].scale, total = splat(x[r].totals[span]);
         Vec& result = results[2 * r + v];
-        result = fma(-offset, splat(x[r].totals[span]), fma(D::total(sums[r][v]) * x[r].scale, s.scales[v], result));
+        if (PLAIN)
+          result = fma(fma(-s.zeros[v], total, sum), s.scales[v], result);
+        else
+          result = fma(-offset, total, fma(sum, s.scales[v], result));
       }
     }
   }
@@ -177,7 +185,9 @@ struct Integer : Codes {
           Ints sums[R][2] = {};
           multiply_span<R, NEAR>(x, w + on * steps * PANEL, span, own, sums);
           asm("" : "+r"(x));  // Or the rows' scales are loaded early, and spilled.
-          add_span<R>(x, span, scaling<!E2M1>(panel + on, run * SPANS + span), sums, out + 2 * R * p);
+          const int64_t place = run * SPANS + span;
+          const Scaling s = PLAIN ? plain_scaling(panel + on, place) : scaling<!E2M1>(panel + on, place);
+          add_span<R>(x, span, s, sums, out + 2 * R * p);
         }
       }
     }

@@ -123,6 +123,20 @@ struct Codes {
     return s;
   }
 
+  // The same, for integers whose scales are floats, with no minimums and no second level.
+  INLINE Scaling plain_scaling(int64_t panel, int64_t span) const {
+    const int64_t at = (panel * q.groups + q.run_groups[span]) * PANEL;
+    Scaling s{};
+    with_dtype(m.dtype, [&](auto t) __attribute__((always_inline)) {
+      fetch(static_cast<const decltype(t)*>(q.scales) + at, s.scales);
+      if (q.zeros)
+        fetch(static_cast<const decltype(t)*>(q.zeros) + at, s.zeros);
+      else
+        s.zeros[0] = s.zeros[1] = splat(1 << (q.bits - 1));
+    });
+    return s;
+  }
+
   // The inputs of one run of a row, with zeros for padding.
   INLINE void gather(const float* row, int64_t run, Vec (&to)[RUN / LANES]) const {
     const int64_t first = run * RUN;
