@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.support import tiny
+from tests.support import families, tiny
 from tests.support.native import assert_agrees, assert_same_bits
-from tests.support.quantized import awq, by_expert, compressed, float8, float8_stacks, gptq, mxfp4, smaller
+from tests.support.quantized import awq, by_expert, compressed, float8, float8_stacks, gptq, mxfp4, smaller, to_float8
 
 # Two and three shards cut the experts' groups and blocks in the middle.
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "num_hidden_layers": 1}
@@ -31,6 +31,20 @@ def test_a_matrix_for_each_expert(tmp_path, form):
 def test_fp8_stacks_of_which_one_is_square(tmp_path, transposed, size):
     checkpoint = tiny.model(tmp_path, "qwen3_moe", **QWEN | {"moe_intermediate_size": size})
     assert_agrees(float8_stacks(checkpoint, [24, 40], transposed), shards=(2,) if size == 64 else ())
+
+
+def test_llama4_with_fbgemm_s_scales_for_each_output(tmp_path):
+    """They are a row for the gate and up projections, but a column for the down projection, which is square here."""
+
+    def change(tensors):
+        for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+            codes, scales, dequantized = to_float8(tensors[name], [tensors[name].shape[1], 1])
+            tensors[name].copy_(dequantized)
+            tensors |= {name: codes, f"{name}_scale": scales.mT.contiguous() if "down" in name else scales}
+        return tensors
+
+    checkpoint = tiny.model(tmp_path, "llama4_text", **families.LLAMA4 | {"intermediate_size": 72})
+    assert_agrees(checkpoint.resave(change).edit(quantization_config={"quant_method": "fbgemm_fp8"}), shards=())
 
 
 def test_gpt_oss_in_mxfp4(tmp_path, monkeypatch):
