@@ -109,6 +109,28 @@ class Multiply(Operation[MultiplyKernel]):
     factor_columns: range | None = None  # Those of `factors` that count. None is all.
 
 
+class PairKernel(Protocol):
+    def __call__(self, x: Tensor, other: Tensor, /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Concatenate(Operation[PairKernel]):
+    """Puts two activations side by side."""
+
+    width: int  # Of both together.
+
+    @property
+    def output_width(self) -> int:
+        return self.width
+
+
+@dataclass(frozen=True)
+class ZeroExperts(Operation[PairKernel]):
+    """The experts that compute nothing. Takes x and a routing, and gives x times their weights in it."""
+
+    first: int  # The lowest of their numbers.
+
+
 @dataclass(frozen=True)
 class ByAdapter(Operation[RowKernel]):
     """Runs each row through its adapter's kernel. For weights that adapters replace outright."""

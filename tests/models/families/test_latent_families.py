@@ -1,12 +1,14 @@
 """Families with latent attention, against transformers."""
 
+import json
+
 import pytest
-import transformers
 
 from tests.support import quantized, tiny
 from tests.support.adapters import adapt
 from tests.support.engine import FIELDS, PROMPTS, LocalEngine, assert_agree, expected_of
 from tests.support.native import assert_agrees, assert_keeps_every_promise
+from tests.support.wrappers import rewritten, wrapper
 from trireme import LoadError
 from trireme.checkpoint.quantized.rounding import quantize
 from trireme.checkpoint.quantized.settings import INT4, INT8
@@ -22,6 +24,9 @@ GROUPED = MOE | {"n_group": 3, "topk_group": 2, "first_k_dense_replace": 1}
 INDEXED = GROUPED | {"index_topk": 9, "index_n_heads": 24, "index_head_dim": 12}
 V2 = GROUPED | {"kv_lora_rank": 18}  # transformers views its rope keys as complex numbers, which need an even offset.
 YARN = {"factor": 8.0, "original_max_position_embeddings": 32, "mscale": 0.8, "mscale_all_dim": 1.3}
+
+LONG_FACTORS = {"short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [1.0, 1.5, 2.0, 3.0]}
+LONGROPE = {"rope_parameters": {"rope_type": "longrope", "original_max_position_embeddings": 256} | LONG_FACTORS}
 
 
 def yarn(**more):
@@ -57,6 +62,13 @@ OTHERS = [
     ("deepseek_v2", V2 | {"q_lora_rank": None, "mlp_bias": True, "norm_topk_prob": True}),
     ("glm4_moe_lite", MOE | {"mlp_layer_types": ["sparse", "dense"], "rope_interleave": False}),
     ("youtu", ATTENTION),
+    ("minicpm3", ATTENTION | {"v_head_dim": None, "scale_emb": 3, "dim_model_base": 50, "mlp_bias": True} | LONGROPE),
+    ("axk1", MOE | {"n_group": 3, "topk_group": 2}),
+    ("axk2", INDEXED | {"n_group": None, "topk_group": None, "gated_norm_rank": 5}),
+    (
+        "longcat_flash",
+        MOE | {"num_hidden_layers": 4, "head_dim": 8, "zero_expert_num": 3, "routed_scaling_factor": 4.0},
+    ),
 ]
 
 
@@ -68,13 +80,23 @@ def test_every_promise(tmp_path, monkeypatch, name):
 
 @pytest.mark.parametrize(("family", "settings"), OTHERS)
 def test_other_families(tmp_path, family, settings):
-    assert_agrees(tiny.model(tmp_path, family, **settings))
+    checkpoint = tiny.model(tmp_path, family, **settings)
+    expected = assert_agrees(checkpoint)
+    # As transformers names the tensors in memory, and on the reference kernels.
+    reference = LocalEngine(checkpoint.resave().folder, kernels="reference")
+    assert_agree(reference.generate(PROMPTS, **FIELDS), expected)
 
 
-def test_mistral4(tmp_path):
-    sizes = tiny.GATED | {"vocab_size": tiny.VOCABULARY, "hidden_size": 72, "num_hidden_layers": 2}
-    config = transformers.Mistral4Config(num_attention_heads=6, **sizes | GROUPED | yarn(llama_4_scaling_beta=0.4))
-    assert_agrees(tiny.save(tmp_path, config, transformers.Mistral4ForCausalLM))
+def test_mistral_small_4_in_its_wrapper(tmp_path):
+    assert_agrees(wrapper(tmp_path, "mistral3", "mistral4", **GROUPED | yarn(llama_4_scaling_beta=0.4)))
+
+
+def test_kimi_k25_as_it_is_saved_and_as_it_is_published(tmp_path):
+    checkpoint = wrapper(tmp_path, "kimi_k25", own={"tie_word_embeddings": False}, **GROUPED | yarn())
+    assert_agrees(checkpoint, shards=())
+    rewritten(checkpoint, lambda saved: {name.replace("model.blocks", "model.layers"): saved[name] for name in saved})
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    assert_agrees(checkpoint.edit(text_config=text | {"model_type": "kimi_k2"}))
 
 
 @pytest.mark.parametrize(
@@ -166,3 +188,9 @@ def test_quantizing_while_loading_spares_kv_b_proj_and_the_indexer_s_head_weight
     for weight, scheme in weights:
         weight.copy_(quantize(weight, range(len(weight)), range(weight.shape[1]), scheme).dequantized())
     assert_agrees(checkpoint, quantize="int4")
+
+
+def test_block_fp8_as_deepseek_publishes_it(tmp_path):
+    """Blocks straddle the heads of kv_b_proj and the shards' borders."""
+    checkpoint = quantized.smaller(tiny.model(tmp_path, "deepseek_v32", **INDEXED))
+    assert_agrees(quantized.by_expert(checkpoint, quantized.float8, block=[32, 32], scale_fmt="ue8m0"), shards=(3,))

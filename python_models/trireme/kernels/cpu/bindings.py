@@ -92,6 +92,14 @@ def multiply(operation: ops.Multiply, cpu: CpuKernels) -> CpuKernel:
     return cpu.native("Multiply", None, scale=operation.scale, first_factor=columns.start, factor_count=len(columns))
 
 
+def concatenate(operation: ops.Concatenate, cpu: CpuKernels) -> CpuKernel:
+    return cpu.native("Concatenate", operation.output_width, width=operation.width)
+
+
+def zero_experts(operation: ops.ZeroExperts, cpu: CpuKernels) -> CpuKernel:
+    return cpu.native("ZeroExperts", operation.output_width, first=operation.first)
+
+
 def all_reduce(operation: ops.AllReduce, cpu: CpuKernels) -> CpuKernel:
     if operation.ranks.exchange_address is None:  # Only torch reaches ranks on other hosts.
         return cpu.in_torch(operation)
@@ -182,6 +190,7 @@ IMPLEMENTATIONS: Implementations = {
     ops.AllReduce: all_reduce,
     ops.ByAdapter: by_adapter,
     ops.CausalConv: causal_conv,
+    ops.Concatenate: concatenate,
     ops.Embedding: embedding,
     ops.Linear: linear,
     ops.Multiply: multiply,
@@ -189,4 +198,5 @@ IMPLEMENTATIONS: Implementations = {
     ops.PagedAttention: paged_attention,
     ops.QKMeanSquares: qk_mean_squares,
     ops.SelectiveScan: selective_scan,
+    ops.ZeroExperts: zero_experts,
 }

@@ -17,6 +17,7 @@ IMPLEMENTATIONS: Implementations = {
     ops.AllReduce: rows.AllReduce,
     ops.ByAdapter: rows.ByAdapter,
     ops.CausalConv: mamba.CausalConv,
+    ops.Concatenate: rows.Concatenate,
     ops.Embedding: linear.Embedding,
     ops.Linear: linear.Linear,
     ops.Multiply: rows.Multiply,
@@ -24,6 +25,7 @@ IMPLEMENTATIONS: Implementations = {
     ops.PagedAttention: attention.PagedAttention,
     ops.QKMeanSquares: attention.QKMeanSquares,
     ops.SelectiveScan: mamba.SelectiveScan,
+    ops.ZeroExperts: rows.ZeroExperts,
     **experts.IMPLEMENTATIONS,
 }
 

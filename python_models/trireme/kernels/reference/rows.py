@@ -67,6 +67,23 @@ class Multiply:
         return y if residual is None else y + residual
 
 
+class Concatenate:
+    def __init__(self, operation: ops.Concatenate, kernels: Kernels) -> None:
+        pass
+
+    def __call__(self, left: Tensor, right: Tensor, /) -> Tensor:
+        return torch.cat([left, right], dim=1)
+
+
+class ZeroExperts:
+    def __init__(self, operation: ops.ZeroExperts, kernels: Kernels) -> None:
+        self._first = operation.first
+
+    def __call__(self, x: Tensor, routing: Tensor, /) -> Tensor:
+        chosen, weights = routing.chunk(2, dim=1)
+        return (x * weights.where(chosen >= self._first, 0).sum(1, keepdim=True)).to(x.dtype)
+
+
 class ByAdapter:
     def __init__(self, operation: ops.ByAdapter, kernels: Kernels) -> None:
         self._variants = operation.kernels

@@ -1,6 +1,7 @@
 // All the kernels for one instruction set, which the build names in VARIANT.
 #include "all_reduce.h"
 #include "attention.h"
+#include "concatenate.h"
 #include "embed.h"
 #include "experts.h"
 #include "headwise.h"
@@ -11,6 +12,7 @@
 #include "mamba.h"
 #include "multiply.h"
 #include "norm.h"
+#include "zero_experts.h"
 
 #define QUOTE(name) #name
 #define NAME(name) QUOTE(name)
@@ -23,6 +25,7 @@ constexpr Operation OPERATIONS[] = {
     KERNEL(AllReduce),
     KERNEL(ByAdapter),
     KERNEL(CausalConv),
+    KERNEL(Concatenate),
     KERNEL(Embedding),
     KERNEL(HeadwiseLinear),
     KERNEL(Indexer),
@@ -34,6 +37,7 @@ constexpr Operation OPERATIONS[] = {
     KERNEL(PagedAttention),
     KERNEL(QKMeanSquares),
     KERNEL(SelectiveScan),
+    KERNEL(ZeroExperts),
     EXPERTS_KERNELS
 };
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from trireme.checkpoint.config import Config
 from trireme.layers.block import BlockSpec
 from trireme.layers.interfaces import FeedForwardSpec
-from trireme.layers.latent_attention import IndexerSpec, LatentAttentionSpec
+from trireme.layers.latent.attention import LatentAttentionSpec
+from trireme.layers.latent.indexer import IndexerSpec
 from trireme.layers.rope_config import read_rope
 from trireme.models.families import parts
 from trireme.models.families.moe import mixtures

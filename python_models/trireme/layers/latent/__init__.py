@@ -1,0 +1,1 @@
+"""Latent attention, and the blocks that only families with latent attention have."""
