@@ -71,7 +71,7 @@ def test_weights_are_their_library_s_and_take_the_memory_that_is_planned(tmp_pat
     write, settings = FORMS[form]
     checkpoint = write(llama(tmp_path), **settings)
     report(tmp_path)
-    weights = Bundle(Source(tmp_path)).inventory(None).weights
+    weights = Bundle(Source(tmp_path)).inventory(ModelOptions()).weights
     for name, _, expected in projections(checkpoint.model):
         outputs, inputs = expected.shape
         stored = weights.find(f"{name.removeprefix('model.')}.weight", (outputs, inputs), quantized=(outputs, inputs))

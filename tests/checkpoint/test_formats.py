@@ -58,7 +58,7 @@ def test_formats_are_recognised_and_planned_without_torch(checkpoints):
 def test_a_stored_matrix_is_sliced_with_a_step(checkpoints, name):
     checkpoint = checkpoints[name]
     shape = tuple(checkpoint.model.model.layers[0].self_attn.q_proj.weight.shape)
-    weights = Bundle(Source(checkpoint.folder)).inventory(None).weights
+    weights = Bundle(Source(checkpoint.folder)).inventory(ModelOptions()).weights
     stored = weights.find("layers.0.self_attn.q_proj.weight", shape, quantized=shape)
     whole = unpack(stored, range(shape[0]), Reader().view).dequantized()
     part = unpack(stored, range(3, shape[0] + 1, 5), Reader().view).columns(range(1, 100, 3))

@@ -7,6 +7,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.support import experts
 from tests.support.attention import batches, features, mamba_kernels, mamba_weights
 from tests.support.codes import random_codes
 from tests.support.latent import Layer
@@ -55,6 +56,11 @@ def launch_all(kernels):
         rows.activate(x, activation, activation == "silu")
     for kind, count in (("e4m3", 1), ("4 bits with zeros", 1), ("Q5_K", 1), ("MXFP4", 70)):
         kernels.prepare(Linear(Packed.of(random_codes(kind, 64, 4096, False))))(x[:count])
+    for kind in ("groups", "all, renormalized"):
+        kernels.prepare(experts.route(kind))(empty(2, experts.WIDTH))
+    for kind, tokens in (("clamped", 2), ("quantized", 100)):
+        routing = experts.routing(tokens)
+        experts.experts(kernels, kind, kernels.dtype)(empty(tokens, experts.WIDTH), routing)
     convolve, scan = mamba_kernels(kernels, mamba_weights(4096, 4, 16), 20)
     scan(convolve(x, mixed), x, empty(70, 48), x, mixed)
 

@@ -32,6 +32,7 @@ class Inventory:
     weights: Weights
     adapters: list[Adapter | None]  # By adapter number. 0 is what a request without adapter_id gets.
     scheme: Scheme | None  # To quantize to while loading.
+    expert_parallel: bool = False  # Ranks get whole experts, and not a slice of each.
 
     def describe(self) -> list[str]:
         """Notes on quantization and merging, for the log. A stored scheme is known only once weights are planned."""
@@ -104,9 +105,10 @@ class Bundle:
         return eos_token_ids(self.base.folder) | (eos_token_ids(self.adapter.folder) if self.adapter else set())
 
     def inventory(
-        self, quantize: str | None, towers: Collection[str] = (), renames: Mapping[str, str] = {}
+        self, options: ModelOptions, towers: Collection[str] = (), renames: Mapping[str, str] = {}
     ) -> Inventory | None:
         """Without `towers`. None if the weights are on the Hub, and it does not give their headers."""
+        quantize = options.quantize
         quantization = Quantization("", [GGUF()]) if self.base.gguf else Quantization.read(self.base.folder, quantize)
         if (headers := self.base.headers()) is None:
             return None
@@ -121,7 +123,8 @@ class Bundle:
             raise LoadError(f"Cannot load {self.base.name} with --quantize {quantize}: it is quantized. Drop the flag.")
         scheme = scheme_to_apply(quantize, weights.formats(), self.base.name, weights.example())
         own = Adapter(self.adapter, renames) if self.adapter else None
-        return Inventory(weights, [own, *(Adapter(source, renames) for source in self.named.values())], scheme)
+        named = [Adapter(source, renames) for source in self.named.values()]
+        return Inventory(weights, [own, *named], scheme, options.enable_expert_parallel)
 
 
 def _base_of(adapter: Source, given: str | None, refresh: bool, code: bool) -> Source:

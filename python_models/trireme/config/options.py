@@ -92,6 +92,9 @@ class ModelOptions:
     )
     num_shard: int | None = _flag(None, "Tensor-parallel processes in all. Default: every visible GPU, else 1.")
     sharded: Literal["true", "false"] | None = _flag(None, "false means one shard; true insists on several.")
+    enable_expert_parallel: bool = _flag(
+        False, "Give each shard some whole experts of a mixture, instead of a slice of every expert."
+    )
     nnodes: int = _flag(1, "Hosts that share the shards evenly. The others run `trireme worker`.")
     master_addr: str = _flag("localhost", "With --nnodes: the address at which the other hosts reach the first.")
     master_port: int = _flag(29500, "With --nnodes: the port of their rendezvous.")

@@ -48,6 +48,11 @@ class Route(Operation[RouterKernel]):
     def output_width(self) -> int:
         return 2 * self.rule.top_k
 
+    @property
+    def by_logits(self) -> bool:
+        """Whether experts are chosen by their logits. Where they can be, they are: large ones have equal sigmoids."""
+        return self.rule.bias_on_logits or (self.choice_bias is None and self.rule.groups == 1)
+
 
 @dataclass(frozen=True)
 class ClampedGate:
@@ -68,7 +73,7 @@ class Experts(Operation[ExpertsKernel]):
     It reads only the chosen experts. Those that another rank holds count as zero.
     """
 
-    gate_up: Sequence[RowKernel]  # Prepared Linears, one for each of this rank's experts.
+    gate_up: Sequence[RowKernel]  # One for each of this rank's experts: a Linear, or an AdaptedLinear with no LoRA.
     down: Sequence[RowKernel]
     first: int = 0  # The number of this rank's first expert.
     scales_input: bool = False  # The weight multiplies the expert's input, and not its output.

@@ -72,7 +72,7 @@ def _refuse_unused_biases(weights: Weights, reader: Reader) -> None:
 
 def _prepare_experts(plan: ExpertsPlan, reader: Reader, kernels: Kernels) -> ExpertsKernel:
     pairs = [
-        [MatrixMaker(reader.view, kernels).make_whole(matrix) for matrix in plan.matrices(number)]
+        [MatrixMaker(reader.view, kernels).make([matrix]) for matrix in plan.matrices(number)]
         for number in plan.own_experts
     ]
     gate_up, down = zip(*pairs, strict=True)

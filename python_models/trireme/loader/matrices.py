@@ -40,12 +40,6 @@ class MatrixMaker:
             return self._kernels.prepare(ops.Linear(pieces[0], deltas[0].bias, *settings))
         return self._kernels.prepare(ops.AdaptedLinear(pieces, deltas, *settings))
 
-    def make_whole(self, plan: MatrixPlan) -> ops.RowKernel:
-        """As one Linear, which an expert must be. Parts that are quantized in different ways are dequantized."""
-        pieces = self._pieces(plan.parts, plan.spare_inputs)
-        weight = pieces[0] if len(pieces) == 1 else self.read(plan.parts)
-        return self._kernels.prepare(ops.Linear(weight, self.bias(plan), plan.activation, plan.gated))
-
     def read(self, parts: Sequence[Part]) -> Tensor:
         """The parts in floating point, stacked, with their LoRAs merged."""
         pieces = [self._divided(self._merged(part) if part.lora else self._dense(part), part) for part in parts]

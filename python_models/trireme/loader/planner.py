@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 Kernel = TypeVar("Kernel")
 
+_RUN = 32  # Inputs that share a scale: see kernels/packed.py.
+
 
 class PlannedTensor:
     """A small weight that a layer wants as it is, in float32 on the host."""
@@ -91,7 +93,7 @@ class Planner:
     def __init__(self, inventory: Inventory, rank: int = 0, ranks: int = 1) -> None:
         self.rank = rank
         self.ranks = ranks
-        self.expert_parallel = False
+        self._expert_parallel = inventory.expert_parallel
         self.handles: list[PlannedTensor | PlannedKernel | PlannedEmbedding | PlannedExperts] = []
         self.operations: list[PlannedOperation[Any]] = []
         self.carried: defaultdict[str, Carried] = defaultdict(Carried)  # By what they hold.
@@ -136,7 +138,7 @@ class Planner:
         return self._shared_tensor([finder.projection(module, outputs, inputs) for finder in unquantized])
 
     def experts(self, spec: ExpertsSpec, hidden_size: int) -> PlannedExperts:
-        """Each rank has a slice of every expert, or with `expert_parallel` some whole experts."""
+        """Each rank has a slice of every expert, or under --enable-expert-parallel some whole experts."""
         base = self._finders[0]
         for adapter in filter(None, (finder.adapter for finder in self._finders)):
             if module := adapter.module_like(rf"{re.escape(base.prefix)}(experts|input_linear|output_linear)\b.*"):
@@ -145,9 +147,11 @@ class Planner:
                     "PEFT's merge_and_unload(), or train it on the attention and dense layers."
                 )
         stored = find_experts(base.weights, base.prefix, spec, hidden_size)
-        own_experts = self.share(spec.count) if self.expert_parallel else range(spec.count)
-        own_features = range(spec.size) if self.expert_parallel else self.share(spec.size)
-        if not own_experts:
+        if not self._expert_parallel:
+            own_experts, own_features = range(spec.count), self._share_in_runs(spec.size)
+        elif self.ranks <= spec.count:
+            own_experts, own_features = self.share(spec.count), range(spec.size)
+        else:
             raise LoadError(f"{self.ranks} shards cannot share {spec.count} experts. Drop --enable-expert-parallel.")
         handle = PlannedExperts(ExpertsPlan(spec, stored, own_experts, own_features, base.scheme))
         self.handles.append(handle)
@@ -177,6 +181,12 @@ class Planner:
         for handle in self.handles:
             plans += [handle.part] if isinstance(handle, PlannedTensor) else handle.plans
         return list(dict.fromkeys(plans))
+
+    def _share_in_runs(self, total: int) -> range:
+        """As `share`, but where there is enough, cut between runs of inputs. Quantized ones then need no padding."""
+        unit = _RUN if total % _RUN == 0 and total >= 4 * _RUN * self.ranks else 1
+        own = self.share(total // unit)
+        return range(own.start * unit, own.stop * unit)
 
     def _shared_tensor(self, by_adapter: list[Part]) -> PlannedTensor:
         first, *others = by_adapter

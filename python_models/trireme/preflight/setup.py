@@ -50,7 +50,7 @@ class Setup:
         return Tokenizer(self.converted_tokenizer, not self.limits.encoder, self.chat_template, *parsers)
 
     def inventory(self) -> Inventory | None:
-        return self.bundle.inventory(self.options.quantize, self.spec.towers, self.spec.renames)
+        return self.bundle.inventory(self.options, self.spec.towers, self.spec.renames)
 
     def gpus(self) -> int:
         """How many GPUs may be used."""

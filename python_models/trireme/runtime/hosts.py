@@ -69,6 +69,7 @@ class HostSettings:
     limits: str = _setting("the token limits")
     trireme_version: str = _setting("Trireme")
     reference_kernels: str = _setting("the reference kernels")
+    enable_expert_parallel: str = _setting("--enable-expert-parallel")
 
     @classmethod
     def of(cls, launch: Launch) -> Self:
@@ -88,6 +89,7 @@ class HostSettings:
             limits=str(launch.limits),
             trireme_version=version("trireme-llm"),
             reference_kernels=str(options.kernels == "reference"),
+            enable_expert_parallel=str(options.enable_expert_parallel),
         )
 
     def difference(self, other: Self) -> str | None:

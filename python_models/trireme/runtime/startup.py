@@ -65,7 +65,7 @@ def start_rank(launch: Launch, rank: int, store: Store | None = None) -> Rank:
 def _load(launch: Launch, rank: int, store: Store | None) -> Model:
     options = launch.options
     spec = read_spec(launch.bundle, options.trust_remote_code)
-    inventory = launch.bundle.inventory(options.quantize, spec.towers, spec.renames)
+    inventory = launch.bundle.inventory(options, spec.towers, spec.renames)
     assert inventory, "the weights were downloaded before the launch"
 
     device = take_device(options, rank % launch.local_ranks, launch.local_ranks)

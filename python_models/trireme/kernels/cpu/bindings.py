@@ -12,6 +12,8 @@ from trireme.kernels import latent as latent_ops
 from trireme.kernels import operations as ops
 from trireme.kernels.cpu import latent
 from trireme.kernels.cpu.native import CpuKernel, float32_copy, native_dtype
+from trireme.kernels.cpu.panels import Packer
+from trireme.kernels.experts import ClampedGate, Experts, Route
 from trireme.kernels.interface import Implementations
 from trireme.kernels.reference.attention import norm_tables
 
@@ -19,8 +21,8 @@ if TYPE_CHECKING:
     from trireme.kernels.cpu.kernels import CpuKernels
 
 
-def linear(operation: ops.Linear, cpu: CpuKernels) -> CpuKernel:
-    panels = cpu.packer.pack(operation.weight, operation.bias, operation.gated)
+def linear(operation: ops.Linear, cpu: CpuKernels, packer: Packer | None = None) -> CpuKernel:
+    panels = (packer or cpu.packer).pack(operation.weight, operation.bias, operation.gated)
     return cpu.native(
         "Linear",
         operation.output_width,
@@ -176,6 +178,46 @@ def selective_scan(operation: ops.SelectiveScan, cpu: CpuKernels) -> CpuKernel:
     )
 
 
+def route(operation: Route, cpu: CpuKernels) -> CpuKernel:
+    rule = operation.rule
+    return cpu.native(
+        "Route",
+        operation.output_width,
+        projection=linear(ops.Linear(operation.weight, operation.bias), cpu, cpu.float32_packer),
+        choice_bias=float32_copy(operation.choice_bias),
+        expert_scales=float32_copy(operation.expert_scales),
+        top_k=rule.top_k,
+        softmax=rule.scoring == "softmax",
+        renormalize=rule.renormalize,
+        scale=float(rule.scale),
+        groups=rule.groups,
+        top_groups=rule.top_groups,
+        best_of_group=rule.best_of_group,
+        by_logits=operation.by_logits,
+    )
+
+
+def experts(operation: Experts, cpu: CpuKernels) -> CpuKernel:
+    gate_up = _own(operation.gate_up)
+    down = _own(operation.down)
+    size = down[0].operands["inputs"]
+    assert isinstance(size, int)
+    clamped = operation.clamped or ClampedGate(limit=0.0, alpha=0.0)
+    return cpu.native(
+        "Experts",
+        operation.output_width,
+        gate_up=gate_up,
+        down=down,
+        all_linear=not any("pieces" in kernel.operands for kernel in gate_up),
+        first=operation.first,
+        count=len(down),
+        size=size,
+        scales_input=operation.scales_input,
+        limit=float(clamped.limit),
+        alpha=float(clamped.alpha),
+    )
+
+
 def _own(kernels: Sequence[ops.RowKernel]) -> list[CpuKernel]:
     own = [kernel for kernel in kernels if isinstance(kernel, CpuKernel)]
     assert len(own) == len(kernels), "a kernel is from another back end"
@@ -199,4 +241,6 @@ IMPLEMENTATIONS: Implementations = {
     ops.QKMeanSquares: qk_mean_squares,
     ops.SelectiveScan: selective_scan,
     ops.ZeroExperts: zero_experts,
+    Experts: experts,
+    Route: route,
 }

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from trireme.kernels import _native
-from trireme.kernels.cpu import experts
 from trireme.kernels.cpu.bindings import IMPLEMENTATIONS
 from trireme.kernels.cpu.native import CpuKernel, Operand, native_kernel
 from trireme.kernels.cpu.panels import Packer, round_up
@@ -20,7 +19,7 @@ VARIANTS = {variant.name: variant for variant in _native.variants()}  # Instruct
 
 
 class CpuKernels(Kernels):
-    implementations = IMPLEMENTATIONS | experts.IMPLEMENTATIONS
+    implementations = IMPLEMENTATIONS
     device = torch.device("cpu")
     activations = torch.float32
     block_size = _native.BLOCK
@@ -31,6 +30,7 @@ class CpuKernels(Kernels):
         self.dtype = dtype
         self._variant = VARIANTS[variant]
         self.packer = Packer(self._variant, dtype)
+        self.float32_packer = Packer(self._variant, torch.float32)  # For routers.
         _native.set_threads(threads)
 
     def prepare(self, operation: Operation[Kernel]) -> Kernel:

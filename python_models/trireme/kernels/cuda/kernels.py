@@ -11,8 +11,9 @@ from torch import Tensor
 from trireme.config.errors import LoadError
 from trireme.kernels import latent as latent_ops
 from trireme.kernels import operations as ops
-from trireme.kernels.cuda import attention, experts, flash, latent, mamba, matmul, rows
+from trireme.kernels.cuda import attention, experts, flash, latent, mamba, matmul, route, rows
 from trireme.kernels.cuda.pending import PendingSum, computed
+from trireme.kernels.experts import Experts, Route
 from trireme.kernels.interface import Batch, Stack
 from trireme.kernels.packed import Packed
 from trireme.kernels.reference import attention as reference_attention
@@ -34,9 +35,9 @@ class Linear(reference_linear.Linear):
         return matmul.multiply(x, weight) if isinstance(weight, Packed) else super()._multiply(x, weight)
 
     def _activate(self, y: Tensor) -> Tensor:
-        if self._activation == "none" and not self._gated:
+        if self.activation == "none" and not self.gated:
             return y
-        return rows.activate(y, self._activation, self._gated)
+        return rows.activate(y, self.activation, self.gated)
 
 
 class AllReduce(reference_rows.AllReduce):
@@ -85,7 +86,8 @@ class CudaKernels(ReferenceKernels):
         ops.Norm: Norm,
         ops.PagedAttention: PagedAttention,
         ops.SelectiveScan: mamba.SelectiveScan,
-        **experts.IMPLEMENTATIONS,
+        Experts: experts.Experts,
+        Route: route.Route,
     }
 
     def __init__(self, device: torch.device, dtype: torch.dtype, attention_choice: str = "auto") -> None:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trireme.kernels import experts as ops
-from trireme.kernels.interface import Implementations, Kernels
+from trireme.kernels.interface import Kernels
 from trireme.kernels.reference.rows import at_least_float32, own_copy
 
 
@@ -21,6 +21,7 @@ class Route:
         self.bias = own(operation.bias)
         self.choice_bias = own(operation.choice_bias)
         self.expert_scales = own(operation.expert_scales)
+        self.by_logits = operation.by_logits
 
     def __call__(self, x: Tensor, /) -> Tensor:
         return self._choose(F.linear(x.to(self.weight.dtype), self.weight, self.bias))
@@ -28,9 +29,7 @@ class Route:
     def _choose(self, logits: Tensor) -> Tensor:
         rule = self.rule
         scores = logits.softmax(1) if rule.scoring == "softmax" else logits.sigmoid()
-        # Large logits have equal sigmoids, so they themselves decide where nothing is added to the scores.
-        by_logits = rule.bias_on_logits or (self.choice_bias is None and rule.groups == 1)
-        merits = logits if by_logits else scores
+        merits = logits if self.by_logits else scores
         if self.choice_bias is not None:
             merits = merits + self.choice_bias
         if rule.groups > 1:
@@ -72,6 +71,3 @@ class Experts:
 def clamped_gate(gate_up: Tensor, clamped: ops.ClampedGate) -> Tensor:
     gate, up = gate_up.clamp(max=clamped.limit).chunk(2, dim=1)
     return (up.clamp(min=-clamped.limit) + 1) * gate * torch.sigmoid(clamped.alpha * gate)
-
-
-IMPLEMENTATIONS: Implementations = {ops.Experts: Experts, ops.Route: Route}

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from trireme.kernels import latent as latent_ops
 from trireme.kernels import operations as ops
+from trireme.kernels.experts import Experts, Route
 from trireme.kernels.interface import Implementations, Kernels, Stack
 from trireme.kernels.memory import lazy_zeros
 from trireme.kernels.reference import attention, experts, latent, linear, mamba, rows
@@ -26,7 +27,8 @@ IMPLEMENTATIONS: Implementations = {
     ops.QKMeanSquares: attention.QKMeanSquares,
     ops.SelectiveScan: mamba.SelectiveScan,
     ops.ZeroExperts: rows.ZeroExperts,
-    **experts.IMPLEMENTATIONS,
+    Experts: experts.Experts,
+    Route: experts.Route,
 }
 
 

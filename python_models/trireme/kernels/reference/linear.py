@@ -28,29 +28,29 @@ class Linear:
 
     def __init__(self, operation: ops.Linear | ops.AdaptedLinear, kernels: Kernels) -> None:
         self._kernels = kernels
-        self._activation = operation.activation
-        self._gated = operation.gated
+        self.activation = operation.activation
+        self.gated = operation.gated
         overflows = operation.overflows_float16 and kernels.dtype == torch.float16
         self._dtype = torch.float32 if overflows else kernels.dtype
         if isinstance(operation, ops.Linear):
             operation = ops.AdaptedLinear([operation.weight], [ops.LoraDelta(operation.bias)])
-        self._pieces = [self._own_piece(piece) for piece in operation.pieces]
-        self._deltas = [self._own_delta(delta) for delta in operation.deltas]
-        self._is_plain = len(self._pieces) == len(self._deltas) == 1 and self._deltas[0].up is None
+        self.pieces = [self._own_piece(piece) for piece in operation.pieces]
+        self.deltas = [self._own_delta(delta) for delta in operation.deltas]
+        self._is_plain = len(self.pieces) == len(self.deltas) == 1 and self.deltas[0].up is None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> Tensor:
         x = x.to(self._dtype)
-        if self._is_plain and isinstance(self._pieces[0], Tensor):
-            y = F.linear(x, self._pieces[0], self._deltas[0].bias)
+        if self._is_plain and isinstance(self.pieces[0], Tensor):
+            y = F.linear(x, self.pieces[0], self.deltas[0].bias)
         else:
-            products = [self._multiply(x, piece) for piece in self._pieces]
+            products = [self._multiply(x, piece) for piece in self.pieces]
             sums = torch.cat(products, dim=1) if len(products) > 1 else products[0]
-            y = select_by_adapter(self._kernels, self._deltas, lambda delta: _apply_delta(delta, x, sums))
+            y = select_by_adapter(self._kernels, self.deltas, lambda delta: _apply_delta(delta, x, sums))
         y = self._activate(y)
         return y if residual is None else y + residual
 
     def weight_rows(self, ids: Tensor) -> Tensor:
-        [weight] = self._pieces
+        [weight] = self.pieces
         return weight.rows(ids).to(self._dtype) if isinstance(weight, Packed) else F.embedding(ids, weight)
 
     def _multiply(self, x: Tensor, weight: Tensor | Packed) -> Tensor:
@@ -61,8 +61,8 @@ class Linear:
         return torch.cat([F.linear(x, part.to(x.dtype)) for part in parts], dim=1)
 
     def _activate(self, y: Tensor) -> Tensor:
-        activation = ACTIVATIONS[self._activation]
-        if not self._gated:
+        activation = ACTIVATIONS[self.activation]
+        if not self.gated:
             return activation(y)
         gate, up = y.chunk(2, dim=-1)
         return activation(gate) * up

@@ -5,18 +5,17 @@
 #pragma once
 #include "route.h"
 
-#define EXPERTS_KERNELS KERNEL(Experts), KERNEL(Route),
-
 namespace trireme {
 namespace {
 
 // Takes x, the routing and a residual.
 struct Experts {
-  const Kernel *const *gate_up, *const *down;  // Linears, for each of this rank's experts.
-  int64_t first, count;
+  const Kernel *const *gate_up, *const *down;  // For each of this rank's experts.
+  bool all_linear;                             // Otherwise some gate and its up are quantized in different ways.
+  int64_t first, count, size;                  // The size is an expert's inner width.
   bool scales_input;
   float limit, alpha;  // Of a clamped gate. The limit is 0 if there is none.
-  OPERANDS(gate_up, down, first, count, scales_input, limit, alpha)
+  OPERANDS(gate_up, down, all_linear, first, count, size, scales_input, limit, alpha)
 
   void run(const Call& call) const;
 };
@@ -78,6 +77,15 @@ struct SortedPairs {
       linear(m, x + start * m.inputs, nullptr, y + start * m.outputs, m.outputs, rows_of(task.expert), task.slice);
     });
   }
+
+  // For kernels of any kind. Each has all threads in its turn.
+  void run_in_turn(const Kernel* const* kernels, int64_t experts, float* x, int64_t inputs, float* y, int64_t outputs) const {
+    for (int64_t expert = 0; expert < experts; ++expert) {
+      const int64_t start = starts[expert];
+      const Call call{{x + start * inputs}, {inputs}, y + start * outputs, outputs, rows_of(expert), nullptr, nullptr};
+      if (call.rows) kernels[expert]->run(kernels[expert]->operands, call);
+    }
+  }
 };
 
 template <class F>
@@ -88,7 +96,8 @@ void for_each_row(int64_t rows, const F& f) {
   });
 }
 
-void clamped_gate(const Experts& e, const float* gate_up, int64_t size, float* y) {
+void clamped_gate(const Experts& e, const float* gate_up, float* y) {
+  const int64_t size = e.size;
   for (int64_t i = 0; i < size; i += LANES) {
     Vec gate = load(gate_up + i, size - i), up = load(gate_up + size + i, size - i);
     gate = gate > e.limit ? splat(e.limit) : gate;
@@ -99,7 +108,7 @@ void clamped_gate(const Experts& e, const float* gate_up, int64_t size, float* y
 
 void Experts::run(const Call& call) const {
   const float *x = call.inputs[0], *routing = call.inputs[1], *residual = call.inputs[2];
-  const int64_t width = call.output_width, top_k = call.input_widths[1] / 2, size = operands_of<Linear>(down[0]).inputs;
+  const int64_t width = call.output_width, top_k = call.input_widths[1] / 2;
   const SortedPairs pairs(*this, routing, call.rows, top_k);
   const int64_t places = pairs.starts[count];
   const auto weight = [&](int64_t row, int64_t slot) { return routing[(2 * row + 1) * top_k + slot]; };
@@ -115,13 +124,13 @@ void Experts::run(const Call& call) const {
         store(sorted + place * width + i, load(x + row * width + i, width - i) * factor, width - i);
     }
   });
-  if (limit) {
-    float* const both = hidden + places * size;
-    pairs.multiply(gate_up, sorted, both);
-    for_each_row(places, [&](int64_t place) { clamped_gate(*this, both + 2 * place * size, size, hidden + place * size); });
-  } else {
-    pairs.multiply(gate_up, sorted, hidden);
-  }
+  float* const products = limit ? hidden + places * size : hidden;
+  if (all_linear)
+    pairs.multiply(gate_up, sorted, products);
+  else
+    pairs.run_in_turn(gate_up, count, sorted, width, products, limit ? 2 * size : size);
+  if (limit)
+    for_each_row(places, [&](int64_t place) { clamped_gate(*this, products + 2 * place * size, hidden + place * size); });
   pairs.multiply(down, hidden, sorted);
   for_each_row(call.rows, [&](int64_t row) {
     for (int64_t i = 0; i < width; i += LANES) {

@@ -13,9 +13,9 @@ struct Route {
   bool softmax, renormalize;
   float scale;
   int64_t groups, top_groups, best_of_group;
-  bool bias_on_logits;
+  bool by_logits;
   OPERANDS(projection, choice_bias, expert_scales, top_k, softmax, renormalize, scale, groups, top_groups,
-           best_of_group, bias_on_logits)
+           best_of_group, by_logits)
 
   void run(const Call& call) const;
 };
@@ -63,9 +63,8 @@ void route_row(const Route& r, const float* logits, int64_t experts, float* rout
   float* const scores = static_cast<float*>(scratch(Scratch::extra, 3 * experts * sizeof(float)));
   float *const merits = scores + experts, *const weights = routing + r.top_k;
   score_experts(r, logits, experts, scores);
-  const bool by_logits = r.bias_on_logits || (!r.choice_bias && r.groups == 1);
   for (int64_t e = 0; e < experts; ++e) {
-    const float merit = (by_logits ? logits[e] : scores[e]) + (r.choice_bias ? r.choice_bias[e] : 0);
+    const float merit = (r.by_logits ? logits[e] : scores[e]) + (r.choice_bias ? r.choice_bias[e] : 0);
     merits[e] = merit > LEAST_MERIT ? merit : LEAST_MERIT;  // Even a row of NaNs then chooses different experts.
   }
   if (r.groups > 1) close_groups(r, merits, experts, merits + experts);

@@ -27,6 +27,7 @@ constexpr Operation OPERATIONS[] = {
     KERNEL(CausalConv),
     KERNEL(Concatenate),
     KERNEL(Embedding),
+    KERNEL(Experts),
     KERNEL(HeadwiseLinear),
     KERNEL(Indexer),
     KERNEL(LatentAttention),
@@ -36,9 +37,9 @@ constexpr Operation OPERATIONS[] = {
     KERNEL(Norm),
     KERNEL(PagedAttention),
     KERNEL(QKMeanSquares),
+    KERNEL(Route),
     KERNEL(SelectiveScan),
     KERNEL(ZeroExperts),
-    EXPERTS_KERNELS
 };
 
 const Variant VARIANT{NAME(VARIANT), LANES, OPERATIONS, sizeof OPERATIONS / sizeof(Operation)};
