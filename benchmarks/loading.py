@@ -1,4 +1,4 @@
-"""Measures each shard's peak memory while it loads a random 2 GB Llama, against its own weights.
+"""Measures each shard's peak memory while it loads a large random model, against its own weights.
 
 The idle process is a shard that has loaded a tiny model. Peaks are the kernel's high-water marks of resident
 memory, which count the mapped pages of the checkpoint too.
@@ -6,11 +6,13 @@ memory, which count the mapped pages of the checkpoint too.
 
 import os
 import re
+import shutil
 import tempfile
 from pathlib import Path
 
 import torch
 import transformers
+from large_models import save_large_model
 from tiny_models import save_tokenizer, tiny_model
 
 from trireme import LLM
@@ -29,18 +31,11 @@ def peaks(folder: Path, shards: int) -> list[int]:
 
 def save(root: Path) -> None:
     tiny_model("llama").save_pretrained(root / "tiny")
-    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 20, "num_key_value_heads": 4}
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model("llama", **sizes), dtype="bfloat16"
-        )
-    for parameter in model.to_empty(device="cpu").parameters():
-        parameter.data.uniform_(-0.02, 0.02)
-    model.save_pretrained(root / "safetensors")
-    model.config.save_pretrained(root / "bin")
-    torch.save(model.state_dict(), root / "bin/pytorch_model.bin")
-    for folder in root.iterdir():
-        save_tokenizer(folder)
+    save_tokenizer(root / "tiny")
+    save_large_model("qwen3_moe", root / "experts")
+    llama = save_large_model("llama", root / "safetensors")
+    shutil.copytree(root / "safetensors", root / "bin", ignore=shutil.ignore_patterns("*.safetensors*"))
+    torch.save(llama.state_dict(), root / "bin/pytorch_model.bin")
 
 
 def main() -> None:
@@ -51,7 +46,7 @@ def main() -> None:
         print("format       shards  weights GB  idle GB  peak GB  (peak - idle) / weights")
         for shards in (1, 2):
             idle = min(peaks(root / "tiny", shards))
-            for form in ("safetensors", "bin"):
+            for form in ("safetensors", "bin", "experts"):
                 memory = check(prepare(ModelOptions.parse({"model_id": root / form, "num_shard": shards}))).memory
                 assert memory
                 peak = max(peaks(root / form, shards))

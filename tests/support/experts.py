@@ -1,5 +1,7 @@
 """Random routers and experts, for comparing back ends."""
 
+from dataclasses import replace
+
 import torch
 
 from tests.support.codes import random_codes
@@ -48,11 +50,8 @@ def experts(kernels, kind, dtype):
         return (torch.randn(*shape, generator=generator) / 8).to(dtype).float()
 
     def packed(number, outputs, inputs, bits="4 bits with zeros", scattered=False):
-        codes = Packed.of(random_codes(bits, outputs + number, inputs, scattered))
-        rows = {
-            name: value[number:] for name, value in vars(codes).items() if name in ("codes", "scales", "zeros") and value is not None
-        }
-        return Packed(**vars(codes) | rows)
+        codes = random_codes(bits, outputs, inputs, scattered)
+        return Packed.of(replace(codes, values=codes.values.roll(number, 0)))
 
     def matrices(number):
         if clamped:
