@@ -18,6 +18,7 @@ from trireme.checkpoint.quantized.settings import FP4, INT4, INT8, NF4, Scheme
 from trireme.checkpoint.quantized.unpack import unpack
 from trireme.checkpoint.reader import Reader
 from trireme.checkpoint.source import Source
+from trireme.config.options import ModelOptions
 
 WRITERS = {
     "gptq": (quantized.gptq, {"desc_act": True}),

@@ -41,6 +41,12 @@ class AdapterConfig(Config):
                 f"path_initial_model_for_weight_conversion, or: {_MERGE}",
                 "init_lora_weights",
             )
+        if parameters := config.get("target_parameters", list[str], []):
+            raise config.error(
+                f"target_parameters adapts {', '.join(sorted(parameters)[:3])}, and experts and their routers cannot "
+                f"take a LoRA. Train it on the attention and dense layers alone, or: {_MERGE}",
+                "target_parameters",
+            )
         for key in sorted(config.values.keys() - _SUPPORTED_KEYS - _IGNORED_KEYS):
             if config.values[key] not in (None, False, [], {}):
                 raise config.error(f"{key} is set, and is not supported. {_MERGE}", key)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.support import tiny
 from tests.support.adapters import adapt
@@ -16,7 +17,7 @@ from trireme.preflight.check import check
 from trireme.preflight.setup import prepare
 
 GLM = {"n_routed_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 37, "head_dim": 20}
-ATTENTION_AND_DENSE = r".*(self_attn\.[qvo]_proj|(0\.mlp|shared_experts)\.(up|down)_proj)"
+ATTENTION_AND_DENSE = ["q_proj", "o_proj", "0.mlp.gate_proj", "0.mlp.down_proj", "shared_experts.up_proj"]
 
 
 @pytest.fixture
@@ -50,7 +51,8 @@ def test_shards_that_are_cut_between_runs(tmp_path):
 def test_quantizing_while_loading_covers_the_experts_and_spares_the_router(glm, scheme):
     experts = glm.model.model.layers[1].mlp.experts
     weights = [(weight, scheme) for _, _, weight in projections(glm.model)]
-    weights += [(weight, scheme) for weight in (*experts.gate_up_proj.data, *experts.down_proj.data)]
+    gates, ups = experts.gate_up_proj.data.chunk(2, dim=1)
+    weights += [(weight, scheme) for weight in (*gates, *ups, *experts.down_proj.data)]
     weights += [(table.weight.data, INT8) for table in (glm.model.model.embed_tokens, glm.model.lm_head)]
     for weight, own in weights:
         weight.copy_(quantize(weight, range(len(weight)), range(weight.shape[1]), own).dequantized())
@@ -70,7 +72,15 @@ def test_adapters_on_attention_and_dense_layers(glm, tmp_path):
 def test_an_adapter_on_experts_is_refused_by_name(glm, tmp_path, flag):
     targets = {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.down_proj"]}
     adapter = adapt(glm, tmp_path / "adapter", **targets)
-    with pytest.raises(LoadError, match=r"experts.*merge_and_unload"):
+    with pytest.raises(LoadError, match=r"adapts mlp\.experts\.down_proj, .*merge_and_unload"):
+        report(glm.folder, **{flag: str(adapter.folder)})
+
+    # As PEFT saved it while each expert was a module.
+    module = "base_model.model.model.layers.1.mlp.experts.0.down_proj"
+    factors = {f"{module}.lora_A.weight": torch.ones(4, 37), f"{module}.lora_B.weight": torch.ones(72, 4)}
+    save_file(factors, adapter.folder / "adapter_model.safetensors")
+    adapter.edit("adapter_config.json", target_parameters=None, target_modules=["experts.0.down_proj"])
+    with pytest.raises(LoadError, match=r"adapts .*mlp\.experts\.0\.down_proj, .*merge_and_unload"):
         report(glm.folder, **{flag: str(adapter.folder)})
 
 
