@@ -7,6 +7,7 @@ from typing import Any
 from trireme.checkpoint.files import clean_view
 from trireme.checkpoint.gguf.describe import GgufModel
 from trireme.checkpoint.names import in_towers
+from trireme.checkpoint.quantized.formats import Quantization
 from trireme.config.errors import LoadError
 from trireme.models.fallback.spec import FallbackSpec
 from trireme.preflight.setup import Setup
@@ -16,6 +17,7 @@ def load_oracle(setup: Setup, dtype: str, *, exact: bool = True) -> Any:
     """With `exact`, attention is transformers' eager one: its faster ones drop Gemma 2's soft cap."""
     import torch
     import transformers
+    from transformers.utils.quantization_config import Mxfp4Config
 
     base = setup.bundle.base
     folder = base.folder
@@ -30,6 +32,8 @@ def load_oracle(setup: Setup, dtype: str, *, exact: bool = True) -> Any:
         settings["attn_implementation"] = "eager"
     if gguf := base.gguf:  # transformers dequantizes it, and names and reorders its tensors by itself.
         settings |= {"gguf_file": _gguf_file(gguf), "config": transformers.AutoConfig.from_pretrained(folder)}
+    elif Quantization.read(folder, None).method == "mxfp4":  # Otherwise it wants to fetch kernels from the Hub.
+        settings["quantization_config"] = Mxfp4Config(dequantize=True)
     try:
         if config := spec.transformers_config:
             values = {key: value for key, value in config.values.items() if key != "auto_map"}
