@@ -327,6 +327,7 @@ def test_reasoning_is_closed_at_its_budget():
     model = model_of("hermes").start("<think>xz", tools=[], thinking_token_budget=3)
     assert model.grammar.is_free
     model.say("q")
+    assert [model.tokenizer.decode([id]) for id in np.flatnonzero(~model.grammar.forbidden())] == ["</think>"]
     assert model.babble(0).reasoning == "xzq" and model.text.endswith("</think>")
 
 

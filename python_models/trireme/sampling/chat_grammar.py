@@ -99,6 +99,10 @@ class ChatGrammar:
         """For each token id, whether it cannot come next."""
         if not self._matchers:  # It is thinking, and an answer must follow.
             forbidden = np.zeros(self._vocab_size, np.bool_)
+        elif self._parser.thinking and len(self._closing_ids) == 1:
+            # Its budget is spent. A model would not know a closing mark that is spelled in other tokens.
+            forbidden = np.ones(self._vocab_size, np.bool_)
+            forbidden[self._closing_ids] = False
         else:
             masks = [np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in self._matchers]
             allowed = np.bitwise_or.reduce(masks)
