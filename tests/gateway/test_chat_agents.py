@@ -110,15 +110,16 @@ DECIMAL = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^(?!^[-
 
 
 @pytest.mark.parametrize(
-    ("kind", "schema", "question"),
+    ("kind", "schema", "cue", "value"),
     [
-        (set[int], {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, "What is 2 + 3?"),
-        (Path, {"type": "string", "format": "path"}, "Name a file."),
-        (Decimal, DECIMAL, "A ticket costs 2.50. Give its price as JSON."),
+        (set[int], {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, "@set", {2, 3}),
+        (Path, {"type": "string", "format": "path"}, "@path", Path("/tmp/log")),
+        (Decimal, DECIMAL, "@price", Decimal("2.50")),
     ],
 )
-def test_schemas_as_pydantic_writes_them(smollm2, kind, schema, question):
+def test_schemas_as_pydantic_writes_them(client, kind, schema, cue, value):
+    """tests/sampling/test_grammar.py has the same schemas with a model that would not keep to them by itself."""
     whole = {"type": "object", "properties": {"value": schema}, "required": ["value"]}
     format = {"type": "json_schema", "json_schema": {"name": "Answer", "schema": whole}}
-    _, content, *_ = chat(client_of(smollm2), question, response_format=format, max_tokens=80)
-    assert isinstance(create_model("Answer", value=kind).model_validate_json(content).value, (set, Path, Decimal))
+    _, content, *_ = chat(client, cue, response_format=format, max_tokens=80)
+    assert create_model("Answer", value=kind).model_validate_json(content).value == value

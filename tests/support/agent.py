@@ -76,6 +76,9 @@ SCRIPTS = {
     "@rower": [b"\xf0\x9f", b"\x9a", b"\xa3"],
     "@json": ['{"port": ', '"Delos", ', '"days": 3}'],
     "@think_json": [*think("A", " port", "."), '{"port": ', '"Delos", ', '"days": 3}'],
+    "@set": ['{"value": ', "[2, 3]}"],
+    "@path": ['{"value": ', '"/tmp/log"}'],
+    "@price": ['{"value": ', '"2.50"}'],
     "@call": DELOS,
     # It is long enough to be sent before it is whole.
     "@long_call": call(
