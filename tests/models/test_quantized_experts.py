@@ -47,6 +47,14 @@ def test_llama4_with_fbgemm_s_scales_for_each_output(tmp_path):
     assert_agrees(checkpoint.resave(change).edit(quantization_config={"quant_method": "fbgemm_fp8"}), shards=())
 
 
+def test_deepseek_in_fp8_with_its_latent_projections(tmp_path):
+    settings = {"num_key_value_heads": 6, "q_lora_rank": 22, "kv_lora_rank": 19, "first_k_dense_replace": 1}
+    settings |= {"qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "v_head_dim": 13, "moe_intermediate_size": 37}
+    settings |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+    checkpoint = tiny.model(tmp_path, "deepseek_v3", **settings)
+    assert_agrees(by_expert(checkpoint, float8, block=[32, 32], scale_fmt="ue8m0"), shards=())
+
+
 def test_gpt_oss_in_mxfp4(tmp_path, monkeypatch):
     settings = SIZES | {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 64}
     checkpoint = mxfp4(tiny.model(tmp_path, "gpt_oss", **settings, num_local_experts=3, num_experts_per_tok=2))
