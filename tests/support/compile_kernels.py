@@ -56,7 +56,7 @@ def launch_all(kernels):
         rows.activate(x, activation, activation == "silu")
     for kind, count in (("e4m3", 1), ("4 bits with zeros", 1), ("Q5_K", 1), ("MXFP4", 70)):
         kernels.prepare(Linear(Packed.of(random_codes(kind, 64, 4096, False))))(x[:count])
-    for kind in ("groups", "all, renormalized"):
+    for kind in ("groups", "all, renormalized", "a margin"):
         kernels.prepare(experts.route(kind))(empty(2, experts.WIDTH))
     for kind, tokens in (("clamped", 2), ("quantized", 100)):
         routing = experts.routing(tokens)

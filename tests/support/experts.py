@@ -17,6 +17,7 @@ ROUTERS = {
     "groups": (RoutingRule(top_k=5, scoring="sigmoid", groups=5, top_groups=2, scale=2.5), ("choice_bias",)),
     "groups by their best": (RoutingRule(top_k=4, groups=3, top_groups=2, best_of_group=1), ()),
     "a bias on the logits": (RoutingRule(top_k=2, scoring="sigmoid", bias_on_logits=True), ("choice_bias",)),
+    "a margin": (RoutingRule(top_k=3, margin=0.25), ()),
 }
 KINDS = ("gated", "some of them", "clamped", "scaled inputs, no gate", "quantized", "each in its own way")
 

@@ -28,6 +28,9 @@ class RoutingRule:
     top_groups: int = 1  # of which only so many may be chosen from.
     best_of_group: Literal[1, 2] = 2  # A group is worth the sum of so many of its best scores.
     bias_on_logits: bool = False  # The choice bias is added to the logits, and not to the scores.
+    # SparseMixer's. A chosen expert's weight is then its share of a softmax over itself and the later ones that come
+    # close: those whose logit falls short of its own by at most this share of the larger one's size.
+    margin: float | None = None
 
 
 class RouterKernel(Protocol):

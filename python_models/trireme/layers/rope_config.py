@@ -31,7 +31,7 @@ class Rope:
     @property
     def depends_on_length(self) -> bool:
         """Whether a position's angles change as the sequence grows."""
-        return self.kind in ("dynamic", "longrope")
+        return self.kind == "dynamic" or self.short_factors != self.long_factors
 
 
 def rope_settings(config: Config) -> Config:

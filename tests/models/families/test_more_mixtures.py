@@ -3,10 +3,12 @@
 import json
 
 import pytest
+import torch
 import transformers
 
 from tests.support import tiny
-from tests.support.native import assert_agrees
+from tests.support.engine import LocalEngine
+from tests.support.native import assert_agrees, assert_keeps_every_promise
 from trireme import LoadError
 from trireme.checkpoint.config import Config
 from trireme.models.families.registry import FAMILIES, NotNative, with_defaults
@@ -26,6 +28,9 @@ COHERE |= {"num_hidden_layers": 3, "sliding_window_pattern": 2, "first_k_dense_r
 DBRX = {"attn_config": {"kv_n_heads": 3, "clip_qkv": 2.0, "rope_theta": 70.0}, "rope_theta": 70.0, "d_model": 72}
 DBRX |= {"ffn_config": {"ffn_hidden_size": 37, "moe_num_experts": 5, "moe_top_k": 2}}
 ERNIE = {"moe_num_experts": 5, "moe_k": 2, "moe_intermediate_size": 37, "use_bias": True}
+PHIMOE = {"num_local_experts": 7, "intermediate_size": 45, "router_jitter_noise": 0.2}
+LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0, 2.5, 3.0, 3.5], "long_factor": [4.0] * 6}
+LONGROPE |= {"short_mscale": 1.2, "long_mscale": 1.2, "original_max_position_embeddings": 32}
 
 CASES = {
     "aria_text": {"moe_num_experts": 5, "intermediate_size": 36, "hidden_act": "gelu", "mlp_bias": True},
@@ -49,12 +54,13 @@ CASES = {
     "minicpm5_moe": ROUTED | {"attention_bias": True},
     "olmoe": EXPERTS | {"clip_qkv": 1.5, "attention_bias": True},
     "param2moe": ROUTED | {"use_qk_norm": False},
+    "phimoe": PHIMOE | {"attention_bias": True, "lm_head_bias": True, "sliding_window": 9, "rope_scaling": LONGROPE},
     "sarvam_moe": ROUTED | {"use_qkv_bias": True},
     "solar_open": ROUTED | {"attention_bias": True},
 }
 SPLIT_IN_A_NEW_WAY = {"cohere2_moe", "dbrx", "ernie4_5_moe"}
 RENAMED_IN_MEMORY = ["aria_text", "ernie4_5_moe", "exaone_moe", "granitemoeshared", "hy_v3", "kolibri1"]
-RENAMED_IN_MEMORY += ["minicpm5_moe", "sarvam_moe"]
+RENAMED_IN_MEMORY += ["minicpm5_moe", "phimoe", "sarvam_moe"]
 
 
 def save(folder, case):
@@ -70,6 +76,10 @@ def read(folder):
 @pytest.mark.parametrize("case", CASES)
 def test_a_family_gives_transformers_tokens(tmp_path, case):
     assert_agrees(save(tmp_path, case), shards=(2,) if case in SPLIT_IN_A_NEW_WAY else ())
+
+
+def test_sparsemixer_keeps_every_promise(tmp_path, monkeypatch):
+    assert_keeps_every_promise(save(tmp_path, "phimoe"), monkeypatch)
 
 
 @pytest.mark.parametrize("case", RENAMED_IN_MEMORY)
@@ -97,6 +107,20 @@ def test_a_config_without_lists_of_layers_reads_as_the_one_that_transformers_mak
     assert published == read(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("case", "module"), [("ernie4_5_moe", "model.mtp_block.0"), ("exaone_moe", "mtp.fc"), ("hy_v3", "model.layers.2")]
+)
+def test_layers_that_draft_tokens_are_left_unused(tmp_path, case, module):
+    checkpoint = save(tmp_path, case).resave(lambda tensors: tensors | {f"{module}.norm.weight": torch.ones(72)})
+    assert_agrees(checkpoint, shards=())
+
+
+def test_a_layer_too_many_is_refused_where_the_family_has_none_that_drafts(tmp_path):
+    save(tmp_path, "solar_open").edit(num_hidden_layers=1)
+    with pytest.raises(LoadError, match=r"does not use \(model.layers.1"):
+        LocalEngine(tmp_path)
+
+
 def test_dbrx_as_published_has_its_theta_only_in_attn_config(tmp_path):
     assert_agrees(save(tmp_path, "dbrx").edit(drop=["rope_parameters", "rope_theta"]), shards=())
     config = transformers.AutoConfig.for_model(**read(tmp_path).transformers_config.values)
@@ -108,6 +132,7 @@ def test_dbrx_as_published_has_its_theta_only_in_attn_config(tmp_path):
     [
         ("dbrx", {"ffn_config": {"moe_normalize_expert_weights": 2}}, NotNative, "moe_normalize_expert_weights 2"),
         ("ernie4_5_moe", {"moe_norm_min": 0.5}, NotNative, "moe_norm_min"),
+        ("phimoe", {"head_dim": 12, "rope_scaling": LONGROPE | {"long_mscale": 2}}, NotNative, "long_mscale"),
         ("olmoe", {"hidden_act": "mish"}, NotNative, "hidden_act mish"),
         ("cohere2_moe", {"expert_selection_fn": "tanh"}, LoadError, "These are: softmax, sigmoid"),
         ("hunyuan_v1_moe", {"moe_topk": [1]}, LoadError, "one for each of 32 layers"),

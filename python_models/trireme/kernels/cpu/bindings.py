@@ -194,6 +194,8 @@ def route(operation: Route, cpu: CpuKernels) -> CpuKernel:
         top_groups=rule.top_groups,
         best_of_group=rule.best_of_group,
         by_logits=operation.by_logits,
+        has_margin=rule.margin is not None,
+        margin=float(rule.margin or 0),
     )
 
 

@@ -33,6 +33,7 @@ def _close_groups(merits: tl.tensor, top_groups: tl.tensor, BEST_OF_GROUP: tl.co
 def _route(
     logits: tl.tensor, choice_bias: tl.tensor, expert_scales: tl.tensor, routing: tl.tensor,
     groups: tl.tensor, group_size: tl.tensor, top_groups: tl.tensor, top_k: tl.tensor, scale: tl.tensor,
+    margin: tl.tensor,
     SOFTMAX: tl.constexpr, BY_LOGITS: tl.constexpr, RENORMALIZE: tl.constexpr, BEST_OF_GROUP: tl.constexpr,
     GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, TOP_K: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -62,7 +63,13 @@ def _route(
     for turn in range(top_k):
         best = _first_best(merits, expert)
         chosen = tl.where(slot == turn, best, chosen)
-        weights = tl.where(slot == turn, tl.sum(tl.where(expert == best, scores, 0.0)), weights)
+        if margin is not None:
+            best_logit = tl.sum(tl.where(expert == best, logit, 0.0))
+            is_near = best_logit - logit <= margin * tl.maximum(tl.abs(logit), best_logit)
+            weight = 1 / tl.sum(tl.where(is_near & (merits != _TAKEN), tl.exp(logit - best_logit), 0.0))
+        else:
+            weight = tl.sum(tl.where(expert == best, scores, 0.0))
+        weights = tl.where(slot == turn, weight, weights)
         merits = tl.where(expert == best, _TAKEN, merits)
     if RENORMALIZE:
         weights /= tl.sum(weights) + 1e-20
@@ -79,7 +86,7 @@ class Route(reference.Route):
         routing = logits.new_empty(len(logits), 2 * rule.top_k)
         _route[(len(logits),)](
             logits, self.choice_bias, self.expert_scales, routing,
-            rule.groups, group_size, rule.top_groups, rule.top_k, float(rule.scale),
+            rule.groups, group_size, rule.top_groups, rule.top_k, float(rule.scale), rule.margin,
             SOFTMAX=rule.scoring == "softmax", BY_LOGITS=self.by_logits, RENORMALIZE=rule.renormalize,
             BEST_OF_GROUP=rule.best_of_group, GROUPS=triton.next_power_of_2(rule.groups),
             GROUP_SIZE=triton.next_power_of_2(group_size), TOP_K=triton.next_power_of_2(rule.top_k), num_warps=1,

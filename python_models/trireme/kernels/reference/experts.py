@@ -38,7 +38,7 @@ class Route:
             is_open = torch.zeros_like(worth, dtype=torch.bool).scatter_(1, _best(worth, rule.top_groups), True)
             merits = grouped.where(is_open[:, :, None], -math.inf).flatten(1)
         chosen = _best(merits, rule.top_k)
-        weights = scores.gather(1, chosen)
+        weights = scores.gather(1, chosen) if rule.margin is None else _shares_among_rivals(logits, chosen, rule.margin)
         if rule.renormalize:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         if self.expert_scales is not None:
@@ -48,6 +48,16 @@ class Route:
 
 def _best(merits: Tensor, count: int) -> Tensor:
     return merits.argsort(dim=1, descending=True, stable=True)[:, :count]
+
+
+def _shares_among_rivals(logits: Tensor, chosen: Tensor, margin: float) -> Tensor:
+    shares = []
+    for expert in chosen.split(1, dim=1):
+        best = logits.gather(1, expert)
+        is_far = best - logits > margin * logits.abs().maximum(best)
+        shares.append(logits.masked_fill(is_far, -math.inf).softmax(1).gather(1, expert))
+        logits = logits.scatter(1, expert, -math.inf)
+    return torch.cat(shares, dim=1)
 
 
 class Experts:

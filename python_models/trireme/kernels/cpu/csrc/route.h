@@ -13,9 +13,10 @@ struct Route {
   bool softmax, renormalize;
   float scale;
   int64_t groups, top_groups, best_of_group;
-  bool by_logits;
+  bool by_logits, has_margin;
+  float margin;
   OPERANDS(projection, choice_bias, expert_scales, top_k, softmax, renormalize, scale, groups, top_groups,
-           best_of_group, by_logits)
+           best_of_group, by_logits, has_margin, margin)
 
   void run(const Call& call) const;
 };
@@ -59,6 +60,19 @@ void close_groups(const Route& r, float* merits, int64_t experts, float* worth) 
   for (int64_t e = 0; e < experts; ++e) merits[e] = worth[e / size] == TAKEN ? merits[e] : LEAST_MERIT;
 }
 
+// The weight of an expert that was just taken, where the rule has a margin.
+float share_among_rivals(const Route& r, const float* logits, const float* merits, int64_t experts, int64_t taken) {
+  const Vec best = splat(logits[taken]);
+  Vec sum{};
+  for (int64_t e = 0; e < experts; e += LANES) {
+    const int32_t left = experts - e;
+    const Vec x = load(logits + e, left), size = maximum(maximum(x, -x), best);
+    const auto is_rival = (lane_numbers() < left) & (load(merits + e, left) != TAKEN) & (best - x <= r.margin * size);
+    sum += is_rival ? exp(x - best) : Vec{};
+  }
+  return 1 / (1 + sum_lanes(sum));
+}
+
 void route_row(const Route& r, const float* logits, int64_t experts, float* routing) {
   float* const scores = static_cast<float*>(scratch(Scratch::extra, 3 * experts * sizeof(float)));
   float *const merits = scores + experts, *const weights = routing + r.top_k;
@@ -72,7 +86,7 @@ void route_row(const Route& r, const float* logits, int64_t experts, float* rout
   for (int64_t slot = 0; slot < r.top_k; ++slot) {
     const int64_t expert = take_best(merits, experts);
     routing[slot] = expert;
-    total += weights[slot] = scores[expert];
+    total += weights[slot] = r.has_margin ? share_among_rivals(r, logits, merits, experts, expert) : scores[expert];
   }
   for (int64_t slot = 0; slot < r.top_k; ++slot) {
     if (r.renormalize) weights[slot] /= total;

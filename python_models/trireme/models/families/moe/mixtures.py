@@ -8,7 +8,8 @@ from trireme.loader.experts import ExpertsSpec
 from trireme.models.families import parts
 
 _COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
-DRAFTING_LAYER = "a layer that drafts further tokens"
+_DRAFTING_LAYER = "a layer that drafts further tokens"
+MTP_MODULES = {r"mtp[._].*": _DRAFTING_LAYER}  # For `harmless`, where such layers have names of their own.
 
 
 def experts(config: Config, size_key: str = "moe_intermediate_size") -> ExpertsSpec:
@@ -75,4 +76,4 @@ def unused_layers(config: Config) -> dict[str, str]:
     count = parts.layer_count(config)
     drafts = max(config.get(("num_nextn_predict_layers", "num_mtp_layers"), int, 1), 1)
     numbers = "|".join(map(str, range(count, count + drafts)))
-    return {rf"(layers\.({numbers})|mtp)\..*": DRAFTING_LAYER}
+    return {rf"(layers\.({numbers})|mtp)\..*": _DRAFTING_LAYER}

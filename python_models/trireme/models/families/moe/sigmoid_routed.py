@@ -41,7 +41,7 @@ def exaone_moe(config: Config) -> TransformerSpec:
     moe = mixtures.grouped_mixture(config.overridden(n_shared_experts=config.get("num_shared_experts", int)))
     sparse = mixtures.sparse_layers(config, dense_by_default=config.get("first_k_dense_replace", int, 0))
     spec = _decoder(config, exaone.attentions(config), moe, sparse)
-    return replace(spec, renames={r"\.mlp\.e_score_correction_bias": _CHOICE_BIAS})
+    return replace(spec, renames={r"\.mlp\.e_score_correction_bias": _CHOICE_BIAS}, harmless=mixtures.MTP_MODULES)
 
 
 @family("hy_v3")
@@ -58,7 +58,7 @@ def hy_v3(config: Config) -> TransformerSpec:
         r"\.mlp\.(expert_bias|e_score_correction_bias)": _CHOICE_BIAS,
         r"\.mlp\.shared_mlp\.": ".mlp.shared_experts.",
     }
-    return replace(spec, renames=renames)
+    return replace(spec, renames=renames, harmless=mixtures.unused_layers(config))
 
 
 @family("minicpm5_moe")
@@ -136,4 +136,4 @@ def _decoder(
         parts.block(attention, moe if is_sparse else parts.gated_mlp(config, bias=mlp_bias), norm)
         for attention, is_sparse in zip(attentions, sparse, strict=True)
     ]
-    return replace(parts.decoder(config, blocks, norm), harmless=mixtures.unused_layers(config))
+    return parts.decoder(config, blocks, norm)

@@ -35,7 +35,7 @@ def mellum(config: Config) -> TransformerSpec:
         parts.block(replace(attention, qk_norms=parts.qk_norms(norm)), moe if sparse else parts.gated_mlp(config), norm)
         for attention, sparse in zip(attentions, mixtures.sparse_layers(config, dense_by_default=0), strict=True)
     ]
-    return replace(parts.decoder(config, blocks, norm), harmless=mixtures.unused_layers(config))
+    return replace(parts.decoder(config, blocks, norm), harmless=mixtures.MTP_MODULES)
 
 
 @family("aria_text")
@@ -75,7 +75,7 @@ def ernie4_5_moe(config: Config) -> TransformerSpec:
     dense = parts.gated_mlp(config, bias=bias)
     blocks = [parts.block(attention, moe if sparse else dense, norm) for sparse in _ernie_sparse_layers(config)]
     spec = parts.decoder(config, blocks, norm)
-    return replace(spec, head=replace(spec.head, bias=bias), harmless={r"mtp.*": mixtures.DRAFTING_LAYER})
+    return replace(spec, head=replace(spec.head, bias=bias), harmless=mixtures.MTP_MODULES)
 
 
 @family("hunyuan_v1_moe")
