@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import families, gguf_files, tiny
+from tests.support import gguf_files, tiny
 from tests.support.adapters import adapt
 from tests.support.engine import FIELDS, PROMPTS, LocalEngine, assert_agree, assert_serves, expected_of
 from trireme.checkpoint.gguf.blocks import decode_rows
@@ -70,7 +70,8 @@ MODELS = {
         "llama4",
         "llama4_text",
         {"num_hidden_layers": 4, "head_dim": 20, "num_local_experts": 3, "interleave_moe_layer_step": 2}
-        | {"intermediate_size_mlp": 55},
+        # As released, since a GGUF file does not hold these.
+        | {"attention_chunk_size": 8192, "no_rope_layer_interval": 4, "floor_scale": 8192, "attn_scale": 0.1},
     ),
     "minimax": ("minimax-m2", "minimax_m2", {"head_dim": 20, "rotary_dim": 10, "num_local_experts": 5, **EXPERTS}),
     "gemma": ("gemma", "gemma", {}),
@@ -146,7 +147,7 @@ def test_each_architecture_gives_transformers_tokens(tmp_path, name):
 
 
 def test_gemma_4_is_served_with_its_sizes_by_layer(tmp_path):
-    settings = families.GEMMA4 | families.GEMMA4_EXPERTS | {"hidden_size": 96, "hidden_size_per_layer_input": 32}
+    settings = tiny.GEMMA4_EXPERTS | {"hidden_size": 96, "hidden_size_per_layer_input": 32}
     model = tiny.model(tmp_path, "gemma4_text", **settings).model
     keys = gguf.Keys
     metadata = {

@@ -62,6 +62,10 @@ def test_attention_s_shapes(kernels, heads):
     assert_attends(kernels, heads, steps, heads.dim // 2)
 
 
+def test_values_narrower_than_keys(kernels):
+    assert_attends(kernels, Heads(4, 2, 24, narrow_values=10), [(130, 2), (1, 1)], 4)
+
+
 def test_attention_over_what_another_layer_cached_beside_stale_nans(kernels):
     heads, results = Heads(3, 3, 10), []
     keys, queries = ([random(kernels, n, width * 30) for n in (40, 3)] for width in (2, 1))

@@ -123,6 +123,10 @@ def test_attention(kernels, heads, pairs, feature):
         torch.testing.assert_close(actual, wanted, rtol=0, atol=tolerance)
 
 
+def test_values_narrower_than_keys(kernels):
+    test_attention(kernels, Heads(4, 2, 40, narrow_values=18), 6, "sinks")
+
+
 def test_whole_norms_and_shared_kv(variant):
     actual = attend_with_whole_norms_and_shared_kv(CpuKernels(variant, torch.float32, threads=2))
     torch.testing.assert_close(actual, attend_with_whole_norms_and_shared_kv(EXACT))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import families, tiny
+from tests.support import tiny
 from tests.support.native import assert_agrees, assert_same_bits
 from tests.support.quantized import awq, by_expert, compressed, float8, float8_stacks, gptq, mxfp4, smaller, to_float8
 
@@ -43,7 +43,7 @@ def test_llama4_with_fbgemm_s_scales_for_each_output(tmp_path):
             tensors |= {name: codes, f"{name}_scale": scales.mT.contiguous() if "down" in name else scales}
         return tensors
 
-    checkpoint = tiny.model(tmp_path, "llama4_text", **families.LLAMA4 | {"intermediate_size": 72})
+    checkpoint = tiny.model(tmp_path, "llama4_text", intermediate_size=72)
     assert_agrees(checkpoint.resave(change).edit(quantization_config={"quant_method": "fbgemm_fp8"}), shards=())
 
 

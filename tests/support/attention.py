@@ -9,9 +9,13 @@ from trireme.kernels import operations as ops
 from trireme.kernels.interface import Batch, Rotation
 
 
+def qkv_width(heads):
+    return (heads.query + heads.kv) * heads.dim + heads.kv * heads.value_dim
+
+
 def random_qkv(heads, lengths):
     torch.manual_seed(1)
-    return [torch.randn(length, (heads.query + 2 * heads.kv) * heads.dim) for length in lengths]
+    return [torch.randn(length, qkv_width(heads)) for length in lengths]
 
 
 def features(heads):

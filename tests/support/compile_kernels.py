@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.support import experts
-from tests.support.attention import batches, features, mamba_kernels, mamba_weights
+from tests.support.attention import batches, features, mamba_kernels, mamba_weights, qkv_width
 from tests.support.codes import random_codes
 from tests.support.latent import Layer
 from trireme.kernels.cuda import rows
@@ -38,12 +38,13 @@ def launch_all(kernels):
     for heads, batch, settings in (
         (large, mixed, {}),
         (large, decoding, features(large)["alibi"]),
+        (Heads(8, 1, 512, narrow_values=384), mixed, {}),  # Gemma 4's heads are the widest.
         (odd, mixed, some["window"] | some["softcap"] | some["norms"] | some["relative"]),
         (odd, decoding, some["chunks"] | some["sinks"] | some["layer norms, interleaved"]),
     ):
         [cache] = kernels.allocate_kv_cache(heads.kv, heads.dim, layers=1, blocks=20)
         attention = kernels.prepare(PagedAttention(AttentionSettings(heads, 1.0, **settings), cache))
-        attention(empty(len(batch.slots), (heads.query + 2 * heads.kv) * heads.dim), batch)
+        attention(empty(len(batch.slots), qkv_width(heads)), batch)
     late_norms = HeadNorms(odd.query, 0.1, after_rope=True)
     reader = kernels.prepare(PagedAttention(AttentionSettings(odd, 1.0, writes_cache=False, norms=late_norms), cache))
     rows.rotate_and_cache(empty(2, odd.query * odd.dim), reader, decoding, torch.empty(2, 2))
@@ -52,7 +53,7 @@ def launch_all(kernels):
     deepseek.prepare(kernels, blocks=20)(empty(2, sum(deepseek.widths)), rotating_64)
     x = empty(70, 4096)
     rows.add_and_norm(x, x, kernels.prepare(Norm(x[0], x[0], 1e-5, True)), x)
-    for activation in ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"):
+    for activation in ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "softplus"):
         rows.activate(x, activation, activation == "silu")
     for kind, count in (("e4m3", 1), ("4 bits with zeros", 1), ("Q5_K", 1), ("MXFP4", 70)):
         kernels.prepare(Linear(Packed.of(random_codes(kind, 64, 4096, False))))(x[:count])

@@ -20,6 +20,13 @@ CORPUS += ["Rowers sat in three banks; each pulled one oar while the piper kept 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:"
 
 GATED = {"intermediate_size": 99, "num_key_value_heads": 3, "max_position_embeddings": 256}
+EXPERTS = GATED | {"head_dim": 20, "num_local_experts": 5, "num_experts_per_tok": 2}
+# The last two layers read the caches of the two before them.
+_GEMMA4_LAYERS = ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"]
+_GEMMA4 = GATED | {"num_hidden_layers": 5, "layer_types": _GEMMA4_LAYERS, "num_kv_shared_layers": 2}
+_GEMMA4 |= {"head_dim": 12, "global_head_dim": 24, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4 |= {"sliding_window": 9, "final_logit_softcapping": 4.0, "use_double_wide_mlp": True}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 37}
 SIZES = {
     **{family: {} for family in ("bloom", "falcon", "gpt2", "gpt_bigcode", "mamba")},
     "opt": {"ffn_dim": 99},
@@ -39,6 +46,15 @@ SIZES = {
     "gemma": GATED | {"head_dim": 20},
     "gemma2": GATED | {"head_dim": 20, "sliding_window": 9, "query_pre_attn_scalar": 30, "attn_logit_softcapping": 2.0},
     "gemma3_text": GATED | {"head_dim": 20, "sliding_window": 9, "sliding_window_pattern": 2},
+    "gemma4_text": _GEMMA4 | {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": VOCABULARY},
+    "gemma4_unified_text": _GEMMA4,
+    "gpt_oss": EXPERTS | {"sliding_window": 9},
+    "llama4_text": EXPERTS
+    | {"attention_chunk_size": 11, "no_rope_layer_interval": 2, "floor_scale": 8, "attn_scale": 0.4}
+    | {"interleave_moe_layer_step": 2, "intermediate_size_mlp": 55},
+    "mimo_v2_flash": EXPERTS | {"head_dim": 24, "v_head_dim": 10, "sliding_window": 9, "moe_intermediate_size": 37},
+    # Over three shards, each KV head is held twice, and must count once in the keys' norm.
+    "minimax_m2": EXPERTS | {"num_key_value_heads": 2, "rotary_dim": 8},
 }
 
 transformers.logging.disable_progress_bar()

@@ -11,9 +11,10 @@ from tests.support import tiny
 _TOWER_SIZES = {
     1: "num_hidden_layers depth encoder_layers num_layers num_attention_heads num_heads num_key_value_heads "
     "encoder_attention_heads attention_heads",
-    16: "hidden_size embed_dim d_model intermediate_size encoder_ffn_dim out_hidden_size head_dim global_head_dim "
+    16: "hidden_size embed_dim d_model intermediate_size encoder_ffn_dim head_dim global_head_dim "
     "mlp_dim output_channels vision_output_dim projector_input_dim projector_output_dim output_proj_dims "
     "position_embedding_size num_position_embeddings mm_embed_dim mm_posemb_size hidden_dim vocab_size",
+    72: "out_hidden_size",  # The text model's.
     32: "image_size",
     4: "patch_size",
 }

@@ -16,6 +16,7 @@ class Activation(Enum):
     relu = 4
     relu2 = 5
     sigmoid = 6
+    softplus = 7
 
 class Batch:
     def __init__(

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from trireme.kernels.interface import Batch, Ranks
     from trireme.kernels.packed import Packed
 
-Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"]
+Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "softplus"]
 Kernel_co = TypeVar("Kernel_co", covariant=True)
 
 
@@ -163,6 +163,12 @@ class Heads:
     query: int
     kv: int
     dim: int
+    # The size of value heads, if they are narrower. They then take no norm and no clip, and the cache pads them.
+    narrow_values: int | None = None
+
+    @property
+    def value_dim(self) -> int:
+        return self.narrow_values or self.dim
 
 
 @dataclass(frozen=True)
@@ -227,7 +233,7 @@ class PagedAttention(Operation[AttentionKernel]):
 
     @property
     def output_width(self) -> int:
-        return self.settings.heads.query * self.settings.heads.dim
+        return self.settings.heads.query * self.settings.heads.value_dim
 
 
 @dataclass(frozen=True)

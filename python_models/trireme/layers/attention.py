@@ -51,6 +51,10 @@ class AttentionSpec:
     heads: int
     kv_heads: int
     head_dim: int
+    value_dim: int | None = (
+        None  # If value heads are narrower. Not with a gate, a clip, a value norm or a fused module.
+    )
+    value_scale: float = 1.0
     scale: float | None = None  # Of the scores. None is 1 / sqrt(head_dim).
     causal: bool = True
     window: int = 0  # A query sees so many keys, its own included. 0 is all of them.
@@ -101,13 +105,14 @@ class Attention:
         )
         self._norms = QKNorms(spec, planner, self._query_heads, self._kv_heads) if spec.qk_norms else None
         self._gate = self._gate_projection(spec.gate, planner, hidden_size) if spec.gate else None
-        if spec.gate:
-            self._multiply = planner.operation(lambda _: ops.Multiply())
+        is_multiplied = spec.gate or spec.value_scale != 1
+        self._multiply = planner.operation(lambda _: ops.Multiply(spec.value_scale)) if is_multiplied else None
         if spec.sinks:
             self._sinks = planner.tensor(spec.sinks, spec.heads, rows=self._query_heads)
+        value_dim = spec.value_dim or spec.head_dim
         self.output = RowParallelLinear(
             planner,
-            Projection(spec.output_name, spec.heads * spec.head_dim, features_of(self._query_heads, spec.head_dim)),
+            Projection(spec.output_name, spec.heads * value_dim, features_of(self._query_heads, value_dim)),
             hidden_size,
             bias=spec.output_bias,
             transposed=spec.transposed,
@@ -119,7 +124,7 @@ class Attention:
     def bind(self, binding: CacheBinding) -> None:
         spec = self._spec
         settings = ops.AttentionSettings(
-            heads=ops.Heads(len(self._query_heads), len(self._kv_heads), spec.head_dim),
+            heads=ops.Heads(len(self._query_heads), len(self._kv_heads), spec.head_dim, spec.value_dim),
             scale=spec.head_dim**-0.5 if spec.scale is None else spec.scale,
             writes_cache=spec.kv_layer is None,
             causal=spec.causal,
@@ -145,8 +150,8 @@ class Attention:
         qkv = self.qkv(hidden)
         mean_squares = self._norms.mean_squares(qkv) if self._norms else None
         attended = self._attend(qkv, batch, mean_squares)  # Norms and rotates Q and K, caches K and V, and attends.
-        if self._gate:
-            attended = self._multiply.kernel(attended, self._gate(hidden))
+        if self._multiply:
+            attended = self._multiply.kernel(attended, self._gate(hidden) if self._gate else None)
         return self.output(attended, residual)
 
     __call__ = forward
@@ -163,7 +168,9 @@ class Attention:
             return locate(spec.qkv_names[:1], [queries])
         order = _grouped_order(spec.heads, spec.kv_heads) if spec.grouped_qkv else spec.fused_order
         if not order:
-            return locate(spec.qkv_names, [queries, keys, keys])
+            value_dim = spec.value_dim or dim
+            values = (spec.kv_heads * value_dim, features_of(self._kv_heads, value_dim))
+            return locate(spec.qkv_names, [queries, keys, values])
         places = [order[head] for head in self._query_heads]
         places += [order[spec.heads + head] for head in self._kv_heads]
         places += [order[spec.heads + spec.kv_heads + head] for head in self._kv_heads]

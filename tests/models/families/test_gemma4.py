@@ -6,7 +6,6 @@ import torch
 from tests.support import tiny
 from tests.support.adapters import adapt
 from tests.support.engine import FIELDS, PROMPTS, LocalEngine, assert_agree, expected_of
-from tests.support.families import GEMMA4, GEMMA4_EXPERTS
 from tests.support.native import assert_agrees
 from trireme import LoadError
 from trireme.config.options import ModelOptions
@@ -20,7 +19,7 @@ def report(folder, **flags):
 
 def test_as_the_small_ones_were_published(tmp_path):
     """Their config has global_head_dim, and their layers that share a cache still have keys' and values' weights."""
-    checkpoint = tiny.model(tmp_path, "gemma4_text", **GEMMA4 | {"attention_k_eq_v": False})
+    checkpoint = tiny.model(tmp_path, "gemma4_text", attention_k_eq_v=False)
     spare = {f"model.layers.3.self_attn.{name}.weight": torch.ones(36, 72) for name in ("k_proj", "v_proj", "k_norm")}
     checkpoint.resave(lambda tensors: tensors | spare)
     checkpoint.edit(drop=["per_layer_config"], global_head_dim=24, num_global_key_value_heads=1)
@@ -28,14 +27,14 @@ def test_as_the_small_ones_were_published(tmp_path):
 
 
 def test_as_the_large_ones_were_published(tmp_path):
-    settings = GEMMA4 | GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+    settings = tiny.GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
     checkpoint = tiny.model(tmp_path, "gemma4_text", **settings | {"num_hidden_layers": 2, "layer_types": None})
     checkpoint.edit(drop=["per_layer_config", "layer_types"], global_head_dim=24, num_global_key_value_heads=1)
     assert_agrees(checkpoint, shards=())
 
 
 def test_an_adapter_beside_the_base(tmp_path):
-    base = tiny.model(tmp_path / "base", "gemma4_text", **GEMMA4)
+    base = tiny.model(tmp_path / "base", "gemma4_text")
     adapter = adapt(base, tmp_path / "adapter")
     engine = LocalEngine(base.folder, lora_adapters=f"own={adapter.folder}", num_shard=2)
     each = [{"adapter_id": "own"}, {}, {"adapter_id": "own"}]
@@ -44,7 +43,7 @@ def test_an_adapter_beside_the_base(tmp_path):
 
 
 def test_check_counts_no_cache_for_layers_that_share_one(tmp_path):
-    checkpoint = tiny.model(tmp_path, "gemma4_text", **GEMMA4 | {"sliding_window": 256})
+    checkpoint = tiny.model(tmp_path, "gemma4_text", sliding_window=256)
     memory = report(tmp_path, max_total_tokens=256).memory
     sliding, full = 3 * 12, 1 * 24  # KV heads times their size.
     assert memory.cache_for_one_request == 256 * 2 * (2 * sliding + full) * 4
@@ -64,8 +63,6 @@ def test_check_counts_no_cache_for_layers_that_share_one(tmp_path):
 )
 def test_refusals(tmp_path, settings, message):
     (tmp_path / "config.json").write_text("{}")
-    tiny.Checkpoint(tmp_path, None).edit(
-        model_type="gemma4_text", **tiny.settings_of("gemma4_text") | GEMMA4 | settings
-    )
+    tiny.Checkpoint(tmp_path, None).edit(model_type="gemma4_text", **tiny.settings_of("gemma4_text") | settings)
     with pytest.raises(LoadError, match=message):
         report(tmp_path)

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from tests.support import families, tiny
+from tests.support import tiny
 from tests.support.adapters import adapt
 from tests.support.engine import FIELDS, PROMPTS, LocalEngine, assert_agree, expected_of
 from tests.support.native import assert_agrees, assert_keeps_every_promise
@@ -29,14 +29,29 @@ NAMED = {
     "gemma3": {"own": {"mm_tokens_per_image": 4}, "final_logit_softcapping": 2.0},
     "qwen3_vl": QWEN3_VL,
     "qwen3_vl_moe": QWEN3_VL_MOE | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
-    "llama4": families.LLAMA4,
-    "gemma4": families.GEMMA4 | families.GEMMA4_EXPERTS,
+    "llama4": {},
+    "gemma4": tiny.GEMMA4_EXPERTS | {"use_bidirectional_attention": "vision"},
 }
+GLM4V = {"rope_parameters": MROPE | {"mrope_section": [1, 1, 1], "partial_rotary_factor": 0.5}}
+PLAIN = """llava vipllava internvl got_ocr2 llava_next_video llava_onevision video_llava
+llava_onevision1_5 idefics2 idefics3 smolvlm deepseek_vl deepseek_vl_hybrid janus video_llama_3 ovis2 lighton_ocr
+fuyu exaone4_5 qwen2_audio moss_transcribe_diarize voxtral gemma4_unified"""
 OTHERS = {
-    "gemma4_unified": families.GEMMA4_UNIFIED,
     "mistral3": {"own": {"tie_word_embeddings": False}, "head_dim": 20, "sliding_window": 9},
     "qwen2_vl": {"rope_parameters": MROPE},
     "qwen2_5_vl": {"rope_parameters": MROPE, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    "aya_vision": {"logit_scale": 0.5},
+    "cohere2_vision": {"logit_scale": 0.5},
+    "llava_next": {"text_type": "granite", "logits_scaling": 2.0, "embedding_multiplier": 3.0},
+    "granite_speech": {"logits_scaling": 2.0, "own": {"has_lora_adapter": False}},
+    "hyperclovax_vision_v2": {"logits_scaling": 2.0},
+    "cohere_compass": {"logit_scale": 0.5, "rope_parameters": {"full_attention": MROPE}},
+    "aria": {"moe_num_experts": 3},
+    "glm4v": GLM4V,
+    "glm46v": GLM4V,
+    "glm_ocr": GLM4V,
+    "glm4v_moe": GLM4V | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 37},
+    **{family: {} for family in PLAIN.split()},
 }
 
 
@@ -73,7 +88,7 @@ def test_gemma_3_as_published_leaves_most_of_its_text_config_to_defaults(tmp_pat
     defaults = {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window_pattern": 6}
     checkpoint = wrapper(tmp_path, "gemma3", **NAMED["gemma3"], **sizes, **defaults, rope_parameters=ropes)
     published = sizes | {"model_type": "gemma3_text", "rope_scaling": ropes["full_attention"]}
-    assert_agrees(checkpoint.edit(drop=["tie_word_embeddings"], text_config=published), shards=())
+    assert_agrees(checkpoint.edit(drop=["tie_word_embeddings"], text_config=published), shards=(), max_total_tokens=128)
 
 
 def test_qwen2_vl_as_published_has_no_text_config(tmp_path):

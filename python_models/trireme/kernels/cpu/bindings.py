@@ -122,6 +122,7 @@ def paged_attention(operation: ops.PagedAttention, cpu: CpuKernels) -> CpuKernel
         heads=settings.heads.query,
         kv_heads=settings.heads.kv,
         head_dim=settings.heads.dim,
+        value_dim=settings.heads.value_dim,
         writes_cache=settings.writes_cache,
         causal=settings.causal,
         scale=settings.scale,

@@ -23,6 +23,7 @@ def _attend(
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr, WINDOWED: tl.constexpr,
     CHUNKED: tl.constexpr, CAPPED: tl.constexpr, RELATIVE: tl.constexpr, BETA: tl.constexpr, PERIOD: tl.constexpr,
     OFFSET: tl.constexpr, DECODING: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of one sequence's queries that share a KV head, over one split of their keys.
 
@@ -107,14 +108,15 @@ def _attend(
         anchor = tl.where(higher == float("-inf"), 0.0, higher)
         weights = tl.exp(scores - anchor[:, None])
         kept = tl.exp(highest - anchor)
-        v = tl.load(values + place, mask=cached, other=0.0)
+        v = tl.load(values + place, mask=there[:, None] & (d < VALUE_DIM)[None, :], other=0.0)
         sums = tl.dot(weights.to(v.dtype), v, sums * kept[:, None], input_precision="ieee")
         total = total * kept + tl.sum(weights, 1)
         highest = higher
 
     total = tl.where(total == 0, 1.0, total)
     result = (token * HEADS + head) * splits + split
-    tl.store(output + result[:, None] * DIM + d[None, :], sums / total[:, None], mask=held)
+    stored = real[:, None] & (d < VALUE_DIM)[None, :]
+    tl.store(output + result[:, None] * VALUE_DIM + d[None, :], sums / total[:, None], mask=stored)
     if totals is not None:
         tl.store(totals + result, highest + tl.log(total), mask=real)
 
@@ -135,7 +137,7 @@ def _merge(
 
 
 def attend(q: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
-    """Takes and returns [tokens, heads, head_dim]."""
+    """Takes [tokens, heads, head_dim], and returns [tokens, heads, value_dim]."""
     settings = attention.settings
     heads = settings.heads
     sequences = len(batch.lengths)
@@ -151,10 +153,10 @@ def attend(q: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
     if decoding:
         longest = min(batch.max_length, window or batch.max_length)
         splits = max(min(_BUSY_PROGRAMS // (tiles * heads.kv), triton.cdiv(longest, _KEYS_PER_SPLIT), _MOST_SPLITS), 1)
-    output = parts = q.new_empty(q.shape)
+    output = parts = q.new_empty((*q.shape[:2], heads.value_dim))
     totals = None
     if splits > 1:
-        parts = q.new_empty((*q.shape[:2], splits, heads.dim), dtype=torch.float32)
+        parts = q.new_empty((*q.shape[:2], splits, heads.value_dim), dtype=torch.float32)
         totals = parts.new_empty(parts.shape[:3])
     bias = settings.bias if settings.slopes is None else None
     scaling = settings.query_scaling or QueryScaling(beta=0.0, period=1)
@@ -165,8 +167,11 @@ def attend(q: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
         float(settings.softcap), HEADS=heads.query, KV_HEADS=heads.kv, DIM=heads.dim, PAGE=attention.keys.shape[1],
         CAUSAL=settings.causal, WINDOWED=window > 0, CHUNKED=settings.chunked, CAPPED=settings.softcap > 0,
         RELATIVE=settings.bias_origin >= 0, BETA=scaling.beta, PERIOD=scaling.period, OFFSET=scaling.offset,
-        DECODING=decoding, ROWS=rows, KEYS=min(max(16384 // row_bytes, 16), 64), WIDTH=width, num_stages=2,
+        DECODING=decoding, ROWS=rows, KEYS=min(max(16384 // row_bytes, 16), 64), WIDTH=width,
+        VALUE_DIM=heads.value_dim, num_stages=2,
     )  # fmt: skip
     if splits > 1:
-        _merge[len(q) * heads.query,](parts, totals, output, splits, DIM=heads.dim, SPLITS=_MOST_SPLITS, WIDTH=width)
+        _merge[len(q) * heads.query,](
+            parts, totals, output, splits, DIM=heads.value_dim, SPLITS=_MOST_SPLITS, WIDTH=width
+        )
     return output

@@ -26,6 +26,8 @@ def layer_obstacle(attention: AttentionSettings) -> str | None:
     """Why flash-attn cannot serve this layer, or None."""
     if attention.heads.dim > 256 or attention.heads.dim % 8:
         return f"flash-attn needs a head size that is a multiple of 8 and at most 256, not {attention.heads.dim}"
+    if attention.heads.value_dim != attention.heads.dim:
+        return "flash-attn needs values as wide as the keys"
     if attention.bias is not None and attention.slopes is None:
         return "flash-attn takes no position bias but plain ALiBi"
     if attention.sinks is not None:

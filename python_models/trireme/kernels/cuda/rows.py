@@ -66,6 +66,8 @@ def _activate(
         values = tl.where(values < 0, 0.0, values * values)
     elif KIND == "sigmoid":
         values = tl.sigmoid(values)
+    elif KIND == "softplus":
+        values = tl.where(values < 0, 0.0, values) + tl.log(1 + tl.exp(-tl.abs(values)))
     if GATED:
         values *= tl.load(at + outputs, mask=held, other=0.0).to(tl.float32)
     tl.store(y + row * outputs + column, values, mask=held)
@@ -109,14 +111,14 @@ def _rotate_and_cache(
     qkv: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor, slots: tl.tensor, cos: tl.tensor,
     sin: tl.tensor, weight: tl.tensor, bias: tl.tensor, mean_squares: tl.tensor, eps: tl.tensor, CLIP: tl.constexpr,
     NORMED: tl.constexpr, CENTERED: tl.constexpr, AFTER_ROPE: tl.constexpr, INTERLEAVED: tl.constexpr,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, TILE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PAIRS: tl.constexpr,
+    TILE: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile of one token's heads, counted through its queries, keys and values. The first NORMED have a norm."""
     token = tl.program_id(0).to(tl.int64)
     head, d = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, WIDTH)[None, :]
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    held = (head < HEADS + 2 * KV_HEADS) & (d < DIM)
+    held = (head < HEADS + 2 * KV_HEADS) & (d < tl.where(is_value, VALUE_DIM, DIM))
     turned = (head < HEADS + KV_HEADS) & (d < 2 * PAIRS)
     if INTERLEAVED:
         is_first, partner, pair = d % 2 == 0, d ^ 1, d // 2
@@ -124,7 +126,8 @@ def _rotate_and_cache(
         is_first = d < PAIRS
         partner = tl.where(is_first, d + PAIRS, d - PAIRS)
         pair = tl.minimum(d, partner)
-    start = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
+    start = qkv + token * ((HEADS + KV_HEADS) * DIM + KV_HEADS * VALUE_DIM) + head * DIM
+    start -= tl.maximum(head - HEADS - KV_HEADS, 0) * (DIM - VALUE_DIM)
     own = tl.load(start + d, mask=held, other=0.0).to(tl.float32)
     other = tl.load(start + partner, mask=turned, other=0.0).to(tl.float32)
     if mean_squares is not None:
@@ -164,6 +167,7 @@ def rotate_and_cache(qkv: Tensor, attention: PagedAttention, batch: Batch, mean_
         attention.norm_weight, attention.norm_bias, mean_squares, float(norms.eps), CLIP=float(settings.clip),
         NORMED=norms.heads, CENTERED=norms.centered, AFTER_ROPE=norms.after_rope,
         INTERLEAVED=settings.interleaved_rope, HEADS=heads.query, KV_HEADS=kv_heads, DIM=heads.dim,
-        PAIRS=0 if cos is None else cos.shape[1], TILE=_HEADS, WIDTH=triton.next_power_of_2(heads.dim),
+        VALUE_DIM=heads.value_dim, PAIRS=0 if cos is None else cos.shape[1], TILE=_HEADS,
+        WIDTH=triton.next_power_of_2(heads.dim),
     )  # fmt: skip
     return queries

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from trireme.kernels import operations as ops
@@ -32,6 +33,10 @@ class PagedAttention:
         heads = settings.heads
         norms = settings.norms
         first_value = heads.query + heads.kv
+        if heads.value_dim != heads.dim and settings.writes_cache:
+            values = qkv[:, first_value * heads.dim :].unflatten(1, (heads.kv, heads.value_dim))
+            padded = F.pad(values, (0, heads.dim - heads.value_dim))
+            qkv = torch.cat([qkv[:, : first_value * heads.dim], padded.flatten(1)], dim=1)
         x = qkv.view(len(qkv), -1, heads.dim).to(self._wide)
         if norms and not norms.after_rope:
             x = self._norm(x, mean_squares)
@@ -66,7 +71,7 @@ class PagedAttention:
         return torch.cat([normed, x[:, norms.heads :]], dim=1)
 
     def _attend(self, queries: Tensor, batch: Batch) -> Tensor:
-        """Takes and returns [tokens, heads, head_dim]."""
+        """Takes [tokens, heads, head_dim], and returns [tokens, heads, value_dim]."""
         by_sequence = queries.split(batch.query_starts.diff().tolist())
         sequences = zip(by_sequence, batch.block_tables, batch.lengths.tolist(), strict=True)
         return torch.cat([self._attend_one(*sequence) for sequence in sequences]).to(queries.dtype)
@@ -79,7 +84,7 @@ class PagedAttention:
         key_positions = torch.arange(first_key, length, device=queries.device)
         places = block_table[key_positions // block_size], key_positions % block_size
         keys = self.keys[places].to(self._wide)
-        values = self.values[places].to(self._wide)
+        values = self.values[places][..., : settings.heads.value_dim].to(self._wide)
 
         outputs = []
         tile = max(_SCORES // (len(keys) * settings.heads.query), 1)

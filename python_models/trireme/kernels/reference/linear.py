@@ -19,6 +19,7 @@ ACTIVATIONS: dict[ops.Activation, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "relu2": lambda x: F.relu(x).square(),
     "sigmoid": torch.sigmoid,
+    "softplus": F.softplus,
 }
 _UNPACKED_ELEMENTS = 1 << 24  # A quantized matrix is dequantized so much at a time, to bound the copy's memory.
 

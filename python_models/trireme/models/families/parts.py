@@ -69,7 +69,7 @@ def attention(config: Config, *, bias: bool = False, partial_rope: bool = False)
 
 
 def attentions_by_layer_type(
-    config: Config, *, bias: bool = False, sliding_by_default: Sequence[bool] = ()
+    config: Config, *, bias: bool = False, partial_rope: bool = False, sliding_by_default: Sequence[bool] = ()
 ) -> list[AttentionSpec]:
     """One for each layer, where rope_parameters has a rope, or a null for none, under each name in layer_types."""
     ropes = config.get("rope_parameters", dict[str, Any], config.defaults.get("ropes_by_layer_type", {}))
@@ -80,7 +80,7 @@ def attentions_by_layer_type(
         if kind not in ropes:
             raise config.error(f"rope_parameters has no {kind}. Add it.", "rope_parameters")
         own = config.overridden(rope_scaling=None, rope_parameters=ropes[kind], original_max_position_embeddings=None)
-        plain = attention(own, bias=bias)
+        plain = attention(own, bias=bias, partial_rope=partial_rope)
         window = config.nullable("sliding_window", int) if slides else None
         return replace(plain, rope=None if ropes[kind] is None else plain.rope, window=window or 0)
 

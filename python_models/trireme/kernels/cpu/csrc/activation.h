@@ -15,6 +15,14 @@ INLINE Vec normal_cdf(Vec x) {
   return x < 0.f ? tail : 1.f - tail;
 }
 
+// log(1 + e^x), with log(1 + t) as the series of 2 atanh(t / (2 + t)).
+INLINE Vec softplus(Vec x) {
+  const Vec t = exp(-maximum(x, -x)), s = t / (2.f + t);
+  Vec sum = splat(1.f / 15);
+  UNROLL for (int n = 13; n > 0; n -= 2) sum = fma(sum, s * s, splat(1.f / n));
+  return maximum(x, Vec{}) + 2.f * s * sum;
+}
+
 INLINE Vec activate(Activation activation, Vec x) {
   switch (activation) {
     case Activation::silu:
@@ -29,6 +37,8 @@ INLINE Vec activate(Activation activation, Vec x) {
       return x < 0.f ? Vec{} : x * x;
     case Activation::sigmoid:
       return 1.f / (1.f + exp(-x));
+    case Activation::softplus:
+      return softplus(x);
     default:
       return x;
   }

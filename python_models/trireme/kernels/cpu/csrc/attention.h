@@ -193,9 +193,9 @@ struct Attending {
     for (int r = 0; r < q.count; ++r) {
       const Partial partial{partials + r * floats, width};
       if (c.sinks) partial.total() += exp(splat(c.sinks[head(q, r)] - partial.highest()))[0];
-      float* out = y + (token(q, r) * c.heads + head(q, r)) * c.head_dim;
-      for (int64_t d = 0; d < c.head_dim; d += LANES)
-        store(out + d, load(partial.values + d) / partial.total(), c.head_dim - d);
+      float* out = y + (token(q, r) * c.heads + head(q, r)) * c.value_dim;
+      for (int64_t d = 0; d < c.value_dim; d += LANES)
+        store(out + d, load(partial.values + d) / partial.total(), c.value_dim - d);
     }
   }
 

@@ -12,6 +12,7 @@ struct PagedAttention {
   int64_t block_stride;  // In elements.
   Dtype dtype;
   int64_t heads, kv_heads, head_dim;  // With no heads, keys and values are only cached.
+  int64_t value_dim;                  // At most head_dim, to which the cache pads it.
   bool writes_cache;                  // If not, the input holds only queries.
   bool causal;
   float scale, softcap;  // 0 is no cap.
@@ -30,9 +31,9 @@ struct PagedAttention {
   bool norm_centered, norm_after_rope;
   float clip;  // 0 is no limit.
   bool interleaved_rope;
-  OPERANDS(cache, block_stride, dtype, heads, kv_heads, head_dim, writes_cache, causal, scale, softcap, window, chunked,
-           bias, bias_width, bias_origin, sinks, scaling_beta, scaling_period, scaling_offset, normed_heads,
-           norm_weight, norm_bias, norm_eps, norm_centered, norm_after_rope, clip, interleaved_rope)
+  OPERANDS(cache, block_stride, dtype, heads, kv_heads, head_dim, value_dim, writes_cache, causal, scale, softcap,
+           window, chunked, bias, bias_width, bias_origin, sinks, scaling_beta, scaling_period, scaling_offset,
+           normed_heads, norm_weight, norm_bias, norm_eps, norm_centered, norm_after_rope, clip, interleaved_rope)
 
   // Takes Q, K and V side by side, a batch, and perhaps the mean squares of Q and K. See attention.h.
   void run(const Call& call) const;
@@ -53,7 +54,9 @@ struct QKMeanSquares {
 };
 
 INLINE int64_t value_width(const PagedAttention& c) { return round_up(c.head_dim, CHUNK); }
-INLINE int64_t qkv_width(const PagedAttention& c) { return (c.heads + 2 * c.kv_heads * c.writes_cache) * c.head_dim; }
+INLINE int64_t qkv_width(const PagedAttention& c) {
+  return c.heads * c.head_dim + c.writes_cache * c.kv_heads * (c.head_dim + c.value_dim);
+}
 
 template <class T>
 INLINE T* keys_of(const PagedAttention& c, int64_t block, int64_t kv_head) {
@@ -101,7 +104,7 @@ template <class T>
 void cache_token(const PagedAttention& c, const float* qkv, int64_t slot) {
   for (int64_t head = 0; head < c.kv_heads; ++head) {
     const float* key = qkv + (c.heads + head) * c.head_dim;
-    const float* value = key + c.kv_heads * c.head_dim;
+    const float* value = qkv + (c.heads + c.kv_heads) * c.head_dim + head * c.value_dim;
     T* keys = keys_of<T>(c, slot / BLOCK, head) + slot % BLOCK;
     T* values = values_of<T>(c, slot / BLOCK, head) + slot % BLOCK * value_width(c);
     for (int64_t d = 0; d < value_width(c); d += LANES) {
@@ -109,7 +112,7 @@ void cache_token(const PagedAttention& c, const float* qkv, int64_t slot) {
       T narrowed[LANES];
       store(narrowed, load(key + d, left));
       for (int64_t i = 0; i < least(LANES, left); ++i) keys[(d + i) * BLOCK] = narrowed[i];
-      store(values + d, load(value + d, left));
+      store(values + d, load(value + d, c.value_dim - d));
     }
   }
 }

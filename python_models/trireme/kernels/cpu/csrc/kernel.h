@@ -12,7 +12,7 @@
 namespace trireme {
 
 enum class Dtype { float32, bfloat16, float16 };
-enum class Activation { none, silu, gelu, gelu_tanh, relu, relu2, sigmoid };
+enum class Activation { none, silu, gelu, gelu_tanh, relu, relu2, sigmoid, softplus };
 
 constexpr int CHUNK = 16;       // A packed matrix's inputs and a cached value are padded to a multiple of this.
 constexpr int BLOCK = 32;       // Tokens in a cache block.

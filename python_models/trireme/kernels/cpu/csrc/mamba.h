@@ -7,14 +7,6 @@
 namespace trireme {
 namespace {
 
-// log(1 + e^x), with log(1 + t) as the series of 2 atanh(t / (2 + t)).
-INLINE Vec softplus(Vec x) {
-  const Vec t = exp(-maximum(x, -x)), s = t / (2.f + t);
-  Vec sum = splat(1.f / 15);
-  UNROLL for (int n = 13; n > 0; n -= 2) sum = fma(sum, s * s, splat(1.f / n));
-  return maximum(x, Vec{}) + 2.f * s * sum;
-}
-
 // A recurrent state for each block: [rows][channels] floats.
 struct States {
   float* states;

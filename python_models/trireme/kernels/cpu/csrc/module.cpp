@@ -105,7 +105,8 @@ NB_MODULE(_native, m) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu)
       .value("relu2", Activation::relu2)
-      .value("sigmoid", Activation::sigmoid);
+      .value("sigmoid", Activation::sigmoid)
+      .value("softplus", Activation::softplus);
 
   nb::class_<Batch>(m, "Batch").def(
       "__init__", [](Batch* self, Address slots, Address query_starts, Address lengths, Address block_tables,

@@ -28,7 +28,7 @@ def exaone(config: Config) -> TransformerSpec:
     return replace(llama(config), renames=_LLAMA_NAMES)
 
 
-@family("exaone4")
+@family("exaone4", "exaone4_5_text")
 def exaone4(config: Config) -> TransformerSpec:
     norm = parts.rms_norm(config)
     mlp = parts.gated_mlp(config)

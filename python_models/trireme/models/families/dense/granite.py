@@ -18,6 +18,11 @@ def granite(config: Config) -> TransformerSpec:
     return decoder(config, [block(config, attention(config), _mlp(config))] * parts.layer_count(config))
 
 
+@family("granite_swa")
+def granite_swa(config: Config) -> TransformerSpec:
+    return decoder(config, [block(config, mixer, _mlp(config)) for mixer in windowed_attentions(config)])
+
+
 @family("hyperclovax")
 def hyperclovax(config: Config) -> TransformerSpec:
     """It multiplies its logits by logits_scaling, where Granite divides them."""
@@ -31,6 +36,22 @@ def hyperclovax(config: Config) -> TransformerSpec:
 def attention(config: Config) -> AttentionSpec:
     plain = parts.attention(config, bias=config.get("attention_bias", bool))
     return replace(plain, scale=config.get("attention_multiplier", float, plain.head_dim**-0.5))
+
+
+def windowed_attentions(config: Config) -> list[AttentionSpec]:
+    """One for each layer, with sinks. layer_rope_theta gives each its theta, or 0 for no rope."""
+    mixer = replace(attention(config), sinks="self_attn.sinks")
+    rope = mixer.rope
+    assert rope
+    windows = parts.windows_with_first_full(config, pattern=4)
+    key = "layer_rope_theta"
+    thetas = config.get(key, list[float | None], [rope.theta] * len(windows))
+    if len(thetas) < len(windows):
+        raise config.error(f"{key} must have a number for each of {len(windows)} layers.", key)
+    return [
+        replace(mixer, window=window, rope=replace(rope, theta=theta) if theta else None)
+        for window, theta in zip(windows, thetas, strict=False)
+    ]
 
 
 def block(config: Config, mixer: MixerSpec, mlp: FeedForwardSpec) -> BlockSpec:

@@ -23,6 +23,13 @@ def granitemoeshared(config: Config) -> TransformerSpec:
     return _decoder(config, mixture(config, config.get("shared_intermediate_size", int)))
 
 
+@family("granitemoe_swa")
+def granitemoe_swa(config: Config) -> TransformerSpec:
+    moe = mixture(config, config.get("shared_intermediate_size", int))
+    blocks = [granite.block(config, attention, moe) for attention in granite.windowed_attentions(config)]
+    return replace(granite.decoder(config, blocks), renames=RENAMES)
+
+
 def mixture(config: Config, shared_size: int) -> MoESpec:
     moe = mixtures.softmax_mixture(config, renormalize=True, size_key="intermediate_size")
     if shared := mixtures.shared_expert(moe.experts, shared_size, "shared_mlp"):

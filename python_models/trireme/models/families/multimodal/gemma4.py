@@ -15,10 +15,6 @@ from trireme.models.families.moe import mixtures
 from trireme.models.families.registry import NotNative, family
 from trireme.models.transformer import TransformerSpec
 
-_DEFAULT_ROPES = {
-    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
-    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
-}
 _SIZES_BY_LAYER = {"head_dim", "num_key_value_heads"}
 
 
@@ -71,7 +67,7 @@ def _attentions(config: Config) -> list[AttentionSpec]:
     if config.nullable("use_bidirectional_attention", str | bool) == "vision":  # Only among an image's tokens.
         config = config.overridden(use_bidirectional_attention=None)
     windows = [*parts.windows_with_last_full(config, pattern=6)[:-1], 0]
-    ropes = config.get("rope_parameters", dict[str, dict[str, Any]], _DEFAULT_ROPES)
+    ropes = config.get("rope_parameters", dict[str, dict[str, Any]], config.defaults["ropes_by_layer_type"])
     attentions = []
     for window, sizes in zip(windows, _sizes_by_layer(config, windows), strict=True):
         kind = "sliding_attention" if window else "full_attention"

@@ -42,7 +42,9 @@ class Wrapper:
         default = config.defaults.get("text_config", {})
         values = config.get("text_config", dict, {})
         if config.values.get("text_config") is None:
-            values = config.values if self.flat else default
+            values = (
+                {key: value for key, value in config.values.items() if key != "model_type"} if self.flat else default
+            )
         elif self.fills_text_config:
             values = default | values
         if "model_type" in default and (config.defaults["text_model_is_fixed"] or "model_type" not in values):
