@@ -57,6 +57,8 @@ def shrink(values: dict[str, Any]) -> dict[str, Any]:
             kinds = [kind for number, kind in enumerate(value) if kind not in value[:number]]
             value = [value[0]] * (4 - len(kinds[:4])) + kinds[:4]
         small[key] = value
+    if small.get("model_type") == "mimo_v2_flash":  # It rotates a third of a head, which must be even.
+        small["head_dim"] = 24
     if "kv_lora_rank" in small:  # Latent attention has a key for each head, and rotates a part of it.
         small |= {"num_key_value_heads": 4, "head_dim": 8}
     return small | ({"is_decoder": True} if "is_decoder" in small else {})

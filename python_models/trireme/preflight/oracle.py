@@ -14,7 +14,10 @@ from trireme.preflight.setup import Setup
 
 
 def load_oracle(setup: Setup, dtype: str, *, exact: bool = True) -> Any:
-    """With `exact`, attention is transformers' eager one: its faster ones drop Gemma 2's soft cap."""
+    """With `exact`, attention and experts are transformers' eager ones.
+
+    Its faster attentions drop Gemma 2's soft cap, and its faster experts fail on widths that are not round.
+    """
     import torch
     import transformers
     from transformers.utils.quantization_config import Mxfp4Config
@@ -26,7 +29,7 @@ def load_oracle(setup: Setup, dtype: str, *, exact: bool = True) -> Any:
     auto: Any = transformers.AutoModelForSeq2SeqLM if setup.limits.encoder else transformers.AutoModelForCausalLM
     if spec.towers:
         auto = transformers.AutoModelForMultimodalLM
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = {"experts_implementation": "eager"} if exact else {}
     has_attention = isinstance(spec, FallbackSpec) or spec.cache_layout.holds_tokens
     if exact and has_attention:
         settings["attn_implementation"] = "eager"

@@ -17,6 +17,7 @@ from trireme.config.options import ModelOptions
 from trireme.models.families.registry import FAMILIES, NotNative, with_defaults
 from trireme.preflight import verify
 from trireme.preflight.check import check
+from trireme.preflight.oracle import load_oracle
 from trireme.preflight.setup import prepare
 
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16, "rope_theta": 900.0}
@@ -157,3 +158,10 @@ def test_an_adapter_trained_on_a_wrapper_agrees_with_peft_and_verifies(tmp_path)
     assert_agree(named.generate(PROMPTS, **FIELDS, adapter_id="own"), expected_of(adapter.model))
     _, [result] = verify.compare(LLM, ModelOptions.parse({"model_id": adapter.folder}), verify.PROMPTS[:1], 6)
     assert result.passed and result.error < 5e-4
+
+
+def test_verify_s_oracle_loads_a_wrapper_whose_towers_were_stripped(tmp_path):
+    checkpoint = wrapper(tmp_path, "qwen3_vl_moe", **QWEN3_VL_MOE | {"moe_intermediate_size": 37})
+    rewritten(checkpoint, lambda tensors: {name: tensor for name, tensor in tensors.items() if "visual" not in name})
+    oracle = load_oracle(prepare(ModelOptions.parse({"model_id": tmp_path})), "float32")
+    torch.testing.assert_close(tiny.scores(oracle, PROMPTS[1]), tiny.scores(checkpoint.model, PROMPTS[1]))
