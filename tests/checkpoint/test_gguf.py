@@ -305,6 +305,7 @@ REFUSALS = {
     "llama.attention.head_count_kv cannot be": {"metadata": {"{arch}.attention.head_count_kv": [2, 3]}},
     "llama.rope.dimension_count is not a head's size": {"metadata": {"{arch}.rope.dimension_count": 8}},
     "llama.rope.scaling.type longrope is not supported": {"metadata": {"{arch}.rope.scaling.type": "longrope"}},
+    "lacks the last of its 2000000000 layers": {"metadata": {"{arch}.block_count": 2_000_000_000}},
     "not causal": {"metadata": {"{arch}.attention.causal": False}},
     "tokenizer is damaged": {"metadata": {"tokenizer.ggml.merges": ["no such"]}},
 }

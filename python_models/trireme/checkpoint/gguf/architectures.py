@@ -109,11 +109,14 @@ def config_of(contents: Contents, architecture: Architecture) -> Settings:
         )
     layer_size = contents.first_size if architecture.sizes_by_layer else contents.size
     draft_layers = contents.get("nextn_predict_layers", int, 0)
+    layers = contents.size("block_count") - draft_layers
+    if not any(name.startswith(f"blk.{layers - 1}.") for name in contents.tensors):
+        raise contents.metadata.error(f"it lacks the last of its {layers} layers. Download or convert the file again.")
     common = {
         "vocab_size": embedding.shape[0],
         "hidden_size": hidden_size,
         "intermediate_size": layer_size("feed_forward_length"),
-        "num_hidden_layers": contents.size("block_count") - draft_layers,
+        "num_hidden_layers": layers,
         "num_nextn_predict_layers": draft_layers,
         "num_attention_heads": heads,
         "num_key_value_heads": layer_size("attention.head_count_kv", heads),
