@@ -41,22 +41,22 @@ struct Indexer {
 
   // Scores up to KEYS_PER_TASK of one token's keys, from `first` on.
   void score(const Call& call, int64_t row, const Token& token, int64_t first, uint32_t* scores) const {
-    const int64_t size = cache.width, stride = cache.widened_width(), tiles = ceil_div(heads, QUERY_LANES);
+    const int64_t size = cache.width, tiles = ceil_div(heads, QUERY_LANES);
     Vec* queries = scratch_of<Vec>(Scratch::rows, tiles * size * 2);  // [tiles][size][2]
     std::memset(queries, 0, tiles * size * 2 * sizeof(Vec));
     for (int64_t head = 0; head < heads; ++head) {
       float* lane = reinterpret_cast<float*>(queries + head / QUERY_LANES * size * 2) + head % QUERY_LANES;
       copy_rotated(*call.batch, row, interleaved, call.inputs[0] + (row * heads + head) * size, size, lane, QUERY_LANES);
     }
+    for (int64_t tile = 0; tile < tiles && cache.paired(); ++tile) pair_up<2>(queries + tile * size * 2, size);
     const float* weights = call.inputs[2] + row * heads;
-    float* keys = scratch_of<float>(Scratch::panel, LATENT_SPAN * stride);
     const int64_t end = least(first + KEYS_PER_TASK, token.position + 1);
     for (int64_t start = first; start < end; start += LATENT_SPAN) {
       const int64_t count = least(LATENT_SPAN, end - start);
-      cache.widen(token.table, nullptr, start, count, keys);
+      const RowSpan keys(cache, token.table, nullptr, start, count);
       Vec products[LATENT_SPAN * 2], sums[LATENT_SPAN] = {};
       for (int64_t tile = 0; tile < tiles; ++tile) {
-        score_rows<2>(keys, stride, count, size, queries + tile * size * 2, products);
+        keys.score<2>(queries + tile * size * 2, products);
         for (int v = 0; v < 2; ++v) {
           const int64_t head = tile * QUERY_LANES + v * LANES;
           const Vec weight = load(weights + head, heads - head);

@@ -103,19 +103,18 @@ struct LatentAttending {
       scales[i / LANES][i % LANES] = c.scale * (1 + c.scaling_beta * __builtin_log1pf(periods));
     }
     for (int64_t i = 0; i < c.cache.width * V; ++i) packed[i] *= scales[i % V];
+    if (c.cache.paired()) pair_up<V>(packed, c.cache.width);
   }
 
   template <int V>
   void attend_span(const LatentQueries& q, const Vec* packed, int64_t span, LatentSoftmax<V> result) const {
     const int64_t start = span * LATENT_SPAN, count = least(LATENT_SPAN, q.keys - start);
-    const int64_t stride = c.cache.widened_width();
-    float* keys = scratch_of<float>(Scratch::panel, LATENT_SPAN * stride);
-    c.cache.widen(q.table, q.chosen, start, count, keys);
+    const RowSpan keys(c.cache, q.table, q.chosen, start, count);
     Vec weights[LATENT_SPAN * V];
-    score_rows<V>(keys, stride, count, c.cache.width, packed, weights);
+    keys.score<V>(packed, weights);
     for (int v = 0; v < V; ++v) {
-      Ints seen{};  // Of the span's keys.
-      for (int i = 0; i < LANES; ++i) seen[i] = position(q, v * LANES + i) + 1 - start;
+      Ints seen = Ints{} + LATENT_SPAN;  // Of the span's keys.
+      for (int i = 0; i < LANES && start + count > q.first_position + 1; ++i) seen[i] = position(q, v * LANES + i) + 1 - start;
       // Finite, so that merging a span of which a query sees nothing changes nothing.
       Vec highest = splat(-__FLT_MAX__), total{};
       for (int32_t t = 0; t < count; ++t) {
@@ -127,7 +126,7 @@ struct LatentAttending {
       result.highest(v) = highest;
       result.total(v) = total;
     }
-    sum_rows<V>(keys, stride, count, c.latent_size, weights, result.sums());
+    keys.sum<V>(c.latent_size, weights, result.sums());
   }
 
   template <int V>
