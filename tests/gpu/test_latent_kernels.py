@@ -46,3 +46,14 @@ def test_latent_attention(layer, dtype, monkeypatch):
         expected, expected_choice = exact(rows, exact_batch).tensor_split([layer.widths[0]], dim=1)
         assert torch.equal(chosen, expected_choice)
         assert_close(attended, expected, dtype)
+
+
+@pytest.mark.parametrize("layer", [Layer(growth=0.3), Layer(heads=35), Layer(heads=18, top_k=4)], ids=str)
+def test_a_prompt_s_tokens_share_tiles(layer):
+    """Its chunks begin and end within a tile's worth of tokens."""
+    sequences = [sequence.to(DTYPES[0]).float() for sequence in layer.inputs([11, 2])]
+    steps = [(5, 1), (6, 1)]
+    attended, chosen = layer.run(CudaKernels(DEVICE, DTYPES[0], "triton"), sequences, steps)
+    expected, expected_choice = layer.run(EXACT, sequences, steps)
+    assert torch.equal(chosen, expected_choice)
+    assert_close(attended, expected, DTYPES[0])

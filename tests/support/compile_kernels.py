@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -49,8 +50,9 @@ def launch_all(kernels):
     reader = kernels.prepare(PagedAttention(AttentionSettings(odd, 1.0, writes_cache=False, norms=late_norms), cache))
     rows.rotate_and_cache(empty(2, odd.query * odd.dim), reader, decoding, torch.empty(2, 2))
     deepseek = Layer(heads=16, latent=512, nope=128, rope=64, top_k=2048, index_heads=64, index_size=128)
-    _, (rotating_64, _) = batches(kernels, [301, 2], [(300, 1), (1, 1)], pairs=32)
-    deepseek.prepare(kernels, blocks=20)(empty(2, sum(deepseek.widths)), rotating_64)
+    steps = batches(kernels, [301, 2], [(300, 1), (1, 1)], pairs=32)
+    for layer, (batch, _) in zip((replace(deepseek, top_k=0), deepseek), steps, strict=True):
+        layer.prepare(kernels, blocks=20)(empty(len(batch.slots), sum(layer.widths)), batch)
     x = empty(70, 4096)
     rows.add_and_norm(x, x, kernels.prepare(Norm(x[0], x[0], 1e-5, True)), x)
     for activation in ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "softplus"):

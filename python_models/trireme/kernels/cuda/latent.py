@@ -11,7 +11,9 @@ from trireme.kernels.reference import latent as reference
 _BUSY_PROGRAMS = 512  # About what keeps a large GPU's memory busy. With fewer, a step splits each token's keys.
 _MOST_SPLITS = 64
 _KEYS_PER_SPLIT = 128  # At the least.
-_HEADS = 16  # In a tile. Each has a sum as wide as the latent in registers.
+# The queries in a tile, which share each read of the keys. Each has a sum as wide as the latent in registers.
+_DECODE_ROWS = 16
+_PREFILL_ROWS = 32
 _INDEX_KEYS = 64
 _INDEX_SCORES = 1 << 26  # The indexer scores so many keys at a time, to bound their memory.
 
@@ -74,22 +76,28 @@ def _attend_latents(
     sequences: tl.tensor, table_width: tl.tensor, splits: tl.tensor, block_stride: tl.tensor, scale: tl.tensor,
     beta: tl.tensor, PERIOD: tl.constexpr, OFFSET: tl.constexpr, TOP_K: tl.constexpr, HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr, LATENT: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, INTERLEAVED: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, ROPE_WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, ROPE_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A tile of one token's heads, over one split of its keys."""
+    """Some heads of up to TOKENS neighbours in a sequence, over one split of their keys."""
     token, split = tl.program_id(0).to(tl.int64), tl.program_id(2)
     sequence, position = _locate_token(token, query_starts, lengths, sequences)
-    head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    row, real = token * HEADS + head, head < HEADS
+    if (token - tl.load(query_starts + sequence)) % TOKENS != 0:  # It is in an earlier token's tile.
+        return
+    tokens = tl.minimum(tl.load(lengths + sequence) - position, TOKENS)
+    offset = tl.arange(0, ROWS) // (ROWS // TOKENS)
+    head = tl.program_id(1) * (ROWS // TOKENS) + tl.arange(0, ROWS) % (ROWS // TOKENS)
+    real = (offset < tokens) & (head < HEADS)
+    offset = tl.minimum(offset, tokens - 1)
+    row, angles = (token + offset) * HEADS + head, (token + offset)[:, None] * (ROPE // 2)
     d, r = tl.arange(0, WIDTH)[None, :], tl.arange(0, ROPE_WIDTH)[None, :]
     q = tl.load(absorbed + row[:, None] * LATENT + d, mask=real[:, None] & (d < LATENT), other=0.0)
     rope_q = _load_rotated(
-        queries + (row[:, None] + 1) * HEAD_SIZE - ROPE, r, real[:, None] & (r < ROPE), cos + token * (ROPE // 2),
-        sin + token * (ROPE // 2), ROPE // 2, INTERLEAVED,
+        queries + (row[:, None] + 1) * HEAD_SIZE - ROPE, r, real[:, None] & (r < ROPE), cos + angles, sin + angles,
+        ROPE // 2, INTERLEAVED,
     ).to(q.dtype)  # fmt: skip
-    own_scale = scale * (1 + beta * tl.log((1 + (position + OFFSET) // PERIOD).to(tl.float32)))
+    own_scale = scale * (1 + beta * tl.log((1 + (position + offset + OFFSET) // PERIOD).to(tl.float32)))
 
-    count = position + 1
+    count = position + tokens
     if chosen is not None:
         count = tl.minimum(count, TOP_K)
     share = tl.cdiv(tl.cdiv(count, KEYS), splits) * KEYS
@@ -109,7 +117,8 @@ def _attend_latents(
         rope_keys = tl.load(cached + LATENT + r, mask=there[:, None] & (r < ROPE), other=0.0)
         scores = tl.dot(q, tl.trans(latents), input_precision="ieee")
         scores = tl.dot(rope_q, tl.trans(rope_keys), scores, input_precision="ieee")
-        scores = tl.where(there[None, :], scores * own_scale, float("-inf"))
+        seen = there[None, :] & (key[None, :] <= (position + offset)[:, None])
+        scores = tl.where(seen, scores * own_scale[:, None], float("-inf"))
         higher = tl.maximum(highest, tl.max(scores, 1))
         weights = tl.exp(scores - higher[:, None])
         kept = tl.exp(highest - higher)
@@ -219,8 +228,12 @@ class LatentAttention(reference.LatentAttention):
         _cache(kv, self.cache, batch, settings.interleaved, self.norm, settings.norm_eps)
         tokens, heads, latent_size = len(kv), settings.heads, settings.latent_size
         top_k = 0 if chosen is None else chosen.shape[1]
-        tiles = triton.cdiv(heads, _HEADS)
-        splits = _splits(tokens * tiles, min(batch.max_length, top_k or batch.max_length))
+        splits = _splits(tokens * triton.cdiv(heads, _DECODE_ROWS), min(batch.max_length, top_k or batch.max_length))
+        rows, tile_tokens = _DECODE_ROWS, 1
+        if splits == 1 and batch.max_query > 1 and absorbed.element_size() == 2:
+            tile_heads = min(int(triton.next_power_of_2(heads)), _PREFILL_ROWS)
+            # With an indexer, each token has keys of its own.
+            rows, tile_tokens = (_padded(tile_heads), 1) if top_k else (_PREFILL_ROWS, _PREFILL_ROWS // tile_heads)
         output = parts = torch.empty_like(absorbed)
         totals = None
         if splits > 1:
@@ -229,13 +242,14 @@ class LatentAttention(reference.LatentAttention):
         width = _padded(latent_size)
         # Sized to fit the 99 KB of on-chip memory that the smallest Ampere cards have.
         keys = min(max(32768 // (width * absorbed.element_size()), 16), 64)
-        _attend_latents[tokens, tiles, splits](
+        _attend_latents[tokens, triton.cdiv(heads, rows // tile_tokens), splits](
             absorbed, queries, self.cache, chosen, parts, totals, batch.block_tables, batch.query_starts, batch.lengths,
             batch.rotation.cos, batch.rotation.sin, len(batch.lengths), batch.block_tables.stride(0), splits,
             self.cache.stride(0), float(settings.scale), float(scaling.beta), PERIOD=scaling.period,
             OFFSET=scaling.offset, TOP_K=top_k, HEADS=heads, HEAD_SIZE=queries.shape[1] // heads, LATENT=latent_size,
-            ROPE=settings.rope_size, PAGE=self.cache.shape[1], INTERLEAVED=settings.interleaved, ROWS=_HEADS, KEYS=keys,
-            WIDTH=width, ROPE_WIDTH=_padded(settings.rope_size), num_stages=2,
+            ROPE=settings.rope_size, PAGE=self.cache.shape[1], INTERLEAVED=settings.interleaved, TOKENS=tile_tokens,
+            ROWS=rows, KEYS=keys, WIDTH=width, ROPE_WIDTH=_padded(settings.rope_size), num_stages=2,
+            num_warps=rows // 4,
         )  # fmt: skip
         if splits > 1:
             _merge_latents[tokens * heads, triton.cdiv(latent_size, 128)](
