@@ -6,11 +6,13 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tests.support import tiny
-from trireme import RequestError
+from trireme import LoadError, RequestError
+from trireme.checkpoint.files import tokenizer_files
 from trireme.config.options import ModelOptions
 from trireme.config.request import Limits, SamplingParams
 from trireme.preflight.setup import prepare
 from trireme.text.chat import ChatTemplate
+from trireme.text.tokenizer import Tokenizer, converted
 
 LIMITS = Limits(8191, 8192, 50257)
 CHAT = [
@@ -145,3 +147,42 @@ def test_tools_are_described_in_the_chat_unless_the_template_reads_them(lead, de
     template = ChatTemplate(lead + "{% for m in messages %}{{ m.content }}{% endfor %}", {})
     text = template.render(json.dumps(CHAT[2:]), json.dumps([{"function": {"name": "row"}}]))
     assert ('{"name": "row"}' in text) == described
+
+
+GPT2_WORDS = ["'s|'t|'re|'ve|'m|'ll|'d", r" ?\p{L}+", r" ?\p{N}+", r" ?[^\s\p{L}\p{N}]+", r"\s+(?!\S)", r"\s+"]
+
+
+def save_as_tiktoken(folder, gpt2):
+    """GPT-2's vocabulary, laid out as Kimi K2's is."""
+    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+    tokens = [bytes(map(byte_of.get, token)) for token in gpt2.convert_ids_to_tokens(range(50256))]
+    rows = [f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens)]
+    (folder / "tiktoken.model").write_text("".join(rows))
+    code = f"raise SystemExit('The code was run')\nclass TikTokenTokenizer:\n    pat_str = '|'.join({GPT2_WORDS!r})\n"
+    (folder / "tokenization_kimi.py").write_text(code)
+    added = {50256: ("[BOS]", True), 50257: ("[EOS]", True), 50260: ("<|tool_call_begin|>", False)}
+    config = {
+        "added_tokens_decoder": {id: {"content": text, "special": special} for id, (text, special) in added.items()},
+        "auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]},
+        "tokenizer_class": "TikTokenTokenizer",
+        "bos_token": "[BOS]",
+        "eos_token": "[EOS]",
+        "chat_template": "{{ messages[0].content }}{{ eos_token }}<|tool_call_begin|>",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def test_a_tiktoken_vocabulary_splits_words_as_its_code_says(tmp_path):
+    gpt2 = AutoTokenizer.from_pretrained(tiny.GPT2)
+    save_as_tiktoken(tmp_path, gpt2)
+    tokenizer = Tokenizer(converted(tokenizer_files(tmp_path), "kimi_k2"))
+    text = "In 2024 they'd rowed 1000000 m.\n\n  三列桨座战船 🚀 camelCase"
+    assert tokenizer.encode(text, add_special_tokens=True) == gpt2.encode(text)
+    messages = json.dumps([{"role": "user", "content": text}])
+    chat = tokenizer.tokenize(SamplingParams.parse({"messages": messages}), LIMITS)
+    assert chat.prompt == [*gpt2.encode(text), 50257, 50260]
+    assert (tokenizer.eos_token_id, tokenizer.special_ids) == (50257, {50256, 50257, 50258, 50259})
+
+    (tmp_path / "tokenization_kimi.py").unlink()
+    with pytest.raises(LoadError, match=r"needs the pat_str of a tokenization_kimi.py .* pass --tokenizer"):
+        converted(tokenizer_files(tmp_path), "kimi_k2")

@@ -23,12 +23,15 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FORMS = ("adapter_model.safetensors", "adapter_model.bin")
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")
 TEKKEN = "tekken.json"  # Mistral's own tokenizer file.
-VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model", TEKKEN)
+TIKTOKEN = "tiktoken.model"  # Moonshot's. How to split a text into words is written only in its code,
+TIKTOKEN_CODE = ("tokenization_kimi.py", "tokenization_moonshot.py")  # which is read but never run.
+VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model", TIKTOKEN, TEKKEN)
 # Of the named templates, transformers picks only these two by itself.
 NAMED_TEMPLATES = {name: f"additional_chat_templates/{name}.jinja" for name in ("default", "tool_use")}
 PROCESSOR_FILES = ("processor_config.json", "chat_template.json")  # Each may have a template, in this order.
 TOKENIZER_FILES = (
     *VOCABULARIES,
+    *TIKTOKEN_CODE,
     "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",
@@ -163,6 +166,8 @@ def tokenizer_files(folder: Path) -> list[Path]:
             "Pass --tokenizer with the Hub id or folder of the model that it was trained from."
         )
     names = without_spare_tekken([name for name in TOKENIZER_FILES if present(folder / name)])
+    if names[0] != TIKTOKEN:
+        names = [name for name in names if name not in (TIKTOKEN, *TIKTOKEN_CODE)]
     if "tokenizer.json" in names:  # Then the older forms are not read, and may well be LFS pointers.
         names = [name for name in names if name not in (*VOCABULARIES[1:], "merges.txt")]
     elif "vocab.json" in names:

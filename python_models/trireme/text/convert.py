@@ -5,6 +5,8 @@ tokenizer from its class. Importing transformers takes seconds, so `text.tokeniz
 child process, and caches the result.
 """
 
+import ast
+import base64
 import json
 import sys
 from dataclasses import asdict
@@ -13,7 +15,8 @@ from typing import Any
 
 from trireme.checkpoint.ask_transformers import answer
 from trireme.checkpoint.config import read_json
-from trireme.checkpoint.files import NAMED_TEMPLATES, PROCESSOR_FILES, TEKKEN, clean_view
+from trireme.checkpoint.files import NAMED_TEMPLATES, PROCESSOR_FILES, TEKKEN, TIKTOKEN, TIKTOKEN_CODE, clean_view
+from trireme.config.errors import LoadError
 from trireme.text.converted_file import ConvertedTokenizer
 
 
@@ -23,12 +26,15 @@ def convert(source: Path, family: str, trust_remote_code: str, *names: str) -> C
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     with clean_view(source, set(names).difference(NAMED_TEMPLATES.values(), PROCESSOR_FILES)) as folder:
         trusted = trust_remote_code == "True" and any(name.endswith(".py") for name in names)
-        tokenizer = _from_tekken(folder) if TEKKEN in names else _from_pretrained(folder, family, trusted)
+        if TIKTOKEN in names:
+            tokenizer = _from_tiktoken(folder, _word_pattern(folder))
+        else:
+            tokenizer = _from_tekken(folder) if TEKKEN in names else _from_pretrained(folder, family, trusted)
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
     pipeline = json.loads(backend.to_str())
-    from_sentencepiece = names[0].endswith(".model")
+    from_sentencepiece = names[0].endswith(".model") and names[0] != TIKTOKEN
     separator_ids = _keep_whitespace(pipeline) if from_sentencepiece else []
     own_templates = _configured_templates(source, names) if TEKKEN in names else tokenizer.chat_template
     templates = _templates(own_templates, source, names) or _by_name(tokenizer.chat_template)
@@ -59,6 +65,38 @@ def _from_tekken(folder: Path) -> Any:
     tokenizer: Any = convert_tekken_tokenizer(str(folder / TEKKEN))
     tokenizer.add_bos_token = True  # As mistral-common does.
     return tokenizer
+
+
+def _from_tiktoken(folder: Path, pattern: str) -> Any:
+    """Not through AutoTokenizer, which would run the checkpoint's code or else split words as Llama 3 does."""
+    from tokenizers import AddedToken
+    from transformers import TokenizersBackend
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    rows = [line.split() for line in (folder / TIKTOKEN).read_bytes().splitlines() if line]
+    ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in rows}
+    converter: Any = TikTokenConverter(pattern=pattern)
+    converter.load_tiktoken_bpe = lambda _: ranks  # Its own would need the tiktoken package for those two lines.
+    backend = converter.converted()
+    # The added tokens follow the ranks, and an id among them that has no name is reserved.
+    named = read_json(folder / "tokenizer_config.json").get("added_tokens_decoder", {})
+    for id in range(len(ranks), max(map(int, named), default=0) + 1):
+        token = named.get(str(id), {"content": f"<|reserved_token_{id}|>", "special": True})
+        backend.add_tokens([AddedToken(token["content"], special=token.get("special", False), normalized=False)])
+    backend.save(str(folder / "tokenizer.json"))
+    return TokenizersBackend.from_pretrained(folder, local_files_only=True)
+
+
+def _word_pattern(folder: Path) -> str:
+    """The `pat_str` in the tokenizer's code: a string, or a list of strings that is joined."""
+    for path in filter(Path.exists, (folder / name for name in TIKTOKEN_CODE)):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            match node:
+                case ast.Assign([ast.Name("pat_str")], ast.Constant(str(pattern))):
+                    return pattern
+                case ast.Assign([ast.Name("pat_str")], ast.Call(ast.Attribute(ast.Constant("|"), "join"), [pieces])):
+                    return "|".join(ast.literal_eval(pieces))
+    raise LoadError(f"{TIKTOKEN} needs the pat_str of a {' or '.join(TIKTOKEN_CODE)} beside it")
 
 
 def _configured_templates(source: Path, names: tuple[str, ...]) -> Any:
