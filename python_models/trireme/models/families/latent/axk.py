@@ -47,7 +47,6 @@ def axk2(config: Config) -> TransformerSpec:
 
 
 def _sparse_layers(config: Config) -> list[bool]:
-    first = config.get("first_k_dense_replace", int, 1)
-    period = config.size("moe_layer_freq", 1)
-    by_default = [number >= first and number % period == 0 for number in range(parts.layer_count(config))]
-    return latent_parts.sparse_layers(config, by_default)
+    sparse = mixtures.sparse_layers(config, config.get("first_k_dense_replace", int, 1))
+    period = 1 if config.nullable("mlp_layer_types", list[str]) else config.size("moe_layer_freq", 1)
+    return [has_experts and number % period == 0 for number, has_experts in enumerate(sparse)]

@@ -52,7 +52,7 @@ def deepseek_v3(config: Config) -> TransformerSpec:
 @family("deepseek_v32")
 def deepseek_v32(config: Config) -> TransformerSpec:
     attention = latent_parts.indexed_attention(config, interleaved_indexer=False)
-    sparse = latent_parts.sparse_layers(config, latent_parts.after_dense_layers(config))
+    sparse = mixtures.sparse_layers(config, config.get("first_k_dense_replace", int))
     blocks = latent_parts.blocks(config, attention, mixtures.grouped_mixture(config), sparse)
     return latent_parts.decoder(config, blocks)
 

@@ -13,7 +13,7 @@ from trireme.models.transformer import TransformerSpec
 @family("glm4_moe_lite")
 def glm4_moe_lite(config: Config) -> TransformerSpec:
     attention = latent_parts.attention(config, interleaved=latent_parts.rope_interleave(config))
-    sparse = latent_parts.sparse_layers(config, [number > 0 for number in range(parts.layer_count(config))])
+    sparse = mixtures.sparse_layers(config, dense_by_default=1)
     blocks = latent_parts.blocks(config, attention, mixtures.grouped_mixture(config), sparse)
     return latent_parts.decoder(config, blocks)
 
@@ -22,7 +22,7 @@ def glm4_moe_lite(config: Config) -> TransformerSpec:
 def glm_moe_dsa(config: Config) -> TransformerSpec:
     attention = latent_parts.indexed_attention(config, interleaved_indexer=True)
     reusing = replace(attention, indexer=None, reuses_indexer=True)
-    sparse = latent_parts.sparse_layers(config, latent_parts.after_dense_layers(config))
+    sparse = mixtures.sparse_layers(config, config.get("first_k_dense_replace", int))
     blocks = latent_parts.blocks(config, attention, mixtures.grouped_mixture(config), sparse)
     indexed = _indexed_layers(config)
     if not indexed[0]:
@@ -37,10 +37,13 @@ def glm_moe_dsa(config: Config) -> TransformerSpec:
 def _indexed_layers(config: Config) -> list[bool]:
     """For each layer, whether it has an indexer of its own. A config can say so in three ways."""
     key = "indexer_types" if config.nullable("indexer_types", list[str]) else "index_topk_pattern"
+    count = parts.layer_count(config)
     if isinstance(letters := config.values.get(key), str):
         config = config.overridden(**{key: [{"F": "full", "S": "shared"}.get(letter, letter) for letter in letters]})
-    if kinds := latent_parts.for_each_layer(config, key, ("full", "shared")):
-        return [kind == "full" for kind in kinds]
+    if (kinds := config.nullable(key, list[str])) is not None:
+        if len(kinds) < count or not set(kinds) <= {"full", "shared"}:
+            raise config.error(f"{key} must say full or shared for each of {count} layers.", key)
+        return [kind == "full" for kind in kinds[:count]]  # Any others are for layers that draft tokens.
     period = max(config.get("index_topk_freq", int, 1), 1)
     offset = config.get("index_skip_topk_offset", int, 2)
-    return [max(number - offset + 1, 0) % period == 0 for number in range(parts.layer_count(config))]
+    return [max(number - offset + 1, 0) % period == 0 for number in range(count)]

@@ -70,23 +70,6 @@ def after_dense_layers(config: Config) -> list[bool]:
     return [number >= dense_layers for number in range(parts.layer_count(config))]
 
 
-def sparse_layers(config: Config, by_default: Sequence[bool]) -> list[bool]:
-    """For each layer, whether it has experts. The config's mlp_layer_types, if it has them, say which."""
-    kinds = for_each_layer(config, "mlp_layer_types", ("dense", "sparse"))
-    return [kind == "sparse" for kind in kinds] if kinds else list(by_default)
-
-
-def for_each_layer(config: Config, key: str, choices: tuple[str, ...]) -> list[str] | None:
-    """A list with one of these choices for each layer, if the config has it. Entries for draft layers are left out."""
-    count = parts.layer_count(config)
-    kinds: list[str] | None = config.get(key, list[str], None)
-    if kinds is None:
-        return None
-    if len(kinds) < count or not set(kinds) <= set(choices):
-        raise config.error(f"{key} must say {' or '.join(choices)} for each of {count} layers.", key)
-    return kinds[:count]
-
-
 def blocks(
     config: Config, attention: LatentAttentionSpec, moe: FeedForwardSpec, sparse: Sequence[bool]
 ) -> list[BlockSpec]:
