@@ -37,6 +37,7 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_theta": 1e4, "mrope_section": [4, 2, 2]}}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 2.0}},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "attention_layers": ["global", "local"] * 2},
+    "mimo_v2_flash": {"head_dim": 24},  # It rotates a third.
     "mistral4": {"head_dim": 16},
 }
 _SIZE_OF = {key: size for size, keys in _SIZES.items() for key in keys.split()}
@@ -61,6 +62,7 @@ def shrink(values: dict[str, Any]) -> dict[str, Any]:
         small["head_dim"] = 24
     if "kv_lora_rank" in small:  # Latent attention has a key for each head, and rotates a part of it.
         small |= {"num_key_value_heads": 4, "head_dim": 8}
+    small |= _PARTICULAR.get(small.get("model_type", ""), {})
     return small | ({"is_decoder": True} if "is_decoder" in small else {})
 
 
@@ -75,7 +77,7 @@ def _with_mrope_sections(text: dict[str, Any]) -> dict[str, Any]:
 
 def tiny_model(model_type: str) -> Any:
     default = transformers.AutoConfig.for_model(model_type)
-    config = type(default).from_dict(shrink(default.to_dict()) | _PARTICULAR.get(model_type, {}))
+    config = type(default).from_dict(shrink(default.to_dict()))
     is_causal_lm = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     auto: Any = transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForMultimodalLM
     with torch.device("meta"):
