@@ -1,5 +1,6 @@
 """Small random checkpoints of any architecture that transformers has, for the survey and the benchmarks."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,8 @@ def shrink(values: dict[str, Any]) -> dict[str, Any]:
             value = _with_mrope_sections(shrink(value)) if key == "text_config" else shrink(value)
         elif key in _SIZE_OF and (type(value) is int or (value is None and key in _NEEDED)):
             value = _SIZE_OF[key]
+        elif re.fullmatch(r"(image|video|audio)_token_(id|index)", key):
+            value = VOCABULARY  # A random model must not write one: some wrappers embed it as another token.
         elif key.endswith(("_token_id", "_token_index")) and value is not None:
             value = 1
         elif isinstance(value, list) and len(value) == layers:  # A setting for each layer: keep every kind.
