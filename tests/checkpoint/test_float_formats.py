@@ -111,6 +111,15 @@ def test_activation_scales_are_ignored_only_beside_quantized_weights(folders, tm
         report(with_scale(llama(tmp_path / "plain")))
 
 
+def test_float32_routers_do_not_make_a_quantized_model_float32(tmp_path):
+    def narrow(tensors):
+        return tensors | {name: tensors[name].bfloat16() for name in ("model.embed_tokens.weight", "lm_head.weight")}
+
+    checkpoint = float8(tiny.model(tmp_path, "mixtral", num_local_experts=2, num_hidden_layers=3), [32, 32])
+    weights = Bundle(Source(rewritten(checkpoint, narrow).folder)).inventory(ModelOptions()).weights
+    assert weights.dtype() == "bfloat16"
+
+
 def changed(ending, change=None):
     """Changes the tensors with this ending, or drops them."""
 

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from difflib import get_close_matches
+from statistics import mode
 from typing import TypeVar, cast
 
 from trireme.checkpoint.headers import FLOATS, Stored
@@ -66,11 +67,16 @@ class Weights:
         return sum(math.prod(tensor.shape) for tensor in self._tensors.values())
 
     def dtype(self) -> str:
-        """The checkpoint's dtype, taken from most of its matrices. Norms and embeddings are often kept wider."""
-        matrices = Counter(tensor.dtype for tensor in self._tensors.values() if len(tensor.shape) == 2)
-        for format in self.formats():
-            del matrices[format]
-        return FLOATS.get(max(matrices, key=matrices.__getitem__, default=""), "float32")
+        """The checkpoint's dtype, taken from most of its matrices. Norms and embeddings are often kept wider.
+
+        Quantizing leaves mostly the routers, which may be wider too. So then the largest matrix that is left tells.
+        """
+        matrices = [each for each in self._tensors.values() if len(each.shape) == 2 and each.dtype in FLOATS]
+        if not matrices:
+            return "float32"
+        if self.formats():
+            return FLOATS[max(matrices, key=lambda matrix: math.prod(matrix.shape)).dtype]
+        return FLOATS[mode(matrix.dtype for matrix in matrices)]
 
     def formats(self) -> set[str]:
         """The quantized formats that it has, by --quantize's names."""
