@@ -8,7 +8,9 @@ from tests.support.engine import FIELDS, PROMPTS, LocalEngine, assert_agree, exp
 from tests.support.fallback import use_fallback
 from tests.support.server import ROOT, run
 from trireme import LoadError
+from trireme.config.options import ModelOptions
 from trireme.models.fallback.model import FallbackModel
+from trireme.preflight.setup import prepare
 
 CUSTOM = """
 import pathlib
@@ -59,11 +61,11 @@ def test_experts_and_latent_attention(tmp_path, monkeypatch, family):
     assert_agree(engine.generate(PROMPTS, **FIELDS), expected_of(checkpoint.model))
 
 
-def test_attention_with_sinks_is_refused(tmp_path, monkeypatch):
+def test_attention_with_sinks_is_refused_from_the_config_alone(tmp_path, monkeypatch):
     use_fallback(monkeypatch, "gpt_oss")
     tiny.model(tmp_path, "gpt_oss", num_local_experts=4, intermediate_size=96, head_dim=12)
     with pytest.raises(LoadError, match="its attention takes s_aux"):
-        LocalEngine(tmp_path)
+        prepare(ModelOptions.parse({"model_id": tmp_path}))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

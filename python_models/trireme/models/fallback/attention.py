@@ -66,7 +66,7 @@ def trace(forward: Callable[[], object], context: int) -> list[AttentionSettings
             raise LoadError("its attention has a mask or keys of its own making")
         heads = Heads(query.shape[1], key.shape[1], max(query.shape[3], value.shape[3]))
         scale = float(scaling or query.shape[3] ** -0.5)
-        window = _window(attention_mask, context, query.device)
+        window = _window(attention_mask, context, torch.device("cpu") if query.is_meta else query.device)
         layers.append(AttentionSettings(heads, scale, window=window, softcap=softcap or 0.0))
         return query.new_zeros(1, query.shape[2], heads.query, value.shape[3])
 

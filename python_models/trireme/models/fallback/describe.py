@@ -1,5 +1,7 @@
 """Reads a config with transformers, and refuses what the fallback cannot serve. It runs in a child process."""
 
+import copy
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,10 @@ from trireme.checkpoint.files import clean_view
 from trireme.config.errors import LoadError
 from trireme.models.fallback.spec import USE_ANOTHER
 
+log = logging.getLogger(__name__)
+
 _DEFAULT_CONTEXT = 2048
+_TRIAL_TOKENS = 4
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
 
 
@@ -33,7 +38,31 @@ def describe(folder: Path, family: str, trust_remote_code: str) -> dict[str, obj
         raise LoadError(
             f"it has layers of type {', '.join(sorted(others))}, and only attention is cached. {USE_ANOTHER}"
         )
+    if not custom:
+        _try_without_weights(config, _context(text))
     return {"vocab_size": text.vocab_size, "context": _context(text), "layers": _cached_layers(text)}
+
+
+def _try_without_weights(config: Any, context: int) -> None:
+    """Runs the model on tensors that have only shapes, and refuses it if its attention cannot be ours."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from trireme.models.fallback import attention
+
+    auto: Any = AutoModelForCausalLM
+    try:
+        with torch.device("meta"):
+            model = auto.from_config(copy.deepcopy(config), attn_implementation="eager", trust_remote_code=False).eval()
+        model.set_attn_implementation(attention.IMPLEMENTATION)
+        ids = torch.zeros(1, _TRIAL_TOKENS, dtype=torch.int64, device="meta")
+        mask = torch.ones_like(ids)  # Without one, transformers reads the positions' values.
+        with torch.inference_mode():
+            attention.trace(lambda: model(input_ids=ids, attention_mask=mask, use_cache=False), context)
+    except LoadError as error:
+        raise LoadError(f"{error}. {USE_ANOTHER}") from None
+    except Exception as error:
+        log.debug("It needs its weights' values to go on, so only loading it will tell: %r", error)
 
 
 def _context(config: Any) -> int:
