@@ -1,6 +1,7 @@
 """Shards that die, freeze and hang under live streams, through a real tritonserver."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -66,6 +67,22 @@ def test_streams_outlive_each_rank_s_death_and_a_freeze(server, faults, undistur
         assert (server.metric("engine_restarts_total"), server.log.count("8 requests go on")) == (count, count)
         assert f"Shard {rank} {words}" in server.log and not alive(victim)
         assert server.call("/health")[0] == 200
+
+
+def test_streams_of_a_mixture_with_latent_attention_outlive_a_shard(tmp_path):
+    sizes = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 37, "first_k_dense_replace": 1}
+    checkpoint = tiny.model(tmp_path / "model", "deepseek_v32", **sizes, n_group=3, topk_group=2)
+    faults = Faults(tmp_path)
+    flags = ["--model-id", checkpoint.folder, "--num-shard", 2, "--enable-expert-parallel"]
+    with Server.serve(*flags, env=os.environ | faults.environment) as server:
+        undisturbed = [stream.finish() for stream in begun(server, REQUESTS)]
+        assert undisturbed[0].joined("output_ids")[:12] == tiny.greedy(checkpoint.model, PROMPTS[0], 12)[0]
+        assert re.fullmatch("[a-z ]+", undisturbed[7].text)
+        with faults("slow"):
+            streams = begun(server, REQUESTS)
+            server.ranks()[1].kill()
+        assert [stream.finish().text for stream in streams] == [stream.text for stream in undisturbed]
+        assert "8 requests go on" in server.log
 
 
 def test_after_failed_restarts_streams_are_told_why_and_the_command_ends(server, faults):
