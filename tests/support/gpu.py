@@ -1,12 +1,20 @@
 """Where tests/gpu runs: on a GPU, or in the Triton language's interpreter, which has no bfloat16."""
 
 import os
+from dataclasses import replace
 
 import torch
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
 DTYPES = [torch.float16, torch.float32 if INTERPRETED else torch.bfloat16]
+
+if INTERPRETED:
+    from triton.runtime.interpreter import interpreter_builder
+
+    # Outside its debug mode, the interpreter tests each integer sum for overflow and then throws the answer away.
+    options = interpreter_builder.options
+    interpreter_builder.options = replace(options, sanitize_overflow=options.debug)
 
 
 def assert_close(actual, expected, dtype, roundings=4):
