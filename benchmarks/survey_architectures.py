@@ -148,7 +148,7 @@ def page(results: dict[str, tuple[str, str]]) -> str:
         "a checkpoint with others may be refused. T5 and legacy Falcon are native too: see "
         "[checkpoints](checkpoints.md).\n"
     )
-    text = "\n\n".join(textwrap.fill(part, 120) for part in text.split("\n\n")) + "\n"
+    text = "\n\n".join(textwrap.fill(part, 120, break_on_hyphens=False) for part in text.split("\n\n")) + "\n"
     for outcome, heading in HEADINGS.items():
         groups = defaultdict(list)
         for name, (result, reason) in results.items():
