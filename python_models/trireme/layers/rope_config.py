@@ -1,11 +1,14 @@
 """Reads the rotary embedding's settings, in transformers' old and new spellings. No torch here."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from trireme.checkpoint.config import Config
 
 KINDS = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,13 @@ def rope_settings(config: Config) -> Config:
     inner = config.get("rope_scaling", dict, None) or config.get("rope_parameters", dict, {})
     outer = {key: config.get(key, float, None) for key in ("rope_theta", "partial_rotary_factor")}
     return Config(outer | inner, config.path)
+
+
+def ropes_by_layer_type(config: Config, default: Mapping[str, Any] = {}) -> dict[str, dict[str, Any] | None]:
+    """For a family with a rope for each type of layer. transformers may save a flat rope's keys beside these."""
+    given = config.get("rope_parameters", dict, default)
+    ropes = config.overridden(rope_parameters={key: given[key] for key in _LAYER_TYPES if key in given})
+    return dict(ropes.get("rope_parameters", dict[str, dict[str, Any] | None]))
 
 
 def read_rope(config: Config, head_dim: int, positions: int, *, partial: bool = False) -> Rope:

@@ -2,13 +2,17 @@
 
 import pytest
 import torch
+import transformers
 
 from tests.support import tiny
 from tests.support.adapters import adapt
 from tests.support.engine import FIELDS, PROMPTS, LocalEngine, assert_agree, expected_of
 from tests.support.native import assert_agrees
 from trireme import LoadError
+from trireme.checkpoint.bundle import Bundle
+from trireme.checkpoint.source import Source
 from trireme.config.options import ModelOptions
+from trireme.models.families import read_spec
 from trireme.preflight.check import check
 from trireme.preflight.setup import prepare
 
@@ -31,6 +35,18 @@ def test_as_the_large_ones_were_published(tmp_path):
     checkpoint = tiny.model(tmp_path, "gemma4_text", **settings | {"num_hidden_layers": 2, "layer_types": None})
     checkpoint.edit(drop=["per_layer_config", "layer_types"], global_head_dim=24, num_global_key_value_heads=1)
     assert_agrees(checkpoint, shards=())
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text", "olmo3"])
+def test_a_flat_rope_s_keys_beside_those_of_each_layer_type_change_nothing(tmp_path, family):
+    """Some releases of transformers save them."""
+    config = transformers.AutoConfig.for_model(family, **tiny.settings_of(family))
+    config.rope_parameters["sliding_attention"]["rope_theta"] = 77.0
+    config.save_pretrained(tmp_path)
+    expected = read_spec(Bundle(Source(tmp_path)))
+    ropes = config.rope_parameters | {"rope_theta": None, "rope_type": "default"}
+    tiny.Checkpoint(tmp_path, None).edit(rope_parameters=ropes)
+    assert read_spec(Bundle(Source(tmp_path))) == expected
 
 
 def test_an_adapter_beside_the_base(tmp_path):

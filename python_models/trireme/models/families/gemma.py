@@ -1,14 +1,13 @@
 """Gemma 1, 2 and 3."""
 
 from dataclasses import replace
-from typing import Any
 
 from trireme.checkpoint.config import Config
 from trireme.layers.attention import AttentionSpec
 from trireme.layers.block import BlockSpec
 from trireme.layers.embedding import EmbeddingSpec
 from trireme.layers.norm import NormSpec
-from trireme.layers.rope_config import read_rope
+from trireme.layers.rope_config import read_rope, ropes_by_layer_type
 from trireme.models.families import parts
 from trireme.models.families.registry import family
 from trireme.models.transformer import TransformerSpec
@@ -33,7 +32,7 @@ def gemma2(config: Config) -> TransformerSpec:
 @family("gemma3_text")
 def gemma3_text(config: Config) -> TransformerSpec:
     """Its sliding layers have a rope of their own. Older configs spell both ropes in flat keys."""
-    ropes = config.get("rope_parameters", dict[str, dict[str, Any] | None], {})
+    ropes = ropes_by_layer_type(config)
     full_rope = {"rope_theta": config.positive("rope_theta", 1e6), **(ropes.get("full_attention") or {})}
     full_rope |= config.get("rope_scaling", dict, {})
     local_rope = {"rope_theta": config.positive("rope_local_base_freq", 1e4), **(ropes.get("sliding_attention") or {})}

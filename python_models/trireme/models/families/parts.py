@@ -5,7 +5,6 @@ Each function returns a frozen dataclass. A family changes what differs with `da
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from trireme.checkpoint.config import Config
 from trireme.kernels.operations import Activation
@@ -15,7 +14,7 @@ from trireme.layers.embedding import EmbeddingSpec, HeadSpec
 from trireme.layers.interfaces import FeedForwardSpec, MixerSpec
 from trireme.layers.mlp import MLPSpec
 from trireme.layers.norm import NormSpec
-from trireme.layers.rope_config import read_rope
+from trireme.layers.rope_config import read_rope, ropes_by_layer_type
 from trireme.models.families.registry import NotNative
 from trireme.models.transformer import TransformerSpec
 
@@ -72,7 +71,7 @@ def attentions_by_layer_type(
     config: Config, *, bias: bool = False, partial_rope: bool = False, sliding_by_default: Sequence[bool] = ()
 ) -> list[AttentionSpec]:
     """One for each layer, where rope_parameters has a rope, or a null for none, under each name in layer_types."""
-    ropes = config.get("rope_parameters", dict[str, Any], config.defaults.get("ropes_by_layer_type", {}))
+    ropes = ropes_by_layer_type(config, config.defaults.get("ropes_by_layer_type", {}))
     sliding = sliding_layers(config, sliding_by_default or [False] * layer_count(config))
 
     def of_type(slides: bool) -> AttentionSpec:

@@ -8,6 +8,7 @@ from trireme.layers.attention import AttentionSpec
 from trireme.layers.block import BlockSpec
 from trireme.layers.embedding import EmbeddingSpec, HeadTransform
 from trireme.layers.norm import layer_norm
+from trireme.layers.rope_config import ropes_by_layer_type
 from trireme.models.families import parts
 from trireme.models.families.registry import family
 from trireme.models.transformer import TransformerSpec
@@ -58,5 +59,5 @@ def _attentions(config: Config) -> list[AttentionSpec]:
 def _rope(config: Config, layer_type: str, older_name: str) -> dict[str, Any]:
     """An older config has a theta for each type of layer, and one rope_scaling for both."""
     theta = config.positive(f"{older_name}_rope_theta", config.defaults["default_theta"][older_name])
-    own = config.get("rope_parameters", dict[str, dict[str, Any] | None], {}).get(layer_type) or {}
+    own = ropes_by_layer_type(config).get(layer_type) or {}
     return {"rope_theta": theta, **own, **config.get("rope_scaling", dict, {})}

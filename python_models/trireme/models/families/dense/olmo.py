@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from trireme.checkpoint.config import Config
 from trireme.layers.attention import AttentionSpec
 from trireme.layers.norm import layer_norm
+from trireme.layers.rope_config import ropes_by_layer_type
 from trireme.models.families import parts
 from trireme.models.families.registry import NotNative, family
 from trireme.models.transformer import TransformerSpec
@@ -32,10 +32,9 @@ def olmo2(config: Config) -> TransformerSpec:
 @family("olmo3")
 def olmo3(config: Config) -> TransformerSpec:
     """Each kind of layer has a rope of its own. An older config's flat keys are only for full attention."""
-    ropes = config.get("rope_parameters", dict, {})
-    if not set(ropes) <= {"full_attention", "sliding_attention"}:
+    ropes = ropes_by_layer_type(config)
+    if config.get("rope_parameters", dict, {}) and not ropes:
         raise NotNative("rope_parameters that are not by layer type")
-    ropes = config.get("rope_parameters", dict[str, dict[str, Any] | None], {})
     theta = config.defaults["default_theta"]
     full_rope = {"rope_theta": config.positive("rope_theta", theta), **(ropes.get("full_attention") or {})}
     full_rope |= config.get("rope_scaling", dict, {})

@@ -9,6 +9,7 @@ from trireme.layers.attention import AttentionSpec
 from trireme.layers.embedding import EmbeddingSpec
 from trireme.layers.gemma4 import Gemma4BlockSpec, PerLayerEmbeddingSpec
 from trireme.layers.moe import MoESpec, RouterSpec
+from trireme.layers.rope_config import ropes_by_layer_type
 from trireme.loader.experts import ExpertsSpec
 from trireme.models.families import parts
 from trireme.models.families.moe import mixtures
@@ -67,11 +68,11 @@ def _attentions(config: Config) -> list[AttentionSpec]:
     if config.nullable("use_bidirectional_attention", str | bool) == "vision":  # Only among an image's tokens.
         config = config.overridden(use_bidirectional_attention=None)
     windows = [*parts.windows_with_last_full(config, pattern=6)[:-1], 0]
-    ropes = config.get("rope_parameters", dict[str, dict[str, Any]], config.defaults["ropes_by_layer_type"])
+    ropes = ropes_by_layer_type(config, config.defaults["ropes_by_layer_type"])
     attentions = []
     for window, sizes in zip(windows, _sizes_by_layer(config, windows), strict=True):
         kind = "sliding_attention" if window else "full_attention"
-        if kind not in ropes:
+        if ropes.get(kind) is None:
             raise config.error(f"rope_parameters has no entry for {kind}. Add it.", "rope_parameters")
         own = config.overridden(**sizes, rope_scaling=ropes[kind])
         attention = replace(
