@@ -6,6 +6,7 @@ import torch
 from tests.support import tiny
 from tests.support.native import assert_agrees, assert_same_bits
 from tests.support.quantized import awq, by_expert, compressed, float8, float8_stacks, gptq, mxfp4, smaller, to_float8
+from tests.support.wrappers import rewritten
 
 # Two and three shards cut the experts' groups and blocks in the middle.
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "num_hidden_layers": 1}
@@ -45,6 +46,32 @@ def test_llama4_with_fbgemm_s_scales_for_each_output(tmp_path):
 
     checkpoint = tiny.model(tmp_path, "llama4_text", intermediate_size=72)
     assert_agrees(checkpoint.resave(change).edit(quantization_config={"quant_method": "fbgemm_fp8"}), shards=())
+
+
+def test_llama4_with_modelopt_s_one_scale_for_a_stack(tmp_path):
+    def change(tensors):
+        for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+            scale = tensors[name].abs().max() / 448
+            codes = (tensors[name] / scale).to(torch.float8_e4m3fn)
+            tensors[name].copy_(codes.float() * scale)
+            tensors |= {name: codes, f"{name}_weight_scale": scale, f"{name}_input_scale": torch.tensor(1.0)}
+        return tensors
+
+    assert_agrees(tiny.model(tmp_path, "llama4_text").resave(change), shards=())
+
+
+def test_compressed_integers_in_stacks(tmp_path):
+    def stacked(tensors):
+        prefix = "model.layers.0.mlp.experts"
+        for stack, projections in {"gate_up": ("gate", "up"), "down": ("down",)}.items():
+            for member in ("packed", "scale", "shape"):
+                names = [f"{prefix}.{n}.{each}_proj.weight_{member}" for n in range(3) for each in projections]
+                joined = torch.cat([tensors.pop(name) for name in names])
+                tensors[f"{prefix}.{stack}_proj_{member}"] = joined.unflatten(0, (3, -1))
+        return tensors
+
+    checkpoint = by_expert(smaller(tiny.model(tmp_path, "qwen3_moe", **QWEN)), compressed, num_bits=4, group_size=32)
+    assert_agrees(rewritten(checkpoint, stacked), shards=(3,))
 
 
 def test_deepseek_in_fp8_with_its_latent_projections(tmp_path):

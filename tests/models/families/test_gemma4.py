@@ -35,6 +35,8 @@ def test_as_the_large_ones_were_published(tmp_path):
     checkpoint = tiny.model(tmp_path, "gemma4_text", **settings | {"num_hidden_layers": 2, "layer_types": None})
     checkpoint.edit(drop=["per_layer_config", "layer_types"], global_head_dim=24, num_global_key_value_heads=1)
     assert_agrees(checkpoint, shards=())
+    checkpoint.resave(lambda tensors: {name.replace(".experts.", ".moe.experts."): tensors[name] for name in tensors})
+    assert report(tmp_path).memory.fits  # As some quantizers name the experts.
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text", "olmo3"])

@@ -13,7 +13,7 @@ def unpack(stored: Quantized, rows: range, view: Callable[[Stored], Tensor]) -> 
     """`view` maps a stored tensor into memory, as `Reader.view` does."""
     tensors = {suffix: view(member) for suffix, member in stored.members.items()}
     if stored.expert is not None:
-        tensors = {suffix: stack[stored.expert] for suffix, stack in tensors.items()}
+        tensors = {suffix: stack[stored.expert] if stack.dim() else stack for suffix, stack in tensors.items()}
     consecutive = span(rows)
     codes = stored.stored_format.decode(stored, tensors, consecutive)
     return codes.rows(range(0, len(consecutive), rows.step))

@@ -103,9 +103,9 @@ class Quantized(Stored):
     stored_format: StoredFormat
     members: dict[str, Stored] = field(compare=False)  # By suffix, such as "qweight". The format's marker is first.
     scheme: Scheme | None = None
-    expert: int | None = (
-        None  # Which expert's it is, if its members are stacks of them all. `decode` gets only its own.
-    )
+    # Which expert's it is, if its members are stacks of them all. `decode` gets only its own. A member that is a
+    # single number is every expert's.
+    expert: int | None = None
     transposed: bool = False  # For a format that may store it either way round.
 
     @property
@@ -126,11 +126,16 @@ class Quantized(Stored):
             )
         return self.members[suffix]
 
+    def member_shape(self, suffix: str) -> tuple[int, ...]:
+        """Of a stack, that of one expert's part."""
+        shape = self.member(suffix).shape
+        return shape if self.expert is None else shape[1:]
+
     def expect(self, suffix: str, *shapes: tuple[int, ...], dtype: str = "") -> int:
         """Requires a member to have one of these shapes, and the dtype if one is given. Returns the shape's index."""
         stored = self.member(suffix)
         dtype = dtype or stored.dtype
-        if self.expert is not None:
+        if self.expert is not None and stored.shape:
             shapes = tuple((self.marker.shape[0], *shape) for shape in shapes)
         if stored.shape not in shapes or stored.dtype != dtype:
             raise LoadError(

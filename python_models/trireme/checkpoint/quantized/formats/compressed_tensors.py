@@ -4,6 +4,8 @@ weight_packed      int32 [outputs, inputs / codes in a word]; or unpacked, weigh
 weight_scale       float [outputs, groups], or one number for the matrix
 weight_zero_point  if asymmetric: int8 in the scales' shape, or int32 [outputs / codes in a word, groups]
 weight_g_idx       if act-order: [inputs], each input's group
+
+A stack of experts has one more dimension in each, first, and is named as experts.down_proj_packed is.
 """
 
 from __future__ import annotations
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _MEMBERS = ("weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape")
+_STACKS = (".experts.gate_up_proj_packed", ".experts.down_proj_packed")
 _WIDTHS = (4, 8)
 # For each type of weight and its bits, how it may be scaled. compressed_floats.py reads the floats.
 _STRATEGIES = {
@@ -41,7 +44,7 @@ _STRATEGIES = {
 @dataclass(frozen=True)
 class CompressedTensors(StoredFormat):
     method = "compressed-tensors"
-    ignores = ACTIVATION_SCALES
+    ignores = ACTIVATION_SCALES | {r".*\.experts\.\w+_proj_shape": "the shape of packed weights"}
 
     group_size: int = 0  # 0 leaves it to the scales' shape.
     unpacked_bits: int = 8  # An int8 tensor may hold codes of 4 bits.
@@ -60,10 +63,18 @@ class CompressedTensors(StoredFormat):
         for matrix in self._matrices(headers, "weight_scale", "weight", *_MEMBERS):
             if f"{matrix.name}_packed" not in headers:
                 yield matrix
+        for packed in headers.values():
+            if packed.name.endswith(_STACKS) and len(packed.shape) == 3:
+                stack = packed.name.removesuffix("_packed")
+                names = {suffix: stack + suffix.removeprefix("weight") for suffix in ("weight_packed", *_MEMBERS)}
+                members = {suffix: headers[name] for suffix, name in names.items() if name in headers}
+                members.pop("weight_shape", None)  # It may be the whole stack's.
+                experts, _, projection = stack.rpartition(".")
+                yield from self._experts(experts, projection, members, self.method)
 
     def plan(self, matrix: Quantized) -> Scheme:
         outputs, inputs = matrix.shape
-        scales = matrix.member("weight_scale").shape
+        scales = matrix.member_shape("weight_scale")
         groups = scales[1] if len(scales) == 2 else 1
         matrix.expect("weight_scale", (outputs, groups), (1,), ())
         if "weight_packed" in matrix.members:

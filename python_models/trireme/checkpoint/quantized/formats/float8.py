@@ -4,7 +4,8 @@ weight        F8_E4M3 or F8_E5M2 [outputs, inputs]
 weight_scale  one number, one for each output, or [blocks of outputs, blocks of inputs], of which the last may be
               partial. Floats, or powers of two in a byte (ue8m0). As weight_scale_inv, it still multiplies
 
-A stack of experts has one more dimension in both, first. The other two may then be swapped.
+A stack of experts has one more dimension in both, first. The other two may then be swapped. ModelOpt has one
+scale for a whole stack.
 """
 
 from __future__ import annotations
@@ -132,7 +133,8 @@ def read_blocks(config: Config, key: str) -> tuple[Block, ...]:
 
 def _scale_names(weight: str) -> tuple[str, ...]:
     module = weight.removesuffix(".weight")
-    return f"{weight}_scale_inv", f"{weight}_scale", f"{module}.scale", f"{module}.qscale_weight"
+    by_weight = (f"{weight}_{ending}" for ending in ("scale_inv", "scale", "weight_scale"))
+    return *by_weight, f"{module}.scale", f"{module}.qscale_weight"
 
 
 def _are_transposed(gate_up: Stored | None, down: Stored | None) -> bool:

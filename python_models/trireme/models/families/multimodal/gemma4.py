@@ -60,6 +60,7 @@ def _decoder(config: Config, experts: MoESpec | None, per_layer: PerLayerEmbeddi
         per_layer_embedding=per_layer,
         head=replace(spec.head, softcap=config.nullable("final_logit_softcapping", float) or 0.0),
         harmless={rf"layers\.({sharing})\.self_attn\.[kv]_(proj|norm)\..*": "the layer reads an earlier one's cache"},
+        renames={r"\.moe\.experts\.": ".experts."},  # Some quantizers save them under vLLM's name.
     )
 
 
