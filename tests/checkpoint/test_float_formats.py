@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import tiny
-from tests.support.quantized import compressed, float8, float8_stacks, mxfp4, projections
+from tests.support.quantized import NVFP4, compressed, float8, float8_stacks, modelopt_nvfp4, mxfp4, projections
 from tests.support.wrappers import rewritten
 from trireme.checkpoint.bundle import Bundle
 from trireme.checkpoint.quantized.unpack import unpack
@@ -48,12 +48,9 @@ FORMS = {
         compressed,
         FP4 | {"layout": "mxfp4-pack-quantized", "strategy": "group", "group_size": 32, "scale_dtype": torch.uint8},
     ),
-    "compressed, nvfp4": (
-        compressed,
-        FP4
-        | {"layout": "nvfp4-pack-quantized", "strategy": "tensor_group", "group_size": 16}
-        | {"scale_dtype": torch.float8_e4m3fn},
-    ),
+    "compressed, nvfp4": (compressed, NVFP4),
+    "modelopt, nvfp4": (modelopt_nvfp4, {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}),
+    "modelopt, nvfp4, known by its tensors": (modelopt_nvfp4, {"drop": ["quantization_config"]}),
     "compressed, int8 with activations": (compressed, {"layout": "int-quantized", "activations": {"num_bits": 8}}),
 }
 
@@ -143,7 +140,11 @@ def configured(**settings):
         ("fp8", changed("up_proj.weight", torch.t), r"up_proj.weight in .* \[96, 160\], but .* \[160, 96\]"),
         ("fp8", configured(weight_block_size=[128, 128]), r"q_proj.weight_scale_inv in .* \[2, 2\], but .* \[1, 1\]"),
         ("fp8", configured(weight_block_size=[128]), r"weight_block_size cannot be \[128\]"),
-        ("fp8", configured(quant_method="modelopt", quant_algo="NVFP4"), "ModelOpt's NVFP4 weights cannot be read"),
+        (
+            "fp8",
+            configured(quant_method="modelopt", quant_algo="W4A8_AWQ"),
+            "ModelOpt's W4A8_AWQ weights cannot be read",
+        ),
         ("stacks", changed("down_proj_scale_inv", lambda t: t[:2]), r"down_proj_scale_inv .* \[2, 2, 3\], but"),
         ("mxfp4", changed("down_proj_scales"), r"lacks model.layers.0.mlp.experts.down_proj_scales\. Copy"),
         (

@@ -5,19 +5,29 @@ import torch
 
 from tests.support import tiny
 from tests.support.native import assert_agrees, assert_same_bits
-from tests.support.quantized import awq, by_expert, compressed, float8, float8_stacks, gptq, mxfp4, smaller, to_float8
+from tests.support.quantized import (
+    NVFP4,
+    awq,
+    by_expert,
+    compressed,
+    float8,
+    float8_stacks,
+    gptq,
+    mxfp4,
+    smaller,
+    to_float8,
+)
 from tests.support.wrappers import rewritten
 
 # Two and three shards cut the experts' groups and blocks in the middle.
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "num_hidden_layers": 1}
 QWEN = SIZES | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-NVFP4 = {"layout": "nvfp4-pack-quantized", "type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
 STORED = {
     "gptq": (gptq, {"group_size": 32}),
     "gptq, with another act-order for the gate than for up": (gptq, {"group_size": 32, "desc_act": True}),
     "awq": (awq, {}),
     "compressed, with the routers": (compressed, {"num_bits": 4, "group_size": 32, "with_routers": True}),
-    "nvfp4": (compressed, NVFP4 | {"scale_dtype": torch.float8_e4m3fn}),
+    "nvfp4": (compressed, NVFP4),
     "fp8 in partial blocks": (float8, {"block": [48, 48]}),
 }
 

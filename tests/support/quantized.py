@@ -18,6 +18,9 @@ from transformers.pytorch_utils import Conv1D
 from tests.support import tiny
 from tests.support.wrappers import rewritten
 
+NVFP4 = {"layout": "nvfp4-pack-quantized", "type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+NVFP4 |= {"scale_dtype": torch.float8_e4m3fn}
+
 
 def llama(folder, **settings):
     """Two ranks cut its groups in the middle."""
@@ -172,6 +175,19 @@ def compressed(checkpoint, layout="pack-quantized", activations=None, kv_cache=N
     model.save_pretrained(checkpoint.folder)
     compressor.update_config(str(checkpoint.folder))
     return checkpoint
+
+
+def modelopt_nvfp4(checkpoint, **config):
+    """compressed-tensors' NVFP4 under ModelOpt's names. Its overall scale is the reciprocal."""
+
+    def change(tensors):
+        for module in [name.removesuffix(".weight_packed") for name in tensors if name.endswith(".weight_packed")]:
+            tensors[f"{module}.weight"] = tensors.pop(f"{module}.weight_packed")
+            tensors[f"{module}.weight_scale_2"] = 1 / tensors.pop(f"{module}.weight_global_scale")[0]
+            tensors[f"{module}.input_scale"] = torch.tensor(1.0)
+        return tensors
+
+    return rewritten(compressed(checkpoint, **NVFP4), change).edit(**config)
 
 
 def in_whole_blocks(weight, block):

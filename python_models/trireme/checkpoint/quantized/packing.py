@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -49,6 +50,12 @@ def float4_codes(matrix: Quantized, data: Tensor, scales: Tensor) -> Codes:
     """Rows of MXFP4 or NVFP4. `data` has two codes in a byte. Scales that are plain bytes are exponents."""
     scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
     return Codes(4, split_words(data, 4)[:, : matrix.shape[1]], input_groups(matrix), scales, book=E2M1)
+
+
+def with_overall_scale(codes: Codes, scale: Tensor) -> Codes:
+    """`scale` is one number, which multiplies every group's scale."""
+    rows, groups = codes.scales.shape
+    return replace(codes, super_groups=torch.zeros(groups, dtype=torch.int64), super_scales=scale.expand(rows, 1))
 
 
 def from_blocks(values: Tensor, scales: Tensor, block_size: int, rows: range, inputs: int, book: Tensor) -> Codes:

@@ -16,6 +16,7 @@ from trireme.checkpoint.quantized.formats.compressed_floats import CompressedFlo
 from trireme.checkpoint.quantized.formats.compressed_tensors import CompressedTensors
 from trireme.checkpoint.quantized.formats.float8 import Float8
 from trireme.checkpoint.quantized.formats.gptq import GPTQ
+from trireme.checkpoint.quantized.formats.modelopt import ModelOpt
 from trireme.checkpoint.quantized.formats.mxfp4 import MXFP4
 from trireme.config.errors import LoadError
 
@@ -31,9 +32,10 @@ FORMATS: list[type[StoredFormat]] = [
     CompressedFloat4,
     CompressedTensors,
     Float8,
+    ModelOpt,
     MXFP4,
 ]
-_SAME_METHODS = {"compressed_tensors": "compressed-tensors", "fbgemm_fp8": "fp8", "modelopt": "fp8", "mxfp8": "fp8"}
+_SAME_METHODS = {"compressed_tensors": "compressed-tensors", "fbgemm_fp8": "fp8", "mxfp8": "fp8"}
 
 
 @dataclass(frozen=True)

@@ -58,19 +58,21 @@ class CompressedFloat4(StoredFormat):
         if matrix.format == "mxfp4" and "weight_global_scale" not in matrix.members:
             matrix.expect("weight_scale", (outputs, ceil_div(inputs, mxfp4.SCHEME.group)))
             return mxfp4.SCHEME
-        matrix.expect("weight_scale", (outputs, ceil_div(inputs, _NVFP4_GROUP)), dtype="F8_E4M3")
-        matrix.expect("weight_global_scale", (1,), ())
-        return Scheme("nvfp4", bits=4, group=_NVFP4_GROUP, group_bytes=1, super_group=inputs, super_bytes=4)
+        return plan_nvfp4(matrix, "weight_global_scale")
 
     def decode(self, matrix: Quantized, tensors: Mapping[str, Tensor], rows: range) -> Codes:
-        import torch
-
         from trireme.checkpoint.quantized import packing
 
         own = as_slice(rows)
         codes = packing.float4_codes(matrix, tensors["weight_packed"][own], tensors["weight_scale"][own])
         if "weight_global_scale" not in tensors:
             return codes
-        super_groups = torch.zeros(codes.scales.shape[1], dtype=torch.int64)
-        super_scales = tensors["weight_global_scale"].float().reciprocal().expand(len(rows), 1)
-        return replace(codes, super_groups=super_groups, super_scales=super_scales)
+        return packing.with_overall_scale(codes, tensors["weight_global_scale"].float().reciprocal())
+
+
+def plan_nvfp4(matrix: Quantized, overall_scale: str) -> Scheme:
+    """Checks weight_scale, and the member that has one number for the whole matrix."""
+    outputs, inputs = matrix.shape
+    matrix.expect("weight_scale", (outputs, ceil_div(inputs, _NVFP4_GROUP)), dtype="F8_E4M3")
+    matrix.expect(overall_scale, (1,), ())
+    return Scheme("nvfp4", bits=4, group=_NVFP4_GROUP, group_bytes=1, super_group=inputs, super_bytes=4)

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from trireme.checkpoint.config import Config
 from trireme.checkpoint.headers import FLOATS, Stored
 from trireme.checkpoint.quantized.codes import Codes, as_slice, ceil_div
-from trireme.checkpoint.quantized.formats.base import ACTIVATION_SCALES, USE_ANOTHER_FORMAT, Quantized, StoredFormat
+from trireme.checkpoint.quantized.formats.base import ACTIVATION_SCALES, Quantized, StoredFormat
 from trireme.checkpoint.quantized.settings import Scheme
 from trireme.config.errors import LoadError
 
@@ -56,9 +56,6 @@ class Float8(StoredFormat):
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        algorithm = config.get("quant_algo", str, "FP8")  # ModelOpt's.
-        if not algorithm.startswith("FP8"):
-            raise config.error(f"ModelOpt's {algorithm} weights cannot be read. {USE_ANOTHER_FORMAT}", "quant_algo")
         if "weight_block_size" not in config.values:
             return cls()
         return cls(read_blocks(config, "weight_block_size"))
