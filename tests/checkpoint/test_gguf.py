@@ -226,6 +226,25 @@ def test_a_folder_a_type_in_it_and_any_part_of_a_split_model(q8, tmp_path):
         report(first.rename(tmp_path / "renamed.gguf"))
 
 
+def test_a_file_is_known_by_its_first_bytes(q8, tmp_path):
+    assert report(shutil.copy(q8.file, tmp_path / "sha256-0a1b")).memory.weights == report(q8.file).memory.weights
+    with pytest.raises(LoadError, match=r"model\.safetensors is a file\. Give a checkpoint's folder"):
+        report(q8.folder / "model.safetensors")
+
+
+def test_mixtral_s_first_files_have_a_tensor_for_each_expert(tmp_path):
+    def unstacked(tensors):
+        for name, values, kind in tensors:
+            if "_exps" in name:
+                yield from ((name.replace("_exps", f".{number}"), own, kind) for number, own in enumerate(values))
+            else:
+                yield name, values, kind
+
+    model = tiny.model(tmp_path, "mixtral", hidden_size=96, intermediate_size=64, num_local_experts=3).model
+    file = gguf_files.convert(model, tmp_path / "m.gguf", types="Q8_0", change=lambda tensors: list(unstacked(tensors)))
+    assert_agree(served(file), expected_of(model))
+
+
 def test_other_weights_in_a_folder_are_preferred(q8, tmp_path):
     shutil.copytree(q8.folder, tmp_path, dirs_exist_ok=True)
     shutil.copy(q8.file, tmp_path)

@@ -77,7 +77,7 @@ class Source:
     @classmethod
     def _local(cls, name: str, selector: str | None, revision: str | None) -> Self:
         path = Path(name).expanduser().absolute()
-        if selector is None and path.suffix == ".gguf" and os.path.lexists(path) and not os.path.isdir(path):
+        if selector is None and find_gguf.is_gguf_file(path):
             gguf = find_gguf.from_file(path)
         elif find_gguf.is_gguf(find_gguf.names_in(folder := files.local_folder(name, revision)), selector):
             gguf = find_gguf.from_folder(folder, selector)

@@ -7,6 +7,7 @@ from typing import IO
 from trireme.checkpoint import files, hub
 from trireme.checkpoint.gguf.choose import choose, matching, models_among, parts_of
 from trireme.checkpoint.gguf.describe import GgufModel, describe
+from trireme.checkpoint.gguf.header import MAGIC
 from trireme.config.errors import LoadError
 
 _OTHER_CHECKPOINTS = (*files.WEIGHT_FORMS, files.ADAPTER_CONFIG, files.QUANTIZATION_FILES[0])
@@ -15,6 +16,16 @@ _OTHER_CHECKPOINTS = (*files.WEIGHT_FORMS, files.ADAPTER_CONFIG, files.QUANTIZAT
 def is_gguf(names: list[str], selector: str | None) -> bool:
     """Whether a folder or repository with these files is to be read as GGUF. Any other weights are preferred."""
     return selector is not None or (bool(models_among(names)) and not any(name in names for name in _OTHER_CHECKPOINTS))
+
+
+def is_gguf_file(path: Path) -> bool:
+    """By its name, or else by its first bytes: a store such as Ollama's names each file after its hash."""
+    if path.suffix == ".gguf":
+        return os.path.lexists(path) and not os.path.isdir(path)
+    if not os.path.isfile(path):
+        return False
+    with _open(files.require(path)) as file:
+        return file.read(len(MAGIC)) == MAGIC
 
 
 def names_in(folder: Path) -> list[str]:

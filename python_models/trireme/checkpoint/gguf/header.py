@@ -13,6 +13,7 @@ from trireme.checkpoint.config import Config
 from trireme.checkpoint.gguf.types import BLOCK_TYPES, FLOAT_BYTES, TYPE_NAMES, row_bytes
 from trireme.config.errors import LoadError
 
+MAGIC = b"GGUF"  # Every file begins with it.
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}  # For struct.
 _LONGEST_READ = 1 << 28  # A damaged length is not taken at its word.
@@ -71,7 +72,7 @@ class _Parser:
         self._file = file
 
     def header(self, place: str) -> Header:
-        if self._read(4) != b"GGUF":
+        if self._read(len(MAGIC)) != MAGIC:
             raise LoadError(f"{place} is not a GGUF file: it does not begin with GGUF. Download or copy it again.")
         if (version := self._number("I")) not in (2, 3):
             kind = f"of version {version}" if version < 1 << 16 else "big-endian"

@@ -118,6 +118,8 @@ def _name(layer: int | None, module: str, suffix: str, architecture: Architectur
         return f"model.layers.{layer}.{parameter}"
     if module in _EXPERT_MODULES:
         return f"model.layers.{layer}.{architecture.mixture}{_EXPERT_MODULES[module]}.{suffix}"
+    if one := re.fullmatch(r"ffn_(gate|up|down)\.(\d+)", module):  # Mixtral's first files have no stacks.
+        return f"model.layers.{layer}.{architecture.mixture}experts.{one[2]}.{one[1]}_proj.{suffix}"
     own = architecture.modules.get(module) or _LAYER_MODULES.get(module)
     return f"model.layers.{layer}.{own}.{suffix}" if own else None
 
