@@ -107,9 +107,10 @@ def verified(tmp_path_factory):
 
 
 def test_check_reads_a_hub_model_s_headers_without_its_weights(hub):
+    tiny.Checkpoint(hub.folder, hub.model).resave(form="model.safetensors.index.json")
     answer = json.loads(hub.run("check", "--json", "--model-id", "org/model").stdout)
     assert (answer["ok"], answer["dtype"], answer["memory"]["fits"]) == (True, "float32", True)
-    assert not hub.downloaded() & {"model.safetensors", "pytorch_model.bin"}
+    assert not any(name.endswith(".safetensors") for name in hub.downloaded())
 
 
 def test_a_bad_hub_model_is_refused_before_its_download(hub):

@@ -10,6 +10,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import IO, Any
 
+from trireme.checkpoint.headers import Stored
 from trireme.config.errors import LoadError
 
 _PARALLEL_DOWNLOADS = 8
@@ -77,6 +78,26 @@ def download(repo: str, revision: str | None, names: list[str], quiet: bool) -> 
     progress_bars = disable_progress_bars() if quiet else nullcontext()
     with _explained_hub_errors(repo), progress_bars, ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
         return list(pool.map(lambda name: Path(hf_hub_download(repo, name, revision=revision)), names))
+
+
+def read_headers(repo: str, snapshot: Path, names: list[str]) -> dict[str, list[Stored]] | None:
+    """The tensors of each of these safetensors files. None if the Hub does not serve parts of them.
+
+    A large model has hundreds of files, so several are asked for at once.
+    """
+    from huggingface_hub import parse_safetensors_file_metadata
+    from huggingface_hub.errors import SafetensorsParsingError
+
+    def read(name: str) -> list[Stored]:
+        tensors = parse_safetensors_file_metadata(repo, name, revision=snapshot.name).tensors
+        return [Stored(snapshot / name, key, tuple(info.shape), info.dtype) for key, info in tensors.items()]
+
+    try:
+        first = read(names[0])  # Alone, as a mirror may answer with the whole file.
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            return dict(zip(names, [first, *pool.map(read, names[1:])], strict=True))
+    except (OSError, SafetensorsParsingError):
+        return None
 
 
 def open_remote(repo: str, commit: str, name: str) -> IO[bytes] | None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -117,16 +118,7 @@ class Source:
             return self._remote_headers(self.repo)
         if (form := files.weight_form(self.folder, self.forms)) is None:
             raise self._no_weights()
-        tensors = []
-        for name, wanted in files.weight_map(self.folder, form).items():
-            found = {tensor.name: tensor for tensor in read_header(files.require(self.folder / name))}
-            if absent := [tensor for tensor in wanted or () if tensor not in found]:
-                raise LoadError(
-                    f"{self.folder / form} puts {absent[0]} in {name}, which has no such tensor. "
-                    "The index and the weights are from different saves: copy the checkpoint again."
-                )
-            tensors += [found[tensor] for tensor in wanted or found]
-        return tensors
+        return self._indexed(form, lambda name: read_header(files.require(self.folder / name)))
 
     def download_weights(self) -> None:
         """Downloads them in one form only, however many the repository offers."""
@@ -154,23 +146,23 @@ class Source:
         return form
 
     def _remote_headers(self, repo: str) -> list[Stored] | None:
-        from huggingface_hub import parse_safetensors_file_metadata
-        from huggingface_hub.errors import SafetensorsParsingError
-
         form = self._remote_form(repo)
         if "safetensors" not in form:
             return None
+        by_file = hub.read_headers(repo, self.folder, list(files.weight_map(self.folder, form)))
+        return None if by_file is None else self._indexed(form, by_file.__getitem__)
+
+    def _indexed(self, form: str, header_of: Callable[[str], list[Stored]]) -> list[Stored]:
+        """The tensors that the index takes from each file, or all those of the only file."""
         tensors = []
         for name, wanted in files.weight_map(self.folder, form).items():
-            try:
-                found = parse_safetensors_file_metadata(repo, name, revision=self.folder.name).tensors
-            except (OSError, SafetensorsParsingError):  # A mirror may not serve parts of a file.
-                return None
-            tensors += [
-                Stored(self.folder / name, key, tuple(info.shape), info.dtype)
-                for key, info in found.items()
-                if wanted is None or key in wanted
-            ]
+            found = {tensor.name: tensor for tensor in header_of(name)}
+            if absent := [tensor for tensor in wanted or () if tensor not in found]:
+                raise LoadError(
+                    f"{self.folder / form} puts {absent[0]} in {name}, which has no such tensor. "
+                    "The index and the weights are from different saves: copy the checkpoint again."
+                )
+            tensors += [found[tensor] for tensor in wanted or found]
         return tensors
 
 
