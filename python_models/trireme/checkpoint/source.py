@@ -1,7 +1,6 @@
 """Finds a checkpoint in a folder or on the Hugging Face Hub, and downloads only the files that are needed."""
 
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path

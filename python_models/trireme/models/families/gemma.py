@@ -25,7 +25,8 @@ def gemma(config: Config) -> TransformerSpec:
 @family("gemma2")
 def gemma2(config: Config) -> TransformerSpec:
     attention = replace(_attention(config), softcap=config.nullable("attn_logit_softcapping", float) or 0.0)
-    blocks = [_sandwich(config, replace(attention, window=window)) for window in _windows(config, pattern=2)]
+    windows = parts.windows_with_last_full(config, pattern=2)
+    blocks = [_sandwich(config, replace(attention, window=window)) for window in windows]
     return _decoder(config, blocks, softcap=config.nullable("final_logit_softcapping", float) or 0.0)
 
 
@@ -37,10 +38,9 @@ def gemma3_text(config: Config) -> TransformerSpec:
     full_rope |= config.get("rope_scaling", dict, {})
     local_rope = {"rope_theta": config.positive("rope_local_base_freq", 1e4), **(ropes.get("sliding_attention") or {})}
 
-    qk_norms = _norm(config, "self_attn.q_norm"), _norm(config, "self_attn.k_norm")
-    full = replace(_attention(config.overridden(rope_scaling=full_rope)), qk_norms=qk_norms)
+    full = replace(_attention(config.overridden(rope_scaling=full_rope)), qk_norms=parts.qk_norms(_norm(config)))
     rope = read_rope(config.overridden(rope_scaling=local_rope), full.head_dim, config.size("max_position_embeddings"))
-    windows = _windows(config, pattern=config.size("sliding_window_pattern", 6))
+    windows = parts.windows_with_last_full(config, pattern=config.size("sliding_window_pattern", 6))
     blocks = [_sandwich(config, replace(full, window=window, rope=rope) if window else full) for window in windows]
     return _decoder(config, blocks, softcap=config.get("final_logit_softcapping", float, 0.0))
 
@@ -52,12 +52,6 @@ def _norm(config: Config, name: str = "") -> NormSpec:
 def _attention(config: Config) -> AttentionSpec:
     attention = parts.attention(config, bias=config.get("attention_bias", bool))
     return replace(attention, scale=config.positive("query_pre_attn_scalar") ** -0.5)
-
-
-def _windows(config: Config, pattern: int) -> list[int]:
-    """Of every `pattern` layers, the last has full attention."""
-    sliding = [(number + 1) % pattern > 0 for number in range(parts.layer_count(config))]
-    return parts.layer_windows(config, config.nullable("sliding_window", int), sliding)
 
 
 def _sandwich(config: Config, attention: AttentionSpec) -> BlockSpec:

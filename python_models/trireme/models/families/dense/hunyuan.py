@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from trireme.checkpoint.config import Config
 from trireme.layers.attention import AttentionSpec
+from trireme.layers.rope_config import rope_settings
 from trireme.models.families import parts
 from trireme.models.families.registry import family
 from trireme.models.transformer import TransformerSpec
@@ -24,9 +25,9 @@ def attention(config: Config) -> AttentionSpec:
 
 def _with_fixed_ntk(config: Config) -> Config:
     """A dynamic rope with an alpha is a plain one, whose theta is raised by the NTK rule once and for all."""
-    rope = Config(config.get("rope_scaling", dict, None) or config.get("rope_parameters", dict, {}), config.path)
+    rope = rope_settings(config)
     if rope.get(("rope_type", "type"), str, "default") != "dynamic" or not rope.get("alpha", float, 0):
         return config
     dim = config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
-    theta = rope.positive("rope_theta", config.positive("rope_theta")) * rope.positive("alpha") ** (dim / (dim - 2))
+    theta = rope.positive("rope_theta") * rope.positive("alpha") ** (dim / (dim - 2))
     return config.overridden(rope_scaling={"rope_theta": theta})

@@ -5,6 +5,7 @@ from dataclasses import replace
 from trireme.checkpoint.config import Config
 from trireme.kernels.experts import RoutingRule
 from trireme.layers.moe import MoESpec, RouterSpec
+from trireme.layers.rope_config import rope_settings
 from trireme.models.families import parts
 from trireme.models.families.latent import latent_parts
 from trireme.models.families.moe import mixtures
@@ -59,6 +60,6 @@ def deepseek_v32(config: Config) -> TransformerSpec:
 
 @family("sarvam_mla")
 def sarvam_mla(config: Config) -> TransformerSpec:
-    if latent_parts.rope_settings(config).get(("rope_type", "type"), str, "default") == "deepseek_yarn":
+    if rope_settings(config).get(("rope_type", "type"), str, "default") == "deepseek_yarn":
         config = latent_parts.with_rope_settings(config, rope_type="yarn")
     return _v3(config)

@@ -9,7 +9,7 @@ from trireme.layers.block import BlockSpec
 from trireme.layers.interfaces import FeedForwardSpec
 from trireme.layers.latent.attention import LatentAttentionSpec
 from trireme.layers.latent.indexer import IndexerSpec
-from trireme.layers.rope_config import read_rope
+from trireme.layers.rope_config import read_rope, rope_settings
 from trireme.models.families import parts
 from trireme.models.families.moe import mixtures
 from trireme.models.transformer import TransformerSpec
@@ -37,10 +37,6 @@ def attention(config: Config, *, interleaved: bool) -> LatentAttentionSpec:
 def rope_interleave(config: Config) -> bool:
     """For the families that let the config choose."""
     return bool(config.nullable("rope_interleave", bool))
-
-
-def rope_settings(config: Config) -> Config:
-    return Config(config.get("rope_scaling", dict, None) or config.get("rope_parameters", dict, {}), config.path)
 
 
 def with_rope_settings(config: Config, **changes: object) -> Config:

@@ -14,8 +14,7 @@ def glm4_moe(config: Config) -> TransformerSpec:
     norm = parts.rms_norm(config)
     attention = replace(parts.attention(config, partial_rope=True), qkv_bias=config.get("attention_bias", bool))
     if config.get("use_qk_norm", bool):
-        qk_norms = replace(norm, name="self_attn.q_norm"), replace(norm, name="self_attn.k_norm")
-        attention = replace(attention, qk_norms=qk_norms)
+        attention = replace(attention, qk_norms=parts.qk_norms(norm))
     moe = mixtures.grouped_mixture(config)
     dense_layers = config.get("first_k_dense_replace", int)
     blocks = [

@@ -17,8 +17,7 @@ def gpt_oss(config: Config) -> TransformerSpec:
     """Its attention has sinks, and slides in every other layer."""
     norm = parts.rms_norm(config)
     attention = replace(parts.attention(config, bias=config.get("attention_bias", bool)), sinks="self_attn.sinks")
-    sliding = [number % 2 == 0 for number in range(parts.layer_count(config))]
-    windows = parts.layer_windows(config, config.nullable("sliding_window", int), sliding)
+    windows = parts.windows_with_last_full(config, pattern=2)
     moe = _mixture(config)
     blocks = [parts.block(replace(attention, window=window), moe, norm) for window in windows]
     return parts.decoder(config, blocks, norm)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from trireme.checkpoint.config import Config
 from trireme.layers.norm import layer_norm
-from trireme.layers.rope_config import Rope
+from trireme.layers.rope_config import Rope, rope_settings
 from trireme.models.families import parts
 from trireme.models.families.moe import mixtures
 from trireme.models.families.registry import NotNative, family
@@ -43,7 +43,7 @@ def _phimoe_rope(config: Config, rope: Rope) -> Rope:
         return rope
     if rope.kind != "longrope":
         raise NotNative(f"rope type {rope.kind}")
-    settings = Config(config.get(("rope_scaling", "rope_parameters"), dict), config.path)
+    settings = rope_settings(config)
     magnitude = settings.positive("short_mscale")
     if settings.positive("long_mscale") != magnitude:
         raise NotNative("a long_mscale that differs from short_mscale")

@@ -29,8 +29,7 @@ def qwen3_moe(config: Config) -> TransformerSpec:
 
 
 def qwen3_moe_text(config: Config, moe: MoESpec) -> TransformerSpec:
-    norm = parts.rms_norm(config)
-    qk_norms = replace(norm, name="self_attn.q_norm"), replace(norm, name="self_attn.k_norm")
+    qk_norms = parts.qk_norms(parts.rms_norm(config))
     attention = parts.attention(config, bias=config.get("attention_bias", bool))
     attention = replace(attention, qk_norms=qk_norms, window=_window(config) or 0)
     return _decoder(config, [attention] * parts.layer_count(config), moe)

@@ -13,8 +13,7 @@ _HIGH_RESOLUTION = ("high_res_vision_model", "high_res_vision_neck", "high_res_v
 _IMAGE_GENERATION = ("vqmodel", "generation_embeddings", "generation_aligner", "generation_head")
 _AUDIO = ("audio_tower", "multi_modal_projector")
 
-Wrapper(_LLAVA).register("gemma3", "mistral3", "llava", "vipllava", "internvl", "got_ocr2", "cohere2_vision")
-Wrapper(_LLAVA).register("aria")
+Wrapper(_LLAVA).register("gemma3", "mistral3", "llava", "vipllava", "internvl", "got_ocr2", "cohere2_vision", "aria")
 Wrapper(_LLAVA, adjusts_logits_of=("cohere", "cohere2")).register("aya_vision")
 Wrapper(_LLAVA_NEXT, adjusts_logits_of=("granite",)).register("llava_next")
 Wrapper(_LLAVA_NEXT).register("llava_next_video", "llava_onevision")
