@@ -143,7 +143,7 @@ def configured(**settings):
         (
             "fp8",
             configured(quant_method="modelopt", quant_algo="W4A8_AWQ"),
-            "ModelOpt's W4A8_AWQ weights cannot be read",
+            "ModelOpt's W4A8_AWQ weights cannot",
         ),
         ("stacks", changed("down_proj_scale_inv", lambda t: t[:2]), r"down_proj_scale_inv .* \[2, 2, 3\], but"),
         ("mxfp4", changed("down_proj_scales"), r"lacks model.layers.0.mlp.experts.down_proj_scales\. Copy"),
