@@ -80,6 +80,13 @@ def test_scores_give_sentencepiece_s_tokens(architecture, adds_space):
     assert_same_tokens(vocabulary_of(architecture, metadata).tokenizer(), theirs.encode, theirs.decode)
 
 
+def test_kimi_cuts_chinese_from_other_letters():
+    ours = vocabulary_of("deepseek2", gguf_files.byte_level_metadata(tiny.byte_level_tokenizer(), "kimi-k2"))
+    text = "I'LL rowFast三列桨x 12345.\n/a"
+    words = [text[start:end] for _, (start, end) in ours.tokenizer().pre_tokenizer.pre_tokenize_str(text)]
+    assert words == ["I'LL", " row", "Fast", "三列桨", "x", " ", "123", "45", ".\n", "/a"]
+
+
 def test_the_end_of_a_message_does_not_end_gpt_oss_s_answer():
     tokens = ["<|end|>", "<|return|>", "<|call|>", "<|endoftext|>"]
     metadata = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": [TokenType.CONTROL] * 4}

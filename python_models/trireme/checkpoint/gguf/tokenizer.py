@@ -44,9 +44,11 @@ def _words(digits: str) -> str:
     return rf"(?i:{_CONTRACTIONS})|{_BEFORE_WORD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_WHITESPACE}"
 
 
-def _cased_words(digits: str, ending: str = "") -> str:
-    words = f"{_BEFORE_WORD}{_UPPER}*{_LOWER}+{ending}|{_BEFORE_WORD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_WHITESPACE}"
+def _cased_words(digits: str, ending: str = "", letters: str = "{}", after_marks: str = r"\r\n/") -> str:
+    """`letters` may narrow each class of letters, which stands at its {}."""
+    upper, lower = letters.format(_UPPER), letters.format(_LOWER)
+    words = f"{_BEFORE_WORD}{upper}*{lower}+{ending}|{_BEFORE_WORD}{upper}+{lower}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[{after_marks}]*|{_WHITESPACE}"
 
 
 _GPT2 = _ByteLevel((rf"{_CONTRACTIONS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+",))
@@ -55,6 +57,8 @@ _LLAMA3 = replace(_CL100K, ignore_merges=True, adds_bos=True)
 _QWEN2 = _ByteLevel((_words(r"\p{N}"),), nfc=True)
 _TEKKEN = _ByteLevel((_cased_words(r"\p{N}"),), ignore_merges=True, adds_bos=True)
 _O200K = _ByteLevel((_cased_words(r"\p{N}{1,3}", f"(?i:{_CONTRACTIONS})?"),))
+_KIMI_WORDS = _cased_words(r"\p{N}{1,3}", f"(?i:{_CONTRACTIONS})?", r"[{}&&[^\p{{Han}}]]", after_marks=r"\r\n")
+_KIMI = _ByteLevel((rf"\p{{Han}}+|{_KIMI_WORDS}",), ignore_merges=True)
 _DEEPSEEK_V3 = _ByteLevel(
     (
         r"\p{N}{1,3}",
@@ -73,6 +77,7 @@ _BYTE_LEVEL = {
     **dict.fromkeys(["gpt-4o", "llama4", "minimax-m2"], _O200K),
     "glm4": replace(_CL100K, ignore_merges=True),
     "deepseek-v3": _DEEPSEEK_V3,
+    "kimi-k2": _KIMI,
 }
 
 
