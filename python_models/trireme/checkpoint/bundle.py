@@ -116,7 +116,7 @@ class Bundle:
         headers = [tensor for tensor in headers if not in_towers(tensor.name, towers)]
         weights = (_GgufWeights if self.base.gguf else Weights)(self.base.name, quantization.gather(headers), renames)
         if in_tower:
-            weights.notes.append(f"{in_tower[0]} and {len(in_tower) - 1} like it ignored: only text is served")
+            weights.note_ignored(in_tower, "only text is served")
         if quantization.method and not weights.formats() and quantization.method != quantize:
             weights.notes.append(f"the config says {quantization.method}, but the weights are not quantized")
         if self.base.gguf and weights.formats() and quantize:

@@ -25,6 +25,8 @@ _HARMLESS = {
     r"v_head\..*": "a value head from reinforcement learning",
     r"gptq_(bits|groupsize)": "a note from TGI's quantizer",
 }
+_NUMBER = re.compile(r"\.\d+\.")
+_MOST_COMPARED = 2000  # Names, for an error. A large mixture has fifty times as many, and difflib is slow.
 
 
 class Weights:
@@ -127,9 +129,14 @@ class Weights:
 
     def _nearest_names(self, name: str) -> list[str]:
         """Prefers the unused tensors of the same layer, as every other layer has names that are nearly equal."""
-        candidates = list(self._unused or self._tensors)
-        same_layer = [each for each in candidates if re.findall(r"\.\d+\.", each) == re.findall(r"\.\d+\.", name)]
-        return [self._tensors[each].name for each in get_close_matches(name, same_layer or candidates, cutoff=0.4)]
+        numbers = {each: _NUMBER.findall(each) for each in self._unused or self._tensors}
+        wanted = _NUMBER.findall(name)  # Its layer's, and perhaps its expert's.
+        candidates = (
+            [each for each in numbers if numbers[each] == wanted]
+            or [each for each in numbers if numbers[each][:1] == wanted[:1]]
+            or sorted(numbers, key=lambda each: len(numbers[each]) != len(wanted))
+        )
+        return [self._tensors[each].name for each in get_close_matches(name, candidates[:_MOST_COMPARED], cutoff=0.4)]
 
     def find_tied(
         self, embedding: Sequence[str], head: Sequence[str], shape: tuple[int, int], tied: bool
@@ -163,6 +170,10 @@ class Weights:
         ]
         return {name: self._unused[name] for name in names if name in self._unused}
 
+    def note_ignored(self, names: Sequence[str], reason: str) -> None:
+        more = f" and {len(names) - 1} like it" if names[1:] else ""
+        self.notes.append(f"{names[0]}{more} ignored: {reason}")
+
     def account_for_unused(self, harmless: dict[str, str]) -> None:
         """Refuses tensors that the model never asked for. `harmless` adds the family's exceptions to _HARMLESS."""
         if biases := [self._unused.pop(name).name for name in self.spare_biases()]:
@@ -173,8 +184,7 @@ class Weights:
             harmless = {**harmless, **format.ignores}
         for pattern, reason in (_HARMLESS | harmless).items():
             if ignored := [self._unused.pop(name).name for name in list(self._unused) if re.fullmatch(pattern, name)]:
-                more = f" and {len(ignored) - 1} like it" if ignored[1:] else ""
-                self.notes.append(f"{ignored[0]}{more} ignored: {reason}")
+                self.note_ignored(ignored, reason)
         if names := [tensor.name for tensor in self._unused.values()]:
             raise LoadError(
                 f"{self._place} has {len(names)} tensors that the model in its config.json does not use "

@@ -147,6 +147,8 @@ class Planner:
                     "PEFT's merge_and_unload(), or train it on the attention and dense layers."
                 )
         stored = find_experts(base.weights, base.prefix, spec, hidden_size)
+        if not self._expert_parallel and self.ranks > spec.size:
+            raise LoadError(f"{self.ranks} shards cannot share experts that are {spec.size} wide. Lower --num-shard.")
         if not self._expert_parallel:
             own_experts, own_features = range(spec.count), self._share_in_runs(spec.size)
         elif self.ranks <= spec.count:

@@ -1,5 +1,7 @@
 """What flags and adapters do to a mixture of experts, and what is refused."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -10,8 +12,10 @@ from tests.support.engine import FIELDS, PROMPTS, LocalEngine, assert_agree, exp
 from tests.support.native import assert_agrees, assert_same_bits
 from tests.support.quantized import projections
 from trireme import LoadError
+from trireme.checkpoint.headers import Stored
 from trireme.checkpoint.quantized.rounding import quantize
 from trireme.checkpoint.quantized.settings import INT4, INT8
+from trireme.checkpoint.weights import Weights
 from trireme.config.options import ModelOptions
 from trireme.preflight.check import check
 from trireme.preflight.setup import prepare
@@ -120,3 +124,17 @@ def test_more_shards_than_experts(tmp_path):
     assert report(tmp_path, num_shard=3).memory.fits
     with pytest.raises(LoadError, match=r"3 shards cannot share 2 experts\. Drop --enable-expert-parallel"):
         report(tmp_path, num_shard=3, enable_expert_parallel=True)
+
+
+def test_more_shards_than_an_expert_is_wide(tmp_path):
+    with pytest.raises(LoadError, match=r"3 shards cannot share experts that are 2 wide\. Lower --num-shard"):
+        report(tiny.model(tmp_path, "mixtral", intermediate_size=2).folder, num_shard=3)
+
+
+def test_a_missing_expert_is_compared_with_its_own_layer_s_names_and_a_missing_layer_with_few():
+    names = [f"layers.{layer}.experts.{expert}.up.weight" for layer in range(20) for expert in range(300)]
+    weights = Weights("model", [Stored(Path(), name, (1,), "F32") for name in (*names, "layers.19.norm.weight")])
+    with pytest.raises(LoadError, match=r"names are: (layers\.19\.experts\.\d+\.up\.weight(, |\. )){3}"):
+        weights.find("layers.19.experts.300.up.weight", (1,))
+    with pytest.raises(LoadError, match=r"names are: layers\.19\.norm\.weight"):
+        weights.find("layers.20.norm.weight", (1,))
