@@ -80,6 +80,17 @@ def test_weights_are_their_library_s_and_take_the_memory_that_is_planned(tmp_pat
         torch.testing.assert_close(share.rows(slice(None)), expected[5::2, 37:90], rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize(("symmetric", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_compressed_integers_count_their_scales_as_stored_and_zero_points_only_if_any(tmp_path, symmetric, dtype):
+    checkpoint = compressed(llama(tmp_path), num_bits=4, group_size=32, symmetric=symmetric)
+    changed("weight_scale", lambda scales: scales.to(dtype))(checkpoint)
+    weights = Bundle(Source(tmp_path)).inventory(ModelOptions()).weights
+    stored = weights.find("layers.0.mlp.up_proj.weight", (160, 96), quantized=(160, 96))
+    packed = Packed.stack([Packed.of(unpack(stored, range(160), Reader().view))])
+    held = sum(tensor.nbytes for tensor in (packed.codes, packed.scales, packed.zeros) if tensor is not None)
+    assert held == 160 * stored.scheme.row_bytes(96)
+
+
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     sizes = {"hidden_size": 96, "intermediate_size": 64, "num_local_experts": 3, "num_hidden_layers": 1}

@@ -87,7 +87,9 @@ class CompressedTensors(StoredFormat):
             matrix.expect("weight_zero_point", (int32_words(outputs, bits), groups) if zeros.dtype == "I32" else scales)
         if "weight_g_idx" in matrix.members:
             matrix.expect("weight_g_idx", (inputs,))
-        return Scheme(matrix.format, bits, matrix.group_size(groups, self.group_size), group_bytes=4)
+        scale_bytes = 4 if matrix.member("weight_scale").dtype == "F32" else 2  # A zero point takes as many.
+        group_bytes = scale_bytes * (2 if zeros else 1)
+        return Scheme(matrix.format, bits, matrix.group_size(groups, self.group_size), group_bytes)
 
     def decode(self, matrix: Quantized, tensors: Mapping[str, Tensor], rows: range) -> Codes:
         import torch
