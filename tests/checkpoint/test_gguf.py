@@ -316,7 +316,9 @@ REFUSALS = {
     r"layers.1.mlp.up_proj.weight .* Q8_0 \[1, 32\], .* \[160, 96\]": {
         "change": replacing(UP, np.uint8([[0] * 34]), "Q8_0")
     },
-    "no tensor layers.1.mlp.up_proj.weight": {"change": replacing(UP)},
+    "no tensor layers.1.mlp.up_proj.weight, which its GGUF metadata .* Convert the model again": {
+        "change": replacing(UP)
+    },
     r"does not use \(blk.0.ssm_a\)": {"change": replacing("blk.0.ssm_a", np.float32([0]), "F32")},
     "architecture rwkv7 is not supported. These are: llama,": {"metadata": {"general.architecture": "rwkv7"}},
     "a LoRA adapter in llama.cpp's format": {"metadata": {"general.type": "adapter"}},

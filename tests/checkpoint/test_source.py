@@ -19,6 +19,8 @@ import torch
 from tests.support import gguf_files, tiny
 from tests.support.adapters import adapt
 from tests.support.server import obey_modes, run
+from trireme.checkpoint.source import Source
+from trireme.config.errors import LoadError
 
 COMMIT = "a" * 40
 
@@ -213,6 +215,28 @@ def test_a_gguf_file_is_downloaded_whole_from_a_mirror_that_serves_no_parts(gguf
     gguf_hub.serves_ranges = False
     answer = json.loads(gguf_hub.run("check", "--json", "--model-id", "org/model:F16").stdout)
     assert (answer["dtype"], list(gguf_hub.ggufs())) == ("float16", ["m-F16.gguf"])
+
+
+@pytest.mark.parametrize(
+    ("name", "hub_id"),
+    [
+        ("hf.co/org/model-GGUF:Q4_K_M", "org/model-GGUF:Q4_K_M"),
+        ("https://huggingface.co/org/model-1.5B/tree/main", "org/model-1.5B"),
+        ("https://huggingface.co/org/model/resolve/main/Q8_0/m.gguf?download=true", "org/model:Q8_0/m.gguf"),
+        ("org/model/m-Q8_0.gguf", "org/model:m-Q8_0.gguf"),
+    ],
+)
+def test_a_hub_address_is_answered_with_the_id_to_give(name, hub_id):
+    with pytest.raises(LoadError) as refusal:
+        Source.find(name)
+    assert str(refusal.value).endswith(f"For the model on the Hub, give {hub_id}.")
+
+
+def test_a_mistyped_path_within_a_folder_here_is_not_taken_for_a_hub_address(tmp_path, monkeypatch):
+    (tmp_path / "models").mkdir()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(LoadError, match="does not exist"):
+        Source.find("models/smol/m.gguf")
 
 
 def test_a_folder_that_cannot_be_read(tmp_path):

@@ -20,6 +20,9 @@ from trireme.config.options import ModelOptions
 
 
 class _GgufWeights(Weights):
+    _config = "GGUF metadata"
+    _if_wrong = _if_unused = "Convert the model again, or serve the checkpoint that it was converted from."
+
     def dtype(self) -> str:
         """A quantized GGUF file does not say what it was made from. Nearly every model is trained in bfloat16."""
         return "bfloat16" if self.formats() else super().dtype()

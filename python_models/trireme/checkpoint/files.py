@@ -41,6 +41,12 @@ TOKENIZER_FILES = (
     *PROCESSOR_FILES,
 )
 _LFS_POINTER = b"version https://git-lfs"
+_REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
+# A repository's or a file's page, or Ollama's hf.co/org/repo:TYPE.
+_HUB_ADDRESS = re.compile(
+    rf"(?:https?://)?(?:hf|huggingface)\.co/{_REPO}(?::|/(?:blob|resolve|tree)/[^/]+/?|/)?(?P<selector>[^?]*)(?:\?.*)?"
+)
+_HUB_GGUF_PATH = re.compile(rf"{_REPO}/(?P<selector>.+\.gguf)")
 
 
 def split_selector(source: str) -> tuple[str, str | None]:
@@ -53,6 +59,15 @@ def is_local(source: str) -> bool:
     """Whether this names a folder or a file rather than a Hub repository."""
     source, _ = split_selector(source)
     return os.path.exists(os.path.expanduser(source)) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source)
+
+
+def hub_id_meant_by(source: str) -> str | None:
+    """For a name that is no path here, but a Hub page's address or a GGUF file's path within a repository."""
+    match = _HUB_ADDRESS.fullmatch(source) or _HUB_GGUF_PATH.fullmatch(source)
+    if not match or os.path.exists(source.partition("/")[0]):
+        return None
+    selector = match["selector"]
+    return f"{match['repo']}:{selector}" if selector else match["repo"]
 
 
 def local_folder(source: str, revision: str | None) -> Path:

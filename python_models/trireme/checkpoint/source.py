@@ -35,6 +35,8 @@ class Source:
         A complete cached copy needs no network call. `refresh` asks the Hub for a newer commit all the same, unless
         the cache is read-only. A folder or Hub id may end with :TYPE, which chooses among its GGUF files.
         """
+        if hub_id := files.hub_id_meant_by(name):
+            raise LoadError(f"{name} is neither a path here nor a Hub id. For the model on the Hub, give {hub_id}.")
         name, selector = files.split_selector(name)
         if files.is_local(name):
             return cls._local(name, selector, revision)

@@ -32,6 +32,11 @@ _MOST_COMPARED = 2000  # Names, for an error. A large mixture has fifty times as
 class Weights:
     """A checkpoint's tensor headers. It checks each shape that is asked for, and tracks what never is."""
 
+    # For errors: what describes the model, and what to do if the tensors do not match it.
+    _config = "config.json"
+    _if_wrong = "Check that the config and the weights belong together."
+    _if_unused = "Fix the config to match the weights. Remove those tensors only if the model never used them."
+
     def __init__(self, place: str, tensors: Sequence[Stored], renames: Mapping[str, str] = {}) -> None:
         """`place` is the checkpoint's folder or Hub id, for errors."""
         self._place = place
@@ -105,8 +110,8 @@ class Weights:
         if found is None:
             nearest = self._nearest_names(name)
             raise LoadError(
-                f"{self._place} has no tensor {name}, which its config.json calls for. The nearest names are: "
-                f"{', '.join(nearest) or '(none)'}. Check that the config and the weights belong together."
+                f"{self._place} has no tensor {name}, which its {self._config} calls for. The nearest names are: "
+                f"{', '.join(nearest) or '(none)'}. {self._if_wrong}"
             )
         stored = self._tensors[found]
         if isinstance(stored, Quantized) and quantized:
@@ -119,8 +124,8 @@ class Weights:
             )
         elif stored.shape != shape:
             raise LoadError(
-                f"{stored.name} in {stored.file} has shape {list(stored.shape)}, but config.json calls for "
-                f"{list(shape)}. Check that the config and the weights belong together."
+                f"{stored.name} in {stored.file} has shape {list(stored.shape)}, but {self._config} calls for "
+                f"{list(shape)}. {self._if_wrong}"
             )
         if found != name:
             self.notes.append(f"{stored.name} stands for {name}")
@@ -187,9 +192,8 @@ class Weights:
                 self.note_ignored(ignored, reason)
         if names := [tensor.name for tensor in self._unused.values()]:
             raise LoadError(
-                f"{self._place} has {len(names)} tensors that the model in its config.json does not use "
-                f"({', '.join(names[:3])}{', …' * (len(names) > 3)}), so it could answer wrongly. "
-                "Fix the config to match the weights. Remove those tensors only if the model never used them."
+                f"{self._place} has {len(names)} tensors that the model in its {self._config} does not use "
+                f"({', '.join(names[:3])}{', …' * (len(names) > 3)}), so it could answer wrongly. {self._if_unused}"
             )
 
 
