@@ -1,5 +1,6 @@
 """The guard's errors and a stream's failure, as the clients of the Responses and Messages APIs meet them."""
 
+import asyncio
 import socket
 import threading
 from contextlib import suppress
@@ -11,6 +12,7 @@ import pytest
 from tests.support.agent import named_events
 from tests.support.server import TRIREME, Server, wait_for
 from trireme.gateway.errors import GatewayError
+from trireme.gateway.triton import EnsembleClient
 
 KEY = "key-3b9d"
 ASK = {"model": "tgi", "messages": [{"role": "user", "content": "Go on."}], "max_tokens": 7000}
@@ -125,3 +127,16 @@ def test_a_response_s_stream_ends_with_an_error_and_then_fails(gateway, link):
     assert (error["type"], failed["type"]) == ("error", "response.failed")
     response = openai.types.responses.Response.model_validate(failed["response"])
     assert (response.status, response.error.message) == ("failed", error["message"])
+
+
+def test_a_triton_with_an_earlier_trireme_is_named_as_the_cause():
+    """The failure is in the words of 5c96d4a."""
+    failure = "<INVALID_ARG>text_input is not valid UTF-8: 'utf-8' codec can't decode byte 0x81 in position 0"
+
+    async def translated():
+        client = EnsembleClient("127.0.0.1:0", "ensemble")
+        await client.close()
+        return client._translate_error(failure)
+
+    error = asyncio.run(translated())
+    assert (error.status("/generate"), "runs an earlier Trireme" in error.message) == (503, True)

@@ -126,6 +126,8 @@ class EnsembleClient:
         if code is None:  # The error is Triton's or gRPC's own, so our models were not reached.
             self._last_status = None  # Triton may come back with another model.
             return GatewayError("unavailable", f"Triton at {self._address} does not serve {self._name}: {message}")
+        if message.startswith(f"{REQUEST_TENSOR} is not valid UTF-8"):  # It took the packed request for a prompt.
+            return GatewayError("unavailable", f"Triton at {self._address} runs an earlier Trireme. Upgrade that one.")
         return GatewayError("overloaded" if message.startswith(callers.OVERLOADED) else _ERROR_KINDS[code], message)
 
 
