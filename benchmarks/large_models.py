@@ -10,7 +10,7 @@ import transformers
 from trireme.config.options import DEFAULT_MODEL
 
 MODELS: dict[str, dict[str, Any]] = {
-    # 1.0 billion parameters.
+    # 1.1 billion parameters.
     "llama": {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 20, "num_key_value_heads": 4},
     # 2.0 billion, of which a token reads 0.37. Each token takes 8 of 64 experts.
     "qwen3_moe": {
