@@ -109,6 +109,12 @@ def verified(tmp_path_factory):
 
 
 def test_check_reads_a_hub_model_s_headers_without_its_weights(hub):
+    answer = json.loads(hub.run("check", "--json", "--model-id", "org/model").stdout)
+    assert (answer["ok"], answer["dtype"], answer["memory"]["fits"]) == (True, "float32", True)
+    assert not hub.downloaded() & {"model.safetensors", "pytorch_model.bin"}
+
+
+def test_check_reads_the_headers_of_a_hub_model_in_several_files(hub):
     tiny.Checkpoint(hub.folder, hub.model).resave(form="model.safetensors.index.json")
     answer = json.loads(hub.run("check", "--json", "--model-id", "org/model").stdout)
     assert (answer["ok"], answer["dtype"], answer["memory"]["fits"]) == (True, "float32", True)
