@@ -1,7 +1,7 @@
 """Finds a checkpoint in a folder or on the Hugging Face Hub, and downloads only the files that are needed."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -119,7 +119,8 @@ class Source:
             return self._remote_headers(self.repo)
         if (form := files.weight_form(self.folder, self.forms)) is None:
             raise self._no_weights()
-        return self._indexed(form, lambda name: read_header(files.require(self.folder / name)))
+        weight_map = files.weight_map(self.folder, form)
+        return self._indexed(form, weight_map, lambda name: read_header(files.require(self.folder / name)))
 
     def download_weights(self) -> None:
         """Downloads them in one form only, however many the repository offers."""
@@ -150,13 +151,16 @@ class Source:
         form = self._remote_form(repo)
         if "safetensors" not in form:
             return None
-        by_file = hub.read_headers(repo, self.folder, list(files.weight_map(self.folder, form)))
-        return None if by_file is None else self._indexed(form, by_file.__getitem__)
+        weight_map = files.weight_map(self.folder, form)
+        by_file = hub.read_headers(repo, self.folder, list(weight_map))
+        return None if by_file is None else self._indexed(form, weight_map, by_file.__getitem__)
 
-    def _indexed(self, form: str, header_of: Callable[[str], list[Stored]]) -> list[Stored]:
+    def _indexed(
+        self, form: str, weight_map: Mapping[str, list[str] | None], header_of: Callable[[str], list[Stored]]
+    ) -> list[Stored]:
         """The tensors that the index takes from each file, or all those of the only file."""
         tensors = []
-        for name, wanted in files.weight_map(self.folder, form).items():
+        for name, wanted in weight_map.items():
             found = {tensor.name: tensor for tensor in header_of(name)}
             if absent := [tensor for tensor in wanted or () if tensor not in found]:
                 raise LoadError(
