@@ -147,17 +147,22 @@ class Planner:
                     "PEFT's merge_and_unload(), or train it on the attention and dense layers."
                 )
         stored = find_experts(base.weights, base.prefix, spec, hidden_size)
-        if not self._expert_parallel and self.ranks > spec.size:
-            raise LoadError(f"{self.ranks} shards cannot share experts that are {spec.size} wide. Lower --num-shard.")
-        if not self._expert_parallel:
-            own_experts, own_features = range(spec.count), self._share_in_runs(spec.size)
-        elif self.ranks <= spec.count:
-            own_experts, own_features = self.share(spec.count), range(spec.size)
-        else:
-            raise LoadError(f"{self.ranks} shards cannot share {spec.count} experts. Drop --enable-expert-parallel.")
+        own_experts, own_features = self._share_of_experts(spec)
         handle = PlannedExperts(ExpertsPlan(spec, stored, own_experts, own_features, base.scheme))
         self.handles.append(handle)
         return handle
+
+    def _share_of_experts(self, spec: ExpertsSpec) -> tuple[range, range]:
+        """This rank's experts, and its features of each."""
+        if self._expert_parallel:
+            if self.ranks > spec.count:
+                raise LoadError(
+                    f"{self.ranks} shards cannot share {spec.count} experts. Drop --enable-expert-parallel."
+                )
+            return self.share(spec.count), range(spec.size)
+        if self.ranks > spec.size:
+            raise LoadError(f"{self.ranks} shards cannot share experts that are {spec.size} wide. Lower --num-shard.")
+        return range(spec.count), self._share_in_runs(spec.size)
 
     def kernel(self, plan: Callable[[PartFinder], MatrixPlan | HeadwisePlan | NormPlan]) -> PlannedKernel:
         """Calls `plan` once for each adapter."""
