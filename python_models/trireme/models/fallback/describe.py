@@ -1,7 +1,6 @@
 """Reads a config with transformers, and refuses what the fallback cannot serve. It runs in a child process."""
 
 import copy
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,6 @@ from trireme.checkpoint.config import read_json
 from trireme.checkpoint.files import clean_view
 from trireme.config.errors import LoadError
 from trireme.models.fallback.spec import USE_ANOTHER
-
-log = logging.getLogger(__name__)
 
 _DEFAULT_CONTEXT = 2048
 _TRIAL_TOKENS = 4
@@ -61,8 +58,8 @@ def _try_without_weights(config: Any, context: int) -> None:
             attention.trace(lambda: model(input_ids=ids, attention_mask=mask, use_cache=False), context)
     except LoadError as error:
         raise LoadError(f"{error}. {USE_ANOTHER}") from None
-    except Exception as error:
-        log.debug("It needs its weights' values to go on, so only loading it will tell: %r", error)
+    except Exception:  # It needs its weights' values to go on, so only loading it will tell.
+        return
 
 
 def _context(config: Any) -> int:
