@@ -60,7 +60,7 @@ def test_other_kinds_of_state(tmp_path, monkeypatch, form):
     draft_from(monkeypatch, [p + [1] * (form == "flan") for p in prompts], expected)
     engine = LocalEngine(folder, speculate=3)
     assert engine.generate(prompts, **fields) == engine.generate(prompts, **fields) == expected
-    assert (len(engine.steps) < 30) == (form not in ("mamba", "phi3 longrope"))
+    assert (len(engine.steps) < 30) == (form != "phi3 longrope")
 
 
 def test_a_stop_among_accepted_guesses_ends_the_answer(llama, monkeypatch):

@@ -13,8 +13,6 @@ from tests.support.attention import (
     attend_with_whole_norms_and_shared_kv,
     features,
     feed,
-    mamba_kernels,
-    mamba_weights,
     random_qkv,
 )
 from tests.support.codes import KINDS, random_codes
@@ -128,19 +126,3 @@ def test_packed_products(kernels, kind, count, outputs, inputs, scattered):
     codes, x = random_codes(kind, outputs, inputs, scattered), random(kernels, count, inputs)
     expected = x.float().cpu() @ codes.dequantized().T
     assert_close(kernels.prepare(Linear(Packed.of(codes)))(x), expected, kernels.dtype)
-
-
-@pytest.mark.parametrize(("channels", "taps", "states"), [(70, 4, 16), (5, 2, 3)])
-def test_mamba(kernels, channels, taps, states):
-    weights = mamba_weights(channels, taps, states)
-    steps, widths = [(1, 19, 0), (1, 1, 2), (2, 1, 1)], [channels, channels, 2 + 2 * states, channels]
-    sequences, results = [random(kernels, sum(counts), sum(widths)) for counts in zip(*steps, strict=True)], []
-    for own in (EXACT, kernels):
-        convolve, scan = mamba_kernels(own, weights, blocks=3)
-
-        def mix(inputs, batch, convolve=convolve, scan=scan):
-            x, step, selection, gate = (part.contiguous() for part in inputs.split(widths, dim=1))
-            return scan(convolve(x, batch), step * 2 - 3, selection, gate, batch)
-
-        results.append(torch.cat(feed(own, mix, sequences, steps, 0, own.dtype)))
-    assert_close(results[1], results[0], kernels.dtype)

@@ -11,9 +11,6 @@ from tests.support.attention import (
     attend_past_freed_blocks,
     attend_with_whole_norms_and_shared_kv,
     features,
-    feed,
-    mamba_kernels,
-    mamba_weights,
     random_qkv,
 )
 from trireme.kernels.cpu.kernels import VARIANTS, CpuKernels
@@ -167,28 +164,6 @@ def test_blocks_before_a_window_are_never_read(kernels, window):
     for own in (kernels, ReferenceKernels(CPU, torch.float32)):
         [expected] = attend(own, heads, [sequence], [[count] for count in chunks], 0, window=window)
         assert torch.equal(attend_past_freed_blocks(own, heads, sequence, chunks, window), expected)
-
-
-@pytest.mark.parametrize(("channels", "taps", "states"), [(5, 1, 1), (150, 4, 16), (32, 2, 3)])
-def test_mamba(variant, channels, taps, states):
-    weights = mamba_weights(channels, taps, states)
-    sequences = [torch.randn(length, 3 * channels + 3 + 2 * states) for length in (20, 9)]
-
-    def mix(kernels, steps):
-        convolve, scan = mamba_kernels(kernels, weights, blocks=2)
-
-        def operation(rows, batch):
-            x, step, gate, selection = (part.contiguous() for part in rows.split([channels] * 3 + [3 + 2 * states], 1))
-            return scan(convolve(x, batch), 8 * step, selection, gate, batch)
-
-        feed(kernels, operation, [rows + 1 for rows in sequences], steps)  # Leaves states that must not be read.
-        return torch.cat(feed(kernels, operation, sequences, steps))
-
-    kernels, chunked = CpuKernels(variant, torch.float32, threads=3), [(1, 0), (2, 8), (16, 0), (1, 1)]
-    torch.testing.assert_close(
-        mix(kernels, chunked), mix(ReferenceKernels(CPU, torch.float32), chunked), rtol=1e-4, atol=1e-3
-    )
-    assert torch.equal(mix(kernels, chunked), mix(kernels, [(20, 9)]))
 
 
 def test_one_sequence_s_nan_does_not_reach_another(kernels):

@@ -42,5 +42,5 @@ def test_a_prompt_and_its_answer_share_a_pool():
 
 def test_recurrent_state_does_not_grow():
     layout = CacheLayout([RecurrentState(7, 5)] * 2)
-    assert (layout.holds_tokens, layout.blocks(10**6, DEMAND, 32)) == (False, [10])
+    assert (layout.holds_tokens, layout.blocks(10**6, replace(DEMAND, states=26), 32)) == (False, [26])
     assert layout.bytes_for_one(10**6, 256, 1, 2, itemsize=2) == 2 * 4 * 5 * 4

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from contextlib import ExitStack
 from unittest.mock import patch
 
 import pytest
@@ -13,18 +14,22 @@ from trireme.kvcache.block_pool import BlockPool
 from trireme.kvcache.layout import CacheLayout, Demand
 from trireme.kvcache.manager import KVCacheManager
 from trireme.kvcache.specs import CrossKV, LatentKV, PagedKV, RecurrentState
+from trireme.kvcache.state_pool import StatePool
 from trireme.scheduler.scheduler import Scheduler, Speculation
 from trireme.scheduler.sequence import Sequence, SequenceRules
 
 BLOCK, LONGEST = 4, 56
 FULL, NARROW, WIDE = PagedKV(1, 1), PagedKV(1, 1, window=3), PagedKV(1, 1, window=10)
+STATE = RecurrentState(1, 1)
 MODELS = {
     "window": ([WIDE], SequenceRules()),
     "window of one": ([PagedKV(1, 1, window=1)], SequenceRules()),
     "window and full": ([NARROW, FULL], SequenceRules()),
     "two windows": ([WIDE, NARROW], SequenceRules()),
     "two windows and two sizes": ([NARROW, FULL, WIDE, PagedKV(2, 1)], SequenceRules()),
-    "window, full and recurrent": ([NARROW, RecurrentState(1, 1), FULL], SequenceRules()),
+    "recurrent": ([STATE], SequenceRules()),
+    "hybrid": ([STATE, FULL], SequenceRules()),
+    "window, full and two recurrent": ([NARROW, STATE, FULL, RecurrentState(2, 1)], SequenceRules()),
     "latents, with and without an indexer": ([LatentKV(1, 1), LatentKV(1)], SequenceRules()),
     "window that starts over": ([NARROW], SequenceRules(recompute_after=18)),
     "encoder-decoder": ([FULL, CrossKV(1, 1)], SequenceRules(decoder_start=0)),
@@ -39,13 +44,15 @@ def next_token(tokens):
 class Simulation:
     """Plays the engine. A slot of `memory` holds all that its value was computed from: the adapter and the tokens."""
 
-    def __init__(self, model, capacity=999, budget=8, max_running=8, retained=999, drafts=0):
+    def __init__(self, model, capacity=999, budget=8, max_running=8, retained=999, drafts=0, states=99, snapshots=99):
         specs, self.rules = MODELS[model]
         self.layout = CacheLayout(specs)
         capacity = max(capacity, self.layout.capacity_for_one(LONGEST, chunk=0))
-        blocks = self.layout.blocks(capacity, Demand(LONGEST, max_running, budget, BLOCK * (retained or 0)), BLOCK)
-        self.cache = KVCacheManager(self.layout, blocks, BLOCK, retained)
-        drafts *= self.layout.reversible and self.rules.reversible
+        demand = Demand(LONGEST, max_running, budget, BLOCK * (retained or 0), states)
+        blocks = self.layout.blocks(capacity, demand, BLOCK)
+        self.cache = KVCacheManager(self.layout, blocks, BLOCK, retained, snapshots)
+        self.snapshots = snapshots
+        drafts *= self.rules.reversible
         self.scheduler = Scheduler(self.cache, budget, max_running, Speculation(drafts, rows=12))
         self.budget = budget
         self.memory = {pool: {} for pool in self.cache.pools}
@@ -54,18 +61,19 @@ class Simulation:
 
     def __enter__(self):
         """A block that becomes empty loses its contents, as if its next owner had already written to it."""
-        empty = BlockPool._empty
+        empties = {kind: kind._empty for kind in (BlockPool, StatePool)}
 
         def wipe(pool, block):
             self.memory[pool].pop(block, None)
-            empty(pool, block)
+            empties[type(pool)](pool, block)
 
-        self._patch = patch.object(BlockPool, "_empty", wipe)
-        self._patch.start()
+        self._patches = ExitStack()
+        for kind in empties:
+            self._patches.enter_context(patch.object(kind, "_empty", wipe))
         return self
 
     def __exit__(self, *_):
-        self._patch.stop()
+        self._patches.close()
 
     def add(self, id, prompt, answer, adapter=""):
         params = SamplingParams(max_tokens=answer, adapter_id=adapter)
@@ -76,7 +84,8 @@ class Simulation:
         self.scheduler.remove(id)
         self.live.discard(id)
 
-    def step(self):
+    def step(self, runs=True):
+        """A step that does not run is scheduled and then dropped, as happens to most of it under probation."""
         before = {s: s.computed for s in (*self.scheduler.running.values(), *self.scheduler.waiting.values())}
         was_running = set(self.scheduler.running)
         work = self.scheduler.schedule()
@@ -85,6 +94,8 @@ class Simulation:
         self.seen["skipped"] += sum(max(s.computed - before[s], 0) for s in self.scheduler.running.values())
         self.seen["computed"] += sum(count for _, count in work)
         self._check_holdings()
+        if not runs:
+            return
         # As in a real step, every sequence writes before any reads.
         passes = [(s, s.tokens[: s.computed + count] + s.draft_tokens) for s, count in work]
         for s, tokens in passes:
@@ -94,6 +105,7 @@ class Simulation:
         for s, tokens in passes:
             for memory, block, offset, value, _ in self._slots(s, tokens):
                 assert memory.get(block, {}).get(offset) == value, "it read a freed block, or another's tokens"
+        self._carry_states(passes)
         for s, count in work:
             self._finish(s, count)
 
@@ -107,19 +119,35 @@ class Simulation:
         salt, prompt = s.request.params.adapter_id, s.encoder_length
         for spec, pool, table in self._tables(s):
             memory = self.memory[pool]
-            if isinstance(spec, RecurrentState):
-                # The state after the pass, and the one that it starts from.
-                yield memory, table[0], len(tokens), (s.id, *tokens), True
-                if s.computed:
-                    yield memory, table[0], s.computed, (s.id, *tokens[: s.computed]), False
-            elif isinstance(spec, CrossKV):
+            if isinstance(spec, CrossKV):
                 for place in range(prompt):
                     yield memory, table[place // BLOCK], place % BLOCK, ("encoded", *tokens[:prompt]), not s.computed
-            else:
+            elif not isinstance(spec, RecurrentState):
                 first = max(s.computed - spec.window + 1, 0) if spec.window else prompt
                 for position in range(first, len(tokens)):
                     block, offset = divmod(position - prompt, BLOCK)
                     yield memory, table[block], offset, (salt, *tokens[: position + 1]), position >= s.computed
+
+    def _carry_states(self, passes):
+        """A block holds one state. A pass reads its own before it writes, but others may have written by then."""
+        written = set()
+        for s, _ in passes:
+            self._check_sources(s)
+        for s, tokens in passes:
+            for group, position, block in self.cache.saved_states(s):
+                pool = self.cache.pools[self.layout.pool_of_group[group]]
+                assert (pool, block) not in written, "two states went to one block"
+                written.add((pool, block))
+                for other, _ in passes:
+                    assert other is s or self.cache.block_tables(other)[group] != [block], "it wrote what another reads"
+                if position <= len(tokens):
+                    self.memory[pool][block] = (s.request.params.adapter_id, *tokens[:position])
+
+    def _check_sources(self, s):
+        for spec, pool, table in self._tables(s):
+            if isinstance(spec, RecurrentState) and s.computed:
+                expected = (s.request.params.adapter_id, *s.tokens[: s.computed])
+                assert self.memory[pool].get(table[0]) == expected, "it resumed from another state"
 
     def _tables(self, s):
         pools = [self.cache.pools[index] for index in self.layout.pool_of_group]
@@ -127,9 +155,12 @@ class Simulation:
 
     def _check_holdings(self):
         """A pool's used blocks are exactly those that running sequences still need."""
-        meanings = {pool: {} for pool in self.cache.pools}
+        assert self.cache.snapshots <= self.snapshots
+        meanings = {pool: {} for pool in self.cache.pools if isinstance(pool, BlockPool)}
         for s in self.scheduler.running.values():
             for spec, pool, table in self._tables(s):
+                if pool not in meanings:
+                    continue
                 window = getattr(spec, "window", 0)
                 first = max(s.computed - window + 1, 0) // BLOCK if window else 0
                 self.seen["slid"] += first > 0
@@ -168,8 +199,8 @@ def prompt(number, length, common):
 def play(simulation, events):
     with simulation:
         for number, event in enumerate(events):
-            if event == "step":
-                simulation.step()
+            if event in ("step", "dropped step"):
+                simulation.step(runs=event == "step")
             elif isinstance(event, int):
                 simulation.abort(str(event))
             else:
@@ -178,12 +209,15 @@ def play(simulation, events):
         simulation.run()
     for pool in simulation.cache.pools:
         assert pool.used == 0
-        assert pool.grow(table := [], pool.blocks) and sorted(table) == list(range(pool.blocks))
+        table = [pool.take() for _ in range(pool.blocks)] if isinstance(pool, StatePool) else []
+        assert table or pool.grow(table, pool.blocks)
+        assert sorted(table) == list(range(pool.blocks))
     return simulation.seen
 
 
 ARRIVAL = st.tuples(st.integers(1, 35), st.integers(1, 20), st.sampled_from([0, 9, 21, 35]), st.sampled_from(["", "a"]))
-EVENTS = st.lists(st.one_of(ARRIVAL, st.just("step"), st.just("step"), st.integers(0, 30)), min_size=5, max_size=50)
+STEP = st.sampled_from(["step"] * 5 + ["dropped step"])
+EVENTS = st.lists(st.one_of(ARRIVAL, STEP, STEP, st.integers(0, 30)), min_size=5, max_size=50)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -195,14 +229,18 @@ EVENTS = st.lists(st.one_of(ARRIVAL, st.just("step"), st.just("step"), st.intege
     st.integers(1, 6),
     st.none() | st.integers(0, 20),
     st.integers(0, 4),
+    st.integers(1, 16),
+    st.integers(0, 8),
 )
 def test_no_block_is_leaked_shared_wrongly_or_read_after_it_was_freed(
-    model, events, capacity, budget, max_running, retained, drafts
+    model, events, capacity, budget, max_running, retained, drafts, states, snapshots
 ):
-    play(Simulation(model, capacity, budget, max_running, retained, drafts), events)
+    play(Simulation(model, capacity, budget, max_running, retained, drafts, states, snapshots), events)
 
 
-@pytest.mark.parametrize("model", ["window", "window and full", "two windows and two sizes"])
+@pytest.mark.parametrize(
+    "model", ["window", "window and full", "two windows and two sizes", "window, full and two recurrent"]
+)
 def test_long_seeded_runs_meet_every_kind_of_event(model):
     """So the property above is not true merely because nothing happens."""
     seen = Counter()
@@ -212,11 +250,11 @@ def test_long_seeded_runs_meet_every_kind_of_event(model):
         for number in range(150):
             arrival = chance.randint(1, 35), chance.randint(1, 20), chance.choice([0, 21, 35]), chance.choice(["", "a"])
             events += chance.choices([arrival, "step", chance.randint(0, number)], [1, 5, 2])
-        seen += play(Simulation(model, chance.choice([16, 40, 90]), chance.choice([5, 16]), 6, 10, 3), events)
+        seen += play(Simulation(model, chance.choice([16, 40, 90]), chance.choice([5, 16]), 6, 10, 3, 14, 8), events)
     assert all(seen[kind] > 10 for kind in ("preempted", "skipped", "shared", "slid", "accepted", "rejected")), seen
 
 
-@pytest.mark.parametrize("model", ["window", "window and full", "two windows"])
+@pytest.mark.parametrize("model", ["window", "window and full", "two windows", "recurrent", "hybrid"])
 @pytest.mark.parametrize("retained", [0, 999])
 def test_requests_that_arrive_together_compute_a_prefix_longer_than_the_window_once(model, retained):
     with Simulation(model, budget=24, retained=retained) as simulation:

@@ -8,7 +8,7 @@ from trireme.config.request import Request, SamplingParams
 from trireme.kvcache.block_pool import BlockPool
 from trireme.kvcache.layout import CacheLayout
 from trireme.kvcache.manager import KVCacheManager
-from trireme.kvcache.specs import CrossKV, PagedKV, RecurrentState
+from trireme.kvcache.specs import CrossKV, PagedKV
 from trireme.scheduler.scheduler import Scheduler, Speculation
 from trireme.scheduler.sequence import Sequence, SequenceRules
 
@@ -20,16 +20,15 @@ EVENTS = st.lists(st.one_of(ARRIVAL, st.just("step"), st.integers(0, 30)), min_s
 
 @dataclass(frozen=True)
 class State:
-    """A kind of model whose cache is one pool. tests/kvcache has those with several."""
+    """A kind of model whose cache is one pool of tokens. tests/kvcache has the others."""
 
-    recurrent: bool = False
     decoder_start: int | None = None
     recompute_after: int = 0
 
     @property
     def layout(self):
         cross = [] if self.decoder_start is None else [CrossKV(1, 1)]
-        return CacheLayout([RecurrentState(1, 1)] if self.recurrent else [*cross, PagedKV(1, 1)])
+        return CacheLayout([*cross, PagedKV(1, 1)])
 
     @property
     def rules(self):
@@ -39,12 +38,8 @@ class State:
     def shareable(self):
         return self.layout.shareable and self.rules.shareable
 
-    @property
-    def reversible(self):
-        return self.layout.reversible and self.rules.reversible
 
-
-STATES = [State(), State(recurrent=True), State(decoder_start=0), State(recompute_after=10)]
+STATES = [State(), State(decoder_start=0), State(recompute_after=10)]
 
 
 def make_scheduler(blocks, budget, max_running, kept=0, state=STATES[0], **options):
@@ -66,8 +61,6 @@ def blocks_of(scheduler, s):
 
 
 def slot(s, blocks, position, state):
-    if state.recurrent:
-        return blocks[0], position
     if state.decoder_start is not None and position >= len(s.request.prompt):
         position += -len(s.request.prompt) % BLOCK_SIZE
     return blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
@@ -109,7 +102,7 @@ def step(scheduler, cache, budget, state=STATES[0]):
 @pytest.mark.parametrize("state", STATES)
 @given(EVENTS, st.integers(9, 20), st.integers(1, 24), st.integers(1, 8), st.integers(0, 20), st.integers(0, 3))
 def test_every_request_ends_and_reads_only_its_own_tokens(state, events, blocks, budget, max_running, kept, guesses):
-    speculation, cache, live = Speculation(guesses * state.reversible, 8), {}, set()
+    speculation, cache, live = Speculation(guesses * state.rules.reversible, 8), {}, set()
     scheduler = make_scheduler(blocks, budget, max_running, kept, state, speculation=speculation)
     for number, event in enumerate(events):
         if isinstance(event, tuple):

@@ -114,16 +114,3 @@ def attend_past_freed_blocks(kernels, heads, sequence, chunks, window, dtype=tor
 
     [output] = feed(kernels, poisoned, [sequence], [[count] for count in chunks], 0, dtype)
     return output
-
-
-def mamba_weights(channels, taps, states):
-    """The filter, its bias, A and D."""
-    return torch.randn(channels, taps), torch.randn(channels), -torch.rand(channels, states), torch.randn(channels)
-
-
-def mamba_kernels(kernels, weights, blocks):
-    """The convolution and the scan, over one layer of several whose states an earlier request left as NaN."""
-    filter, bias, a, d = weights
-    sizes = [filter.numel() - len(filter), a.numel()]
-    states = torch.full((blocks, 2, sum(sizes)), torch.nan, device=kernels.device)[:, 1].split(sizes, dim=1)
-    return kernels.prepare(ops.CausalConv(filter, bias, states[0])), kernels.prepare(ops.SelectiveScan(a, d, states[1]))

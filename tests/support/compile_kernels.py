@@ -8,13 +8,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.support import experts
-from tests.support.attention import batches, features, mamba_kernels, mamba_weights, qkv_width
+from tests.support import experts, recurrent
+from tests.support.attention import batches, features, qkv_width
 from tests.support.codes import random_codes
 from tests.support.latent import Layer
 from trireme.kernels.cuda import rows
 from trireme.kernels.cuda.kernels import CudaKernels
-from trireme.kernels.operations import AttentionSettings, HeadNorms, Heads, Linear, Norm, PagedAttention
+from trireme.kernels.operations import AttentionSettings, GroupedNorm, HeadNorms, Heads, Linear, Norm, PagedAttention
 from trireme.kernels.packed import Packed
 
 
@@ -64,8 +64,10 @@ def launch_all(kernels):
     for kind, tokens in (("clamped", 2), ("quantized", 100)):
         routing = experts.routing(tokens)
         experts.experts(kernels, kind, kernels.dtype)(empty(tokens, experts.WIDTH), routing)
-    convolve, scan = mamba_kernels(kernels, mamba_weights(4096, 4, 16), 20)
-    scan(convolve(x, mixed), x, empty(70, 48), x, mixed)
+    for case in recurrent.FULL_SIZE:
+        case.prepare(kernels, blocks=2)(empty(301, sum(case.widths)), mixed)
+    kernels.prepare(GroupedNorm(x[0], 128, 1e-6))(x, x)
+    kernels.prepare(GroupedNorm(x[0], 4096, 1e-6))(x, None, torch.empty(70, 1))
 
 
 def main():

@@ -27,6 +27,21 @@ _GEMMA4 = GATED | {"num_hidden_layers": 5, "layer_types": _GEMMA4_LAYERS, "num_k
 _GEMMA4 |= {"head_dim": 12, "global_head_dim": 24, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _GEMMA4 |= {"sliding_window": 9, "final_logit_softcapping": 4.0, "use_double_wide_mlp": True}
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 37}
+# Over three shards, a key head or a group is held twice, and a group's norm spans two of them.
+DELTA_NET = GATED | {"head_dim": 24, "num_hidden_layers": 3, "full_attention_interval": 2}
+DELTA_NET |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 13,
+}
+QWEN_EXPERTS = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 37,
+    "shared_expert_intermediate_size": 51,
+}
+MAMBA2 = GATED | {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 7, "mamba_chunk_size": 16}
 SIZES = {
     **{family: {} for family in ("bloom", "falcon", "gpt2", "gpt_bigcode", "mamba")},
     "opt": {"ffn_dim": 99},
@@ -43,6 +58,17 @@ SIZES = {
     | {"num_key_value_heads": 6, "q_lora_rank": 22, "kv_lora_rank": 19, "v_head_dim": 13}
     | {"qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "index_topk": 9, "index_n_heads": 24, "index_head_dim": 12},
     "qwen3": GATED | {"head_dim": 20},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | QWEN_EXPERTS,
+    "qwen3_next": DELTA_NET | QWEN_EXPERTS,
+    "lfm2": GATED | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 7},
+    "granitemoehybrid": MAMBA2
+    | {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]}
+    | {"num_local_experts": 5, "shared_intermediate_size": 51},
+    "nemotron_h": GATED
+    | {"hybrid_override_pattern": "M-*EME-", "num_hidden_layers": 7, "head_dim": 20, "chunk_size": 16}
+    | {"mamba_num_heads": 6, "mamba_head_dim": 11, "n_groups": 2, "ssm_state_size": 7}
+    | {"n_routed_experts": 6, "moe_intermediate_size": 37, "moe_shared_expert_intermediate_size": 51},
     "gemma": GATED | {"head_dim": 20},
     "gemma2": GATED | {"head_dim": 20, "sliding_window": 9, "query_pre_attn_scalar": 30, "attn_logit_softcapping": 2.0},
     "gemma3_text": GATED | {"head_dim": 20, "sliding_window": 9, "sliding_window_pattern": 2},

@@ -19,6 +19,7 @@ class Metrics:
         self.running = self._add("GAUGE", "requests_running", "Requests that hold cache and get tokens")
         self.waiting = self._add("GAUGE", "requests_waiting", "Requests queued or preempted")
         self.cache_usage = self._add("GAUGE", "cache_usage_ratio", "Share of the KV cache held by live requests")
+        self.snapshots = self._add("GAUGE", "state_snapshots", "Recurrent states kept in the prefix cache")
         self.tokens = self._add("COUNTER", "generated_tokens_total", "Tokens generated")
         self.restarts = self._add("COUNTER", "engine_restarts_total", "Restarts after a shard died")
         self.queue_time = self._add("HISTOGRAM", "queue_time_seconds", "Wait for a first step", _WAIT_BUCKETS)

@@ -286,6 +286,7 @@ class Relay:
         metrics.publish(metrics.waiting, len(self._streams) - running)
         metrics.publish(metrics.running, running)
         metrics.publish(metrics.cache_usage, self._engine.load.cache_usage)
+        metrics.publish(metrics.snapshots, self._engine.load.snapshots)
         metrics.publish(metrics.tokens, self._generated_tokens)
         metrics.publish(metrics.restarts, self._engine.restarts)
 

@@ -56,8 +56,11 @@ def _describe(report: "Report") -> str:
         rows += [
             ("Weights", f"{gigabytes(memory.weights)} a shard, in {report.dtype}"),
             ("Cache", f"{gigabytes(memory.cache_for_one_request)} a shard for each request of full length"),
-            ("Free", f"{gigabytes(memory.free)} a shard, on the {memory.device}"),
         ]
+        if memory.snapshots:
+            size = gigabytes(memory.snapshots * memory.cache_for_one_snapshot)
+            rows.append(("States", f"{size} a shard for up to {memory.snapshots} snapshots in the prefix cache"))
+        rows.append(("Free", f"{gigabytes(memory.free)} a shard, on the {memory.device}"))
     return "\n".join(f"{label:8} {text}" for label, text in rows)
 
 

@@ -145,6 +145,13 @@ class ModelOptions:
         "auto is the fastest; reference is plain torch; those after cuda run on the CPU.",
         variable="TRIREME_KERNELS",
     )
+    prefix_cache_snapshots: int | None = _flag(
+        None,
+        "For a model with recurrent layers: the most [snapshots](hybrids.md#snapshots) of their state that the prefix "
+        "cache keeps. Default: one for each 256 of its tokens and at least 16, or on GPUs 2 for each request.",
+        variable="TRIREME_PREFIX_CACHE_SNAPSHOTS",
+        may_be_zero=True,
+    )
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

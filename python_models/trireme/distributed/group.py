@@ -77,6 +77,10 @@ class Group:
             return value
         return min(int(part) for part in self._gather(torch.tensor([value], device=device)))
 
+    def first(self, value: int, device: torch.device) -> int:
+        """Rank 0's value."""
+        return value if self.size == 1 else int(self.broadcast(torch.tensor([value], device=device)))
+
     def _gather(self, x: Tensor) -> list[Tensor]:
         if self.exchange:
             return self.exchange.gather(x)

@@ -70,7 +70,8 @@ class Engine:
         return not self._live and not self._pending
 
     def load(self) -> Load:
-        return Load(len(self.scheduler.running), len(self.scheduler.waiting), self.scheduler.cache.usage)
+        cache = self.scheduler.cache
+        return Load(len(self.scheduler.running), len(self.scheduler.waiting), cache.usage, cache.snapshots)
 
     def submit(self, message: Submit, grammar: Grammar | None = None) -> None:
         """A request that has a grammar comes with it compiled, by `grammars`."""
@@ -135,6 +136,7 @@ class Engine:
                 targets=sequence.request.prompt[start + 1 : end + 1] if scores_prompt else [],
                 adapter=sequence.adapter,
                 top_logprobs=min(params.top_logprobs, self._vocab_size),
+                saved_states=self.scheduler.cache.saved_states(sequence),
             )
             chunks.append((sequence, chunk))
             sequence.first_scheduled = sequence.first_scheduled or now

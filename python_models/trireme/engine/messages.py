@@ -38,3 +38,4 @@ class Load:
     running: int = 0
     waiting: int = 0
     cache_usage: float = 0.0  # The share of the cache that live requests hold.
+    snapshots: int = 0  # Recurrent states that the prefix cache keeps.

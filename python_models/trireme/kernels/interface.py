@@ -26,7 +26,9 @@ class Rotation:
 class Batch:
     """Where a step's new tokens, laid end to end, belong in their sequences and in one cache group's blocks."""
 
-    slots: Tensor  # [tokens] int64: block * block_size + offset. Empty if the tokens have no slots.
+    # [tokens] int64: block * block_size + offset. For a recurrent state it is the block that gets the state after the
+    # token, or -1 for none. Empty if the tokens have no slots.
+    slots: Tensor
     query_starts: Tensor  # [sequences + 1] int32
     lengths: Tensor  # [sequences] int32, the new tokens included
     block_tables: Tensor  # [sequences, blocks] int32

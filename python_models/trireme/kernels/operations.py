@@ -93,6 +93,34 @@ class Norm(Operation[RowKernel]):
     centered: bool
 
 
+class GroupedNormKernel(Protocol):
+    def __call__(self, x: Tensor, gate: Tensor | None = None, mean_squares: Tensor | None = None, /) -> Tensor:
+        """`mean_squares` is [tokens, groups] float32, in place of the groups' own. It is for groups that span ranks."""
+
+
+@dataclass(frozen=True)
+class GroupedNorm(Operation[GroupedNormKernel]):
+    """An RMSNorm of each run of `group_size` features, times the gate."""
+
+    weight: Tensor  # [features]
+    group_size: int
+    eps: float
+    first_group: int = 0  # The first run's column among the mean squares.
+
+
+@dataclass(frozen=True)
+class GroupMeanSquares(Operation[RowKernel]):
+    """One rank's part of the mean squares of all ranks' groups, as [tokens, groups] float32. It takes no residual."""
+
+    group: int  # The one that all of this rank's features belong to.
+    groups: int
+    group_size: int  # Over all ranks.
+
+    @property
+    def output_width(self) -> int:
+        return self.groups
+
+
 class MultiplyKernel(Protocol):
     def __call__(self, x: Tensor, factors: Tensor | None = None, residual: Tensor | None = None, /) -> Tensor: ...
 
@@ -251,26 +279,3 @@ class QKMeanSquares(Operation[RowKernel]):
     @property
     def output_width(self) -> int:
         return 2
-
-
-@dataclass(frozen=True)
-class CausalConv(Operation[SequenceKernel]):
-    """Mamba's depthwise causal convolution, then SiLU. A sequence's state is in the one block of its table."""
-
-    filter: Tensor  # [channels, taps] float32
-    bias: Tensor  # [channels] float32
-    states: Tensor  # [blocks, (taps - 1) * channels] float32
-
-
-class ScanKernel(Protocol):
-    def __call__(self, x: Tensor, step: Tensor, selection: Tensor, gate: Tensor, batch: Batch, /) -> Tensor:
-        """`step` is before its softplus. Each row of `selection` ends with B and C."""
-
-
-@dataclass(frozen=True)
-class SelectiveScan(Operation[ScanKernel]):
-    """Mamba's selective scan, times the gate. A sequence's state is in the one block of its table."""
-
-    a: Tensor  # [channels, state size] float32, negative
-    d: Tensor  # [channels] float32
-    states: Tensor  # [blocks, state size * channels] float32

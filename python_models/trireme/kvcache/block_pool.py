@@ -1,7 +1,7 @@
 """Hands out the blocks of one pool, and counts the sequences that hold each."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from trireme.kvcache.prefix_cache import Key, PrefixCache
 
@@ -9,10 +9,11 @@ from trireme.kvcache.prefix_cache import Key, PrefixCache
 class BlockPool:
     """A block is held by sequences, retained for its prefix, or empty. Retained blocks count as free."""
 
-    def __init__(self, blocks: int, most_retained: int = 0) -> None:
+    def __init__(self, blocks: int, most_retained: int = 0, on_evict: Callable[[Key], None] | None = None) -> None:
         self.blocks = blocks
         self.most_retained = most_retained
         self.prefixes = PrefixCache()
+        self._on_evict = on_evict
         self._holders: Counter[int] = Counter()
         # Both are in the order of eviction. Those that are unlikely to be wanted again go before all others.
         self._unlikely: OrderedDict[int, None] = OrderedDict()
@@ -80,6 +81,8 @@ class BlockPool:
 
     def _evict(self) -> None:
         block, _ = (self._unlikely or self._retained).popitem(last=False)
+        if self._on_evict:
+            self._on_evict(self.prefixes.key_of(block))
         self._empty(block)
 
     def _empty(self, block: int) -> None:

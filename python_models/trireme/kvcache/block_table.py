@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from trireme.kvcache.block_pool import BlockPool
 from trireme.kvcache.prefix_cache import Key
-from trireme.kvcache.specs import CacheSpec, PagedKV
+from trireme.kvcache.specs import PagedCache, PagedKV
 
 # Fills the places of blocks that a sliding window has left behind. No kernel reads them.
 _FREED = 0
@@ -16,7 +16,7 @@ _SYSTEM_PROMPT_TOKENS = 4096  # How far into a sequence a prefix that others sha
 class CacheGroup:
     """What all sequences' tables for the layers of one spec have in common."""
 
-    spec: CacheSpec
+    spec: PagedCache
     pool: BlockPool
     block_size: int
     retained: int  # Blocks that the prefix cache was asked to keep.

@@ -15,6 +15,7 @@ class Demand:
     sequences: int  # Running at once.
     chunk: int  # Tokens that one step computes.
     retained: int | None = 0  # Tokens to keep for the prefix cache. None is all that fit.
+    states: int = 1  # Blocks in each pool of recurrent states: for running sequences, snapshots and draft tokens.
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,9 @@ class Pool:
 
     def blocks(self, capacity: int, demand: Demand, block_size: int) -> int:
         """For a cache of `capacity` tokens, but no more than the demand can fill."""
-        blocks = blocks_for(capacity, block_size)
         if isinstance(self.spec, RecurrentState):
-            return min(blocks, demand.sequences)
+            return demand.states
+        blocks = blocks_for(capacity, block_size)
         spare = self.tables - 1  # Each table's last block may be partly empty.
         fillable = demand.sequences * (blocks_for(demand.length, block_size) + spare)
         if isinstance(self.spec, PagedKV) and self.spec.window:
@@ -54,10 +55,14 @@ class Pool:
             return None
         return (blocks - self.tables + 1) * block_size
 
+    def state_bytes(self, rank: int, ranks: int) -> int:
+        """Of one block on this rank, if the pool is of recurrent states."""
+        return self.layers * self.spec.rank_floats(rank, ranks) * 4 if isinstance(self.spec, RecurrentState) else 0
+
     def bytes_for_one(self, length: int, chunk: int, rank: int, ranks: int, itemsize: int) -> int:
         """The most that one sequence holds on this rank, before rounding to whole blocks."""
         if isinstance(self.spec, RecurrentState):
-            return self.layers * self.spec.rank_floats(rank, ranks) * 4
+            return self.state_bytes(rank, ranks)
         tokens = self.tokens_for_one(length, chunk)
         return tokens * self.layers * self.spec.token_elements(rank, ranks) * itemsize
 
@@ -80,8 +85,9 @@ class CacheLayout:
         return all(group.shareable for group in self.groups)
 
     @property
-    def reversible(self) -> bool:
-        return all(group.reversible for group in self.groups)
+    def holds_states(self) -> bool:
+        """Whether any layer is recurrent."""
+        return any(isinstance(pool.spec, RecurrentState) for pool in self.pools)
 
     @property
     def holds_tokens(self) -> bool:
@@ -103,6 +109,10 @@ class CacheLayout:
         """That pools of these sizes can serve. None means any length."""
         lengths = [pool.longest_sequence(count, block_size) for pool, count in zip(self.pools, blocks, strict=True)]
         return min((length for length in lengths if length is not None), default=None)
+
+    def state_bytes(self, rank: int, ranks: int) -> int:
+        """What one sequence's recurrent state, or one snapshot, takes on this rank."""
+        return sum(pool.state_bytes(rank, ranks) for pool in self.pools)
 
     def bytes_for_one(self, length: int, chunk: int, rank: int, ranks: int, itemsize: int) -> int:
         return sum(pool.bytes_for_one(length, chunk, rank, ranks, itemsize) for pool in self.pools)

@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from trireme.kvcache.block_pool import BlockPool
 from trireme.kvcache.block_table import BlockTable, CacheGroup
 from trireme.kvcache.layout import CacheLayout, Pool
 from trireme.kvcache.prefix_cache import Key, extend_keys
-from trireme.kvcache.specs import PagedKV
+from trireme.kvcache.snapshot_points import Forks
+from trireme.kvcache.specs import PagedKV, RecurrentState
+from trireme.kvcache.state_pool import StatePool
+from trireme.kvcache.state_table import StateTable
 
 
 class CachedSequence(Protocol):
@@ -27,33 +30,57 @@ class CachedSequence(Protocol):
 AnySequence = TypeVar("AnySequence", bound=CachedSequence)
 
 
+class SavedState(NamedTuple):
+    """A step writes a cache group's recurrent state, as it is after so many of the sequence's tokens, to this block."""
+
+    group: int
+    position: int
+    block: int
+
+
 @dataclass
 class _Allocation:
-    tables: list[BlockTable]  # One for each group.
+    tables: list[BlockTable]  # One for each group of attention layers.
+    states: dict[int, StateTable]  # One for each group of recurrent layers, by its number among all groups.
     keys: list[Key] = field(default_factory=list)  # Of the sequence's blocks that can be shared.
     published: int = 0  # How many of those have been marked as ready.
+    fork: Key | None = None  # With recurrent layers: where it wants a snapshot, as its prompt parts from another's.
 
 
 class KVCacheManager:
-    """Gives each sequence a block table in every cache group."""
+    """Gives each sequence a block table in every group of attention layers, and a state in every recurrent one."""
 
     def __init__(
-        self, layout: CacheLayout, blocks: Sequence[int], block_size: int, retained: int | None = None
+        self,
+        layout: CacheLayout,
+        blocks: Sequence[int],
+        block_size: int,
+        retained: int | None = None,
+        snapshots: int = 0,
     ) -> None:
         """`blocks` has each pool's size.
 
         `retained` is how many blocks of finished sequences to keep for their prefixes. None turns sharing off.
+        `snapshots` is how many recurrent states to keep for them. A model with such states shares nothing without.
         """
         self._block_size = block_size
-        self._shares = retained is not None and layout.shareable
+        self._shares = retained is not None and layout.shareable and bool(snapshots or not layout.holds_states)
+        on_evict = self._forget if layout.holds_states else None
         self.pools = [
-            BlockPool(count, self._most_retained(pool, retained or 0))
+            StatePool(count, snapshots)
+            if isinstance(pool.spec, RecurrentState)
+            else BlockPool(count, self._most_retained(pool, retained or 0), on_evict)
             for pool, count in zip(layout.pools, blocks, strict=True)
         ]
-        self._groups = [
-            CacheGroup(spec, self.pools[pool], block_size, retained or 0)
-            for spec, pool in zip(layout.groups, layout.pool_of_group, strict=True)
-        ]
+        self._groups: list[CacheGroup] = []
+        self._state_pools: dict[int, StatePool] = {}  # By the number of their group.
+        for number, spec in enumerate(layout.groups):
+            pool = self.pools[layout.pool_of_group[number]]
+            if isinstance(pool, StatePool):
+                self._state_pools[number] = pool
+            elif not isinstance(spec, RecurrentState):
+                self._groups.append(CacheGroup(spec, pool, block_size, retained or 0))
+        self._forks = Forks()
         self._allocations: dict[CachedSequence, _Allocation] = {}
         self._refused: tuple[CachedSequence, list[int]] | None = None  # With each pool's free blocks at the time.
 
@@ -62,14 +89,22 @@ class KVCacheManager:
         """The share of the fullest pool that sequences hold."""
         return max(pool.used / pool.blocks for pool in self.pools)
 
+    @property
+    def snapshots(self) -> int:
+        """How many recurrent states are kept for prefixes."""
+        return min((pool.snapshots for pool in self._state_pools.values()), default=0)
+
     def admit(self, sequence: CachedSequence) -> bool:
         """Gives a new or preempted sequence its blocks and skips its cached prefix, or returns False."""
-        if self._is_still_refused(sequence):
+        if self._is_still_refused(sequence) or not all(pool.free for pool in self._state_pools.values()):
             return False
-        self._allocations[sequence] = _Allocation([BlockTable(group) for group in self._groups])
+        states = {group: StateTable(pool, self._forks, self._block_size) for group, pool in self._state_pools.items()}
+        allocation = self._allocations[sequence] = _Allocation([BlockTable(group) for group in self._groups], states)
         self._skip_cached(sequence)
         if self.reserve(sequence):
             self._refused = None
+            if states:
+                allocation.fork = self._forks.enter(allocation.keys, sequence.computed // self._block_size)
             return True
         self.free(sequence)
         sequence.computed = 0
@@ -78,9 +113,9 @@ class KVCacheManager:
 
     def advance(self, running: Collection[CachedSequence]) -> None:
         """Takes note of the last step. Each sequence skips what others computed for it, and windows move on."""
+        for sequence in running:
+            self._publish(sequence)
         if self._shares:
-            for sequence in running:
-                self._publish(sequence)
             for sequence in running:
                 self._skip_cached(sequence)
         for sequence in running:  # Last, so that a sequence that waited for a block gets it before it is freed.
@@ -119,26 +154,63 @@ class KVCacheManager:
                     break
         return end - sequence.computed
 
+    def plan_states(self, sequence: CachedSequence, tokens: int, drafts: int) -> int:
+        """Chooses the recurrent states that the next step saves. Returns for how many drafts there is room."""
+        end = sequence.computed + tokens
+        for state in self._allocations[sequence].states.values():
+            if self._shares and sequence.prefix_salt is not None:
+                length = len(sequence.tokens)
+                state.plan_snapshots(
+                    sequence.computed, end + drafts, self._keys(sequence), length, sequence.prompt_length
+                )
+            drafts = state.plan_end(end, drafts)
+        return drafts
+
     def not_waiting(self, prefilling: Iterable[AnySequence]) -> list[AnySequence]:
-        """Leaves out each sequence whose next block an earlier one is about to compute for it."""
+        """Leaves out each sequence whose next block an earlier one is about to compute for it.
+
+        With recurrent layers it is the sequence's fork that counts, as it can skip nothing before there is a snapshot.
+        """
         unblocked = []
         claimed: set[Key] = set()
         for sequence in prefilling:
-            ahead = self._allocations[sequence].keys[sequence.computed // self._block_size :]
-            if not ahead or ahead[0] not in claimed:
+            allocation = self._allocations[sequence]
+            ahead = allocation.keys[sequence.computed // self._block_size :]
+            awaited = allocation.fork if allocation.states else next(iter(ahead), None)
+            if awaited not in claimed or awaited not in ahead:
                 unblocked.append(sequence)
             claimed.update(ahead)
         return unblocked
 
     def block_tables(self, sequence: CachedSequence) -> list[list[int]]:
-        """One for each of the layout's groups."""
-        return [table.blocks for table in self._allocations[sequence].tables]
+        """One for each of the layout's groups. A recurrent group's has only the block that the next step reads."""
+        allocation = self._allocations[sequence]
+        tables = [table.blocks for table in allocation.tables]
+        for group, state in allocation.states.items():
+            tables.insert(group, [state.source])
+        return tables
+
+    def saved_states(self, sequence: CachedSequence) -> list[SavedState]:
+        """What `plan_states` chose."""
+        states = self._allocations[sequence].states
+        return [SavedState(group, *save) for group, state in states.items() for save in state.saves.items()]
 
     def free(self, sequence: CachedSequence) -> None:
         """What the sequence computed stays in the prefix cache, as far as there is room."""
         self._publish(sequence)
-        for table in self._allocations.pop(sequence).tables:
+        allocation = self._allocations.pop(sequence)
+        for state in allocation.states.values():
+            state.free()
+        for table in allocation.tables:
             table.free()
+        if allocation.fork:
+            self._forks.leave(allocation.fork)
+
+    def _forget(self, key: Key) -> None:
+        """A snapshot is of no use without the keys and values before it, so it is evicted with its last block."""
+        self._forks.forget(key)
+        for pool in self._state_pools.values():
+            pool.discard(key)
 
     def _is_still_refused(self, sequence: CachedSequence) -> bool:
         """Hashing a prompt takes as long as the prompt is, so one that did not fit waits until blocks are freed."""
@@ -155,9 +227,11 @@ class KVCacheManager:
         return keys
 
     def _publish(self, sequence: CachedSequence) -> None:
-        """Offers others the blocks that the sequence has completed since the last call, those of its answer too."""
+        """Offers others the blocks and snapshots that the sequence has completed since the last call."""
         allocation = self._allocations[sequence]
-        if sequence.computed // self._block_size <= allocation.published:
+        for state in allocation.states.values():
+            state.settle(sequence.computed, self._keys(sequence), len(sequence.tokens))
+        if not self._shares or sequence.computed // self._block_size <= allocation.published:
             return
         keys = self._keys(sequence)
         complete = min(sequence.computed // self._block_size, len(keys))
@@ -173,13 +247,16 @@ class KVCacheManager:
             return
         keys = self._keys(sequence)
         hit = len(keys)
-        # Full attention can resume from any shorter prefix, but a window may not. So ask until all groups agree.
-        while (agreed := min(group.longest_hit(keys, computed, hit) for group in self._groups)) < hit:
+        groups: list[CacheGroup | StatePool] = [*self._groups, *self._state_pools.values()]
+        # Full attention can resume from any shorter prefix, but a window or a state may not. So ask until all agree.
+        while (agreed := min(group.longest_hit(keys, computed, hit) for group in groups)) < hit:
             hit = agreed
         if hit > computed:
             allocation = self._allocations[sequence]
             sequence.computed = hit * self._block_size
             allocation.published = hit
+            for state in allocation.states.values():  # First, as moving a window may evict.
+                state.skip_to(keys[hit - 1])
             for table in allocation.tables:
                 table.skip_to(hit, keys)
 

@@ -34,6 +34,9 @@ class PrefixCache:
     def find(self, key: Key) -> int | None:
         return self._blocks.get(key)
 
+    def key_of(self, block: int) -> Key:
+        return self._keys[block]
+
     def is_ready(self, block: int | None) -> bool:
         return block in self._ready
 

@@ -6,7 +6,7 @@ A spec describes the whole layer, before it is split among ranks. Layers with eq
 from dataclasses import dataclass
 from typing import ClassVar
 
-from trireme.distributed.partition import share, share_kv_heads
+from trireme.distributed.partition import share_heads, share_kv_heads
 
 
 def blocks_for(tokens: int, block_size: int) -> int:
@@ -22,7 +22,6 @@ class PagedKV:
     window: int = 0  # A query sees so many keys, its own included, and older blocks are freed. 0 is all of them.
 
     shareable: ClassVar[bool] = True  # A block depends on nothing but the tokens up to its end.
-    reversible: ClassVar[bool] = True  # Rejected draft tokens leave no trace.
 
     def table_length(self, length: int, encoder_length: int, block_size: int) -> int:
         """Blocks in the table of a sequence of `length` tokens, the first `encoder_length` of them an encoder's."""
@@ -57,7 +56,6 @@ class LatentKV:
 
     window: ClassVar[int] = 0
     shareable: ClassVar[bool] = True
-    reversible: ClassVar[bool] = True
 
     def table_length(self, length: int, encoder_length: int, block_size: int) -> int:
         return blocks_for(length - encoder_length, block_size)
@@ -74,7 +72,6 @@ class CrossKV:
     size: int
 
     shareable: ClassVar[bool] = False
-    reversible: ClassVar[bool] = True
 
     def table_length(self, length: int, encoder_length: int, block_size: int) -> int:
         return blocks_for(encoder_length, block_size)
@@ -82,20 +79,23 @@ class CrossKV:
 
 @dataclass(frozen=True)
 class RecurrentState:
-    """A state of fixed size, in float32. It is one block, however long the sequence is."""
+    """A state of fixed size, in float32. It is one block, however long the sequence is.
 
-    channels: int  # Ranks split the state by channel.
-    floats_per_channel: int
+    Ranks split it as they split query heads and KV heads: by head, and a group's part goes with each of its heads.
+    """
 
-    shareable: ClassVar[bool] = False
-    reversible: ClassVar[bool] = False
+    heads: int  # Or channels, where those are independent.
+    floats_per_head: int
+    groups: int = 1
+    floats_per_group: int = 0
 
-    def table_length(self, length: int, encoder_length: int, block_size: int) -> int:
-        return 1
+    shareable: ClassVar[bool] = True  # Through snapshots.
 
     def rank_floats(self, rank: int, ranks: int) -> int:
-        return len(share(self.channels, rank, ranks)) * self.floats_per_channel
+        heads, groups = share_heads(self.heads, self.groups, rank, ranks)
+        return len(heads) * self.floats_per_head + len(groups) * self.floats_per_group
 
 
 TokenCache = PagedKV | LatentKV  # Those with a slot for each of a decoder's tokens.
-CacheSpec = TokenCache | CrossKV | RecurrentState
+PagedCache = TokenCache | CrossKV  # Those with a table of blocks that grows with the tokens.
+CacheSpec = PagedCache | RecurrentState

@@ -40,6 +40,25 @@ class BlockSpec:
         return style(self, planner.at(self.prefix), hidden_size)
 
 
+@dataclass(frozen=True)
+class Sublayer:
+    """x + mlp(norm(x)), as a layer of its own."""
+
+    prefix: str  # The whole prefix of its modules' names.
+    norm: NormSpec
+    mlp: FeedForwardSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChainBlockSpec(BlockSpec):
+    """For a model whose layers have one module each: a layer with a mixer, and those without one that follow it."""
+
+    followed_by: tuple[Sublayer, ...] = ()
+
+    def build(self, planner: Planner, hidden_size: int) -> Block:
+        return ChainBlock(self, planner.at(self.prefix), hidden_size)
+
+
 class Block:
     def __init__(self, spec: BlockSpec, planner: Planner, hidden_size: int) -> None:
         self.spec = spec
@@ -55,6 +74,23 @@ class MixerBlock(Block):
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         return self.mixer(self.mixer_norm(hidden), batch, residual=hidden)
+
+
+class ChainBlock(MixerBlock):
+    """A pre-norm mixer, and then any number of pre-norm feed-forwards, as in Nemotron-H."""
+
+    def __init__(self, spec: ChainBlockSpec, planner: Planner, hidden_size: int) -> None:
+        super().__init__(spec, planner, hidden_size)
+        self.sublayers: list[tuple[PlannedKernel, FeedForward]] = []
+        for sublayer in spec.followed_by:
+            own = planner.at(sublayer.prefix)
+            self.sublayers.append((sublayer.norm.build(own, hidden_size), sublayer.mlp.build(own, hidden_size)))
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        hidden = super().forward(hidden, batch)
+        for norm, mlp in self.sublayers:
+            hidden = mlp(norm(hidden), residual=hidden)
+        return hidden
 
 
 class BlockWithMLP(Block):

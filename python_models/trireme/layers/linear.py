@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from trireme.checkpoint.quantized.settings import Scheme
+from trireme.checkpoint.quantized.settings import INT4, INT8, Scheme
 from trireme.kernels.operations import Activation
 from trireme.loader.finder import PartFinder
 from trireme.loader.plan import MatrixPlan
@@ -14,6 +14,9 @@ from trireme.loader.planner import Planner
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+# For `spared_by`: the integer schemes leave alone the small matrices that steer a recurrence, whose errors add up.
+STEERING = (INT8, INT4)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from trireme.checkpoint.quantized.settings import FP4, INT4, INT8, NF4
 from trireme.kernels.experts import Route, RouterKernel, RoutingRule
 from trireme.kernels.operations import Multiply
-from trireme.layers.linear import ColumnParallelLinear, Projection
+from trireme.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from trireme.layers.mlp import MLPSpec
 from trireme.loader.experts import ExpertsSpec
 from trireme.loader.planner import PlannedOperation, PlannedTensor, Planner
@@ -50,6 +50,14 @@ class RouterSpec:
         return planner.operation(route)
 
 
+@dataclass(frozen=True)
+class LatentExperts:
+    """Nemotron 3's routed experts work in a narrower space, between two projections that they share."""
+
+    size: int
+    bias: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class MoESpec:
     """The default names are Qwen's and DeepSeek's. The experts' own layout is read from the checkpoint's headers."""
@@ -60,6 +68,7 @@ class MoESpec:
     shared: MLPSpec | None = None  # An expert that every token passes through. Its names follow the prefix too.
     shared_gate_name: str | None = None  # A linear module whose sigmoid multiplies the shared expert's output,
     shared_scale: float = 1.0  # and so does this.
+    latent: LatentExperts | None = None
 
     def build(self, planner: Planner, hidden_size: int) -> MoE:
         return MoE(self, planner, hidden_size)
@@ -70,7 +79,8 @@ class MoE:
         routers = {prefix + name: prefix for prefix in spec.prefixes for name in spec.router.names}
         planner = planner.within(routers[planner.first_stored(list(routers), ".weight")])
         self._router = spec.router.build(planner, spec.experts.count, hidden_size)
-        self._experts = planner.experts(spec.experts, hidden_size)
+        self._experts = planner.experts(spec.experts, spec.latent.size if spec.latent else hidden_size)
+        self._latent = _LatentProjections(spec.latent, planner, hidden_size) if spec.latent else None
         self._shared = spec.shared.build(planner, hidden_size) if spec.shared else None
         self._shared_gate = None
         if self._shared:
@@ -89,11 +99,16 @@ class MoE:
     def forward(self, hidden: Tensor, residual: Tensor | None = None, router_input: Tensor | None = None) -> Tensor:
         routing = self._router.kernel(hidden if router_input is None else router_input)
         if not self.reduces:
-            return self._experts.kernel(hidden, routing, self._add_shared(hidden, residual))
-        partial_sum = self._experts.kernel(hidden, routing, self._add_shared(hidden, None))
+            return self._add_routed(hidden, routing, self._add_shared(hidden, residual))
+        partial_sum = self._add_routed(hidden, routing, self._add_shared(hidden, None))
         return self._all_reduce.kernel(partial_sum, residual)
 
     __call__ = forward
+
+    def _add_routed(self, hidden: Tensor, routing: Tensor, residual: Tensor | None) -> Tensor:
+        if not self._latent:
+            return self._experts.kernel(hidden, routing, residual)
+        return self._latent.up(self._experts.kernel(self._latent.down(hidden), routing), residual)
 
     def _add_shared(self, hidden: Tensor, residual: Tensor | None) -> Tensor | None:
         if not self._shared:
@@ -102,3 +117,14 @@ class MoE:
             return self._shared(hidden, residual)
         gate = self._shared_gate(hidden) if self._shared_gate else None
         return self._multiply.kernel(self._shared(hidden), gate, residual)
+
+
+class _LatentProjections:
+    """Every rank has both, whole. It projects its own experts' sum up, before the mixture's all-reduce."""
+
+    def __init__(self, spec: LatentExperts, planner: Planner, hidden_size: int) -> None:
+        down = Projection.whole("fc1_latent_proj", spec.size)
+        up = Projection.whole("fc2_latent_proj", spec.size)
+        self.down = ColumnParallelLinear(planner, [down], hidden_size, bias=spec.bias)
+        self.up = RowParallelLinear(planner, up, hidden_size, bias=spec.bias)
+        self.up.reduces = False

@@ -41,6 +41,16 @@ class PlannedTensor:
         self.part = part
 
 
+def joined(tensors: Sequence[PlannedTensor]) -> Tensor:
+    """Their values, with their rows laid end to end."""
+    first = tensors[0].value
+    counts = [len(tensor.value) for tensor in tensors]
+    whole = first.new_empty(sum(counts), *first.shape[1:])
+    for rows, tensor in zip(whole.split(counts), tensors, strict=True):
+        rows.copy_(tensor.value)
+    return whole
+
+
 class PlannedKernel:
     """A matrix or a norm, which a layer calls."""
 

@@ -28,7 +28,7 @@ def allocate_caches(layers: Sequence[CacheSpec], blocks: Sequence[int], kernels:
 
 def _block_bytes(pool: Pool, kernels: Kernels, group: Group) -> int:
     if isinstance(pool.spec, RecurrentState):
-        return pool.layers * pool.spec.rank_floats(group.rank, group.size) * torch.float32.itemsize
+        return pool.state_bytes(group.rank, group.size)
     if isinstance(pool.spec, LatentKV):
         tokens = pool.layers * kernels.block_size
         return tokens * pool.spec.token_elements(group.rank, group.size) * kernels.dtype.itemsize

@@ -14,7 +14,7 @@ from torch import Tensor
 from trireme.kernels.interface import Batch, Kernels
 from trireme.kernels.transfer import upload
 from trireme.kvcache.layout import CacheLayout
-from trireme.kvcache.specs import CacheSpec, CrossKV, TokenCache
+from trireme.kvcache.specs import CacheSpec, CrossKV, RecurrentState, TokenCache
 from trireme.scheduler.chunk import Chunk
 
 
@@ -61,6 +61,14 @@ def _decoder_part(chunk: Chunk) -> Chunk:
     return replace(chunk, start=chunk.start - chunk.prompt_length)
 
 
+def _state_slots(chunk: Chunk, group: int) -> list[int]:
+    """For each token, the block that gets the recurrent state after it, or -1."""
+    if not chunk.saved_states:
+        return [-1] * (len(chunk.tokens) - 1) + chunk.block_tables[group][:1]
+    blocks = {saved.position: saved.block for saved in chunk.saved_states if saved.group == group}
+    return [blocks.get(chunk.start + count, -1) for count in range(1, len(chunk.tokens) + 1)]
+
+
 def _lay_out(chunks: Sequence[Chunk], groups: Sequence[CacheSpec], kernels: Kernels) -> Inputs:
     device = kernels.device
     size = kernels.block_size
@@ -73,6 +81,8 @@ def _lay_out(chunks: Sequence[Chunk], groups: Sequence[CacheSpec], kernels: Kern
         width = max(map(len, tables))
         paged = zip(tables, spans, strict=True) if isinstance(spec, TokenCache) else ()
         slots = [table[position // size] * size + position % size for table, span in paged for position in span]
+        if isinstance(spec, RecurrentState):
+            slots = [slot for chunk in chunks for slot in _state_slots(chunk, index)]
         if isinstance(spec, CrossKV):
             lengths = [chunk.prompt_length for chunk in chunks]
         else:

@@ -9,7 +9,7 @@ from trireme import host
 from trireme.checkpoint.bundle import Inventory
 from trireme.checkpoint.quantized.settings import INT4, INT8, Scheme
 from trireme.models.transformer import Transformer, TransformerSpec
-from trireme.preflight.setup import Setup, token_budget
+from trireme.preflight.setup import Setup, snapshot_budget, token_budget
 
 HOST_SHARE = 0.5  # Of the host's memory that the weights leave: how much the cache may take.
 _GPU_RESERVE = 0.1  # Of a GPU's memory: an estimate of what activations take, which the engine later measures.
@@ -28,6 +28,8 @@ class Memory:
     free: int
     fits: bool
     fix: str  # If it does not fit.
+    snapshots: int = 0  # The most recurrent states that the prefix cache keeps, as far as memory allows.
+    cache_for_one_snapshot: int = 0
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,10 @@ def estimate_memory(setup: Setup, inventory: Inventory, dtype: str, shards: int,
     weights, cache = max(needs, key=sum)
     fits = estimator.fits(chosen)
     fix = "" if fits else estimator.fix(chosen)
-    return Memory("GPU" if gpus else "CPU", weights, cache, estimator.room(shards), fits, fix)
+    layout = setup.spec.cache_layout
+    snapshots = snapshot_budget(setup.options, gpus > 0) if layout.holds_states else 0
+    snapshot = max(layout.state_bytes(rank, shards) for rank in range(shards))
+    return Memory("GPU" if gpus else "CPU", weights, cache, estimator.room(shards), fits, fix, snapshots, snapshot)
 
 
 class _Estimator:

@@ -16,6 +16,7 @@ from trireme.config.sampling_defaults import SamplingDefaults
 from trireme.models.fallback.spec import FallbackSpec
 from trireme.models.families import read_spec
 from trireme.models.spec import ModelSpec
+from trireme.scheduler.scheduler import Speculation
 from trireme.text.chat import read_template
 from trireme.text.parsers.detect import check_flags
 from trireme.text.tokenizer import Tokenizer, converted
@@ -143,6 +144,21 @@ def retained_tokens(options: ModelOptions, on_gpu: bool) -> int | None:
     if options.prefix_cache_tokens is not None:
         return options.prefix_cache_tokens
     return None if on_gpu else 4096
+
+
+def snapshot_budget(options: ModelOptions, on_gpu: bool) -> int:
+    """The most recurrent states that the prefix cache keeps."""
+    tokens = retained_tokens(options, on_gpu)
+    if tokens == 0:
+        return 0
+    if options.prefix_cache_snapshots is not None:
+        return options.prefix_cache_snapshots
+    return max(2 * options.max_concurrent_requests if tokens is None else tokens // 256, 16)
+
+
+def speculation(options: ModelOptions, on_gpu: bool) -> Speculation:
+    """A step of few rows is bound by reading the weights, so draft tokens up to that many are nearly free."""
+    return Speculation(options.speculate, rows=max(128 if on_gpu else 12, options.speculate + 1))
 
 
 def _limits(options: ModelOptions, spec: ModelSpec) -> Limits:

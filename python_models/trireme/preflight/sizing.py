@@ -17,7 +17,7 @@ from trireme.kvcache.specs import PagedKV, RecurrentState, blocks_for
 from trireme.models.cache import cache_bytes
 from trireme.models.model import Model
 from trireme.preflight.memory import HOST_SHARE, gigabytes
-from trireme.preflight.setup import retained_tokens, token_budget
+from trireme.preflight.setup import retained_tokens, snapshot_budget, speculation, token_budget
 from trireme.sampling.context import SamplingContext
 from trireme.sampling.device_sampler import DeviceSampler
 from trireme.sampling.sampler import Sampler
@@ -41,7 +41,7 @@ def size_cache(model: Model, options: ModelOptions, limits: Limits, local_ranks:
     block_size = model.kernels.block_size
     on_gpu = model.kernels.device.type != "cpu"
     budget = token_budget(options, on_gpu)
-    demand = Demand(limits.max_total_tokens, options.max_concurrent_requests, budget, retained_tokens(options, on_gpu))
+    demand = _demand(model, options, limits)
     asked = options.max_batch_total_tokens if layout.holds_tokens else None
 
     if model.kernels.device.type == "cuda":
@@ -49,9 +49,11 @@ def size_cache(model: Model, options: ModelOptions, limits: Limits, local_ranks:
         room = gpu_room(model, sampler, limits, budget, demand.sequences, options.cuda_memory_fraction)
     else:
         room = host_room(model, (1 if asked else HOST_SHARE) / local_ranks)
+    fillable = demand.sequences * (demand.length + 2 * block_size)
+    if layout.holds_states:
+        demand = replace(demand, states=_states_that_fit(model, room, demand, asked or fillable))
     # First comes room for one request of full length, which takes little of a window's pool. Then all pools grow.
     length = 0 if asked else _largest(model, room, demand.length, lambda n: layout.blocks(0, demand, block_size, n))
-    fillable = demand.sequences * (demand.length + 2 * block_size)
     fitting = _largest(model, room, fillable, lambda n: layout.blocks(n, demand, block_size, length))
     blocks = layout.blocks(asked or fitting, demand, block_size, length)
     if not fitting or blocks != layout.blocks(min(asked or fitting, fitting), demand, block_size, length):
@@ -70,6 +72,29 @@ def size_cache(model: Model, options: ModelOptions, limits: Limits, local_ranks:
     size = gigabytes(cache_bytes(layout, blocks, model.kernels, model.group))
     log.info("Cache: %s, %s a shard when full", _describe(model, blocks), size)
     return CacheSize(blocks, limits)
+
+
+def _demand(model: Model, options: ModelOptions, limits: Limits) -> Demand:
+    """Only rank 0 schedules, so its flags for the prefix cache and for speculation count on other hosts too."""
+    device = model.kernels.device
+    on_gpu = device.type != "cpu"
+    sequences = options.max_concurrent_requests
+    drafts = speculation(options, on_gpu)
+    draft_states = min(drafts.rows, sequences * (drafts.tokens + 1)) if drafts.tokens else 0
+    states = model.group.first(sequences + snapshot_budget(options, on_gpu) + draft_states, device)
+    own_retained = retained_tokens(options, on_gpu)
+    retained = model.group.first(-1 if own_retained is None else own_retained, device)
+    budget = token_budget(options, on_gpu)
+    return Demand(limits.max_total_tokens, sequences, budget, None if retained < 0 else retained, states)
+
+
+def _states_that_fit(model: Model, room: int, demand: Demand, tokens: int) -> int:
+    """Recurrent states may take half of the room, and any more that a KV cache of so many tokens leaves."""
+    layout = model.cache_layout
+    blocks = layout.blocks(tokens, replace(demand, states=0), model.kernels.block_size)
+    share = max(room // 2, room - cache_bytes(layout, blocks, model.kernels, model.group))
+    fitting = share // max(layout.state_bytes(model.group.rank, model.group.size), 1)
+    return model.group.least(max(min(fitting, demand.states), 1), model.kernels.device)
 
 
 def _largest(model: Model, room: int, most: int, blocks: Callable[[int], list[int]]) -> int:
@@ -99,7 +124,7 @@ def _describe(model: Model, blocks: list[int]) -> str:
     parts = []
     for pool, count in zip(model.cache_layout.pools, blocks, strict=True):
         if isinstance(pool.spec, RecurrentState):
-            parts.append(f"{count} sequences")
+            parts.append(f"{count} recurrent states")
         else:
             window = f" in layers with a window of {pool.spec.window}" if pool.spec.window else ""
             parts.append(f"{count * model.kernels.block_size} tokens{window}")

@@ -28,6 +28,7 @@ import torch.distributed as dist
 
 from trireme.config.errors import LoadError
 from trireme.config.options import ModelOptions
+from trireme.kvcache.manager import SavedState
 from trireme.runtime.messages import Failed, Launch
 from trireme.scheduler.chunk import Chunk
 
@@ -247,7 +248,8 @@ class Broadcast:
         numbers = []
         for chunk in chunks:
             numbers += [chunk.start, chunk.prompt_length, chunk.samples, chunk.adapter, len(chunk.block_tables)]
-            for values in (chunk.tokens, chunk.targets, *chunk.block_tables):
+            saved = [number for state in chunk.saved_states for number in state]
+            for values in (chunk.tokens, chunk.targets, saved, *chunk.block_tables):
                 numbers += [len(values), *values]
         self._share(torch.tensor([len(chunks), len(numbers)]))
         self._share(torch.tensor(numbers))
@@ -258,8 +260,9 @@ class Broadcast:
         chunks = []
         for _ in range(count):
             start, prompt_length, samples, adapter, groups = islice(numbers, 5)
-            tokens, targets, *block_tables = (list(islice(numbers, next(numbers))) for _ in range(2 + groups))
-            chunks.append(Chunk(tokens, start, prompt_length, block_tables, samples, targets, adapter))
+            tokens, targets, saved, *tables = (list(islice(numbers, next(numbers))) for _ in range(3 + groups))
+            states = [SavedState(*saved[place : place + 3]) for place in range(0, len(saved), 3)]
+            chunks.append(Chunk(tokens, start, prompt_length, tables, samples, targets, adapter, saved_states=states))
         return chunks
 
     def _share(self, numbers: torch.Tensor) -> torch.Tensor:

@@ -24,7 +24,7 @@ from trireme.models.model import Model
 from trireme.models.native import load_model
 from trireme.models.transformer import TransformerSpec
 from trireme.preflight.check import resolve_dtype
-from trireme.preflight.setup import retained_tokens, token_budget
+from trireme.preflight.setup import retained_tokens, snapshot_budget, speculation, token_budget
 from trireme.preflight.sizing import size_cache
 from trireme.runtime.devices import take_device
 from trireme.runtime.messages import Launch
@@ -34,10 +34,6 @@ from trireme.scheduler.scheduler import Scheduler, Speculation
 from trireme.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-
-# A step of so few rows is bound by reading the weights, so draft tokens up to this many are nearly free.
-_FREE_CPU_ROWS = 12
-_FREE_GPU_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -126,16 +122,14 @@ def _make_scheduler(options: ModelOptions, rank: Rank) -> Scheduler:
 
     kept = retained_tokens(options, on_gpu)
     retained = max(rank.blocks) if kept is None else kept // block_size
-    cache = KVCacheManager(layout, rank.blocks, block_size, None if kept == 0 else retained)
+    snapshots = snapshot_budget(options, on_gpu)
+    cache = KVCacheManager(layout, rank.blocks, block_size, None if kept == 0 else retained, snapshots)
 
-    draft_tokens = options.speculate
-    if draft_tokens and not (layout.reversible and rank.model.spec.sequence_rules.reversible):
+    drafts = speculation(options, on_gpu)
+    if drafts.tokens and not rank.model.spec.sequence_rules.reversible:
         log.warning("--speculate has no effect: this model's state cannot be rolled back.")
-        draft_tokens = 0
-    rows = max(_FREE_GPU_ROWS if on_gpu else _FREE_CPU_ROWS, draft_tokens + 1)
-    return Scheduler(
-        cache, token_budget(options, on_gpu), options.max_concurrent_requests, Speculation(draft_tokens, rows)
-    )
+        drafts = Speculation()
+    return Scheduler(cache, token_budget(options, on_gpu), options.max_concurrent_requests, drafts)
 
 
 def _progress() -> Callable[[float], None]:

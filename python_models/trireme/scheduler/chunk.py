@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from trireme.kvcache.manager import SavedState
+
 
 @dataclass
 class Chunk:
@@ -16,3 +18,5 @@ class Chunk:
     targets: list[int] = field(default_factory=list)  # Prompt tokens to score: targets[i] follows tokens[i].
     adapter: int = 0
     top_logprobs: int = 0  # Alternatives to report for each target.
+    # If there are none, each recurrent state is saved after the last token, to the block that it was read from.
+    saved_states: list[SavedState] = field(default_factory=list)

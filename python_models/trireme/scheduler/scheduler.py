@@ -51,6 +51,8 @@ class Scheduler:
         counts = self._share_budget()
         if self._speculation.tokens:
             self._propose_drafts(counts)
+        for sequence, count in counts.items():
+            del sequence.draft_tokens[self.cache.plan_states(sequence, count, len(sequence.draft_tokens)) :]
         return list(counts.items())
 
     def _reserve_for_running(self) -> None:

@@ -10,7 +10,8 @@ from torch import Tensor
 from trireme.kernels import _native
 from trireme.kernels import latent as latent_ops
 from trireme.kernels import operations as ops
-from trireme.kernels.cpu import latent
+from trireme.kernels import recurrent as recurrent_ops
+from trireme.kernels.cpu import latent, recurrent
 from trireme.kernels.cpu.native import CpuKernel, float32_copy, native_dtype
 from trireme.kernels.cpu.panels import Packer
 from trireme.kernels.experts import ClampedGate, Experts, Route
@@ -89,6 +90,21 @@ def norm(operation: ops.Norm, cpu: CpuKernels) -> CpuKernel:
     )
 
 
+def grouped_norm(operation: ops.GroupedNorm, cpu: CpuKernels) -> CpuKernel:
+    return cpu.native(
+        "GroupedNorm",
+        operation.output_width,
+        weight=float32_copy(operation.weight),
+        group_size=operation.group_size,
+        eps=operation.eps,
+        first_group=operation.first_group,
+    )
+
+
+def group_mean_squares(operation: ops.GroupMeanSquares, cpu: CpuKernels) -> CpuKernel:
+    return cpu.native("GroupMeanSquares", operation.output_width, **vars(operation))
+
+
 def multiply(operation: ops.Multiply, cpu: CpuKernels) -> CpuKernel:
     columns = operation.factor_columns or range(0)
     return cpu.native("Multiply", None, scale=operation.scale, first_factor=columns.start, factor_count=len(columns))
@@ -151,34 +167,6 @@ def qk_mean_squares(operation: ops.QKMeanSquares, cpu: CpuKernels) -> CpuKernel:
     return cpu.native("QKMeanSquares", operation.output_width, **vars(operation))
 
 
-def causal_conv(operation: ops.CausalConv, cpu: CpuKernels) -> CpuKernel:
-    channels, taps = operation.filter.shape
-    return cpu.native(
-        "CausalConv",
-        operation.output_width,
-        filter=float32_copy(operation.filter.T),
-        bias=float32_copy(operation.bias),
-        taps=taps,
-        states=operation.states,
-        block_stride=operation.states.stride(0),
-        channels=channels,
-    )
-
-
-def selective_scan(operation: ops.SelectiveScan, cpu: CpuKernels) -> CpuKernel:
-    channels, state_size = operation.a.shape
-    return cpu.native(
-        "SelectiveScan",
-        operation.output_width,
-        a=float32_copy(operation.a.T),
-        d=float32_copy(operation.d),
-        state_size=state_size,
-        states=operation.states,
-        block_stride=operation.states.stride(0),
-        channels=channels,
-    )
-
-
 def route(operation: Route, cpu: CpuKernels) -> CpuKernel:
     rule = operation.rule
     return cpu.native(
@@ -234,16 +222,20 @@ IMPLEMENTATIONS: Implementations = {
     ops.AdaptedLinear: adapted_linear,
     ops.AllReduce: all_reduce,
     ops.ByAdapter: by_adapter,
-    ops.CausalConv: causal_conv,
     ops.Concatenate: concatenate,
     ops.Embedding: embedding,
+    ops.GroupedNorm: grouped_norm,
+    ops.GroupMeanSquares: group_mean_squares,
     ops.Linear: linear,
     ops.Multiply: multiply,
     ops.Norm: norm,
     ops.PagedAttention: paged_attention,
     ops.QKMeanSquares: qk_mean_squares,
-    ops.SelectiveScan: selective_scan,
     ops.ZeroExperts: zero_experts,
+    recurrent_ops.CausalConv: recurrent.causal_conv,
+    recurrent_ops.DeltaRule: recurrent.delta_rule,
+    recurrent_ops.Mamba2Scan: recurrent.mamba2_scan,
+    recurrent_ops.SelectiveScan: recurrent.selective_scan,
     Experts: experts,
     Route: route,
 }

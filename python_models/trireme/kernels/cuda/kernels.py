@@ -11,7 +11,8 @@ from torch import Tensor
 from trireme.config.errors import LoadError
 from trireme.kernels import latent as latent_ops
 from trireme.kernels import operations as ops
-from trireme.kernels.cuda import attention, experts, flash, latent, mamba, matmul, route, rows
+from trireme.kernels import recurrent as recurrent_ops
+from trireme.kernels.cuda import attention, experts, flash, latent, matmul, recurrent, route, rows
 from trireme.kernels.cuda.pending import PendingSum, computed
 from trireme.kernels.experts import Experts, Route
 from trireme.kernels.interface import Batch, Stack
@@ -56,6 +57,11 @@ class Norm(reference_rows.Norm):
         return y
 
 
+class GroupedNorm(reference_rows.GroupedNorm):
+    def __call__(self, x: Tensor, gate: Tensor | None = None, mean_squares: Tensor | None = None, /) -> Tensor:
+        return rows.norm_groups(computed(x), self, gate, mean_squares)
+
+
 class PagedAttention(reference_attention.PagedAttention):
     def __init__(self, operation: ops.PagedAttention, kernels: "CudaKernels") -> None:
         self._choice = kernels.attention_choice
@@ -81,11 +87,14 @@ class CudaKernels(ReferenceKernels):
         latent_ops.LatentAttention: latent.LatentAttention,
         ops.AdaptedLinear: Linear,
         ops.AllReduce: AllReduce,
-        ops.CausalConv: mamba.CausalConv,
+        ops.GroupedNorm: GroupedNorm,
         ops.Linear: Linear,
         ops.Norm: Norm,
         ops.PagedAttention: PagedAttention,
-        ops.SelectiveScan: mamba.SelectiveScan,
+        recurrent_ops.CausalConv: recurrent.CausalConv,
+        recurrent_ops.DeltaRule: recurrent.DeltaRule,
+        recurrent_ops.Mamba2Scan: recurrent.Mamba2Scan,
+        recurrent_ops.SelectiveScan: recurrent.SelectiveScan,
         Experts: experts.Experts,
         Route: route.Route,
     }

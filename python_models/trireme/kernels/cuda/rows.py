@@ -8,7 +8,7 @@ from torch import Tensor
 from trireme.kernels.interface import Batch
 from trireme.kernels.operations import HeadNorms
 from trireme.kernels.reference.attention import PagedAttention
-from trireme.kernels.reference.rows import Norm
+from trireme.kernels.reference.rows import GroupedNorm, Norm
 
 _COLUMNS = 1024
 _HEADS = 8
@@ -45,6 +45,35 @@ def add_and_norm(x: Tensor, before: Tensor | None, norm: Norm, after: Tensor | N
         CENTERED=norm.centered, WIDTH=width, num_warps=min(max(width // 512, 1), 16),
     )  # fmt: skip
     return sums, y
+
+
+@triton.jit
+def _norm_groups(
+    x: tl.tensor, weight: tl.tensor, gate: tl.tensor, mean_squares: tl.tensor, y: tl.tensor, width: tl.tensor,
+    all_groups: tl.tensor, first_group: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr,
+) -> None:  # fmt: skip
+    row, group, offset = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PADDED)
+    held, column = offset < SIZE, group * SIZE + offset
+    values = tl.load(x + row * width + column, mask=held, other=0.0).to(tl.float32)
+    if mean_squares is None:
+        mean_square = tl.sum(values * values, 0) / SIZE
+    else:
+        mean_square = tl.load(mean_squares + row * all_groups + first_group + group)
+    values *= tl.rsqrt(mean_square + eps) * tl.load(weight + column, mask=held, other=0.0)
+    if gate is not None:
+        values *= tl.load(gate + row * width + column, mask=held, other=0.0).to(tl.float32)
+    tl.store(y + row * width + column, values, mask=held)
+
+
+def norm_groups(x: Tensor, norm: GroupedNorm, gate: Tensor | None, mean_squares: Tensor | None) -> Tensor:
+    y = torch.empty_like(x)
+    padded = triton.next_power_of_2(norm.group_size)
+    all_groups = 0 if mean_squares is None else mean_squares.shape[1]
+    _norm_groups[len(x), x.shape[1] // norm.group_size](
+        x, norm.weight, gate, mean_squares, y, x.shape[1], all_groups, norm.first_group, float(norm.eps),
+        SIZE=norm.group_size, PADDED=padded, num_warps=min(max(padded // 512, 1), 16),
+    )  # fmt: skip
+    return y
 
 
 @triton.jit

@@ -5,10 +5,11 @@ from torch import Tensor
 
 from trireme.kernels import latent as latent_ops
 from trireme.kernels import operations as ops
+from trireme.kernels import recurrent as recurrent_ops
 from trireme.kernels.experts import Experts, Route
 from trireme.kernels.interface import Implementations, Kernels, Stack
 from trireme.kernels.memory import lazy_zeros
-from trireme.kernels.reference import attention, experts, latent, linear, mamba, rows
+from trireme.kernels.reference import attention, experts, latent, linear, recurrent, rows
 
 IMPLEMENTATIONS: Implementations = {
     latent_ops.HeadwiseLinear: latent.HeadwiseLinear,
@@ -17,16 +18,20 @@ IMPLEMENTATIONS: Implementations = {
     ops.AdaptedLinear: linear.Linear,
     ops.AllReduce: rows.AllReduce,
     ops.ByAdapter: rows.ByAdapter,
-    ops.CausalConv: mamba.CausalConv,
     ops.Concatenate: rows.Concatenate,
     ops.Embedding: linear.Embedding,
+    ops.GroupedNorm: rows.GroupedNorm,
+    ops.GroupMeanSquares: rows.GroupMeanSquares,
     ops.Linear: linear.Linear,
     ops.Multiply: rows.Multiply,
     ops.Norm: rows.Norm,
     ops.PagedAttention: attention.PagedAttention,
     ops.QKMeanSquares: attention.QKMeanSquares,
-    ops.SelectiveScan: mamba.SelectiveScan,
     ops.ZeroExperts: rows.ZeroExperts,
+    recurrent_ops.CausalConv: recurrent.CausalConv,
+    recurrent_ops.DeltaRule: recurrent.DeltaRule,
+    recurrent_ops.Mamba2Scan: recurrent.Mamba2Scan,
+    recurrent_ops.SelectiveScan: recurrent.SelectiveScan,
     Experts: experts.Experts,
     Route: experts.Route,
 }

@@ -54,6 +54,33 @@ class Norm:
         return y if residual is None else y + residual
 
 
+class GroupedNorm:
+    def __init__(self, operation: ops.GroupedNorm, kernels: Kernels) -> None:
+        self.weight = own_copy(operation.weight, at_least_float32(kernels.dtype), kernels.device)
+        self.group_size = operation.group_size
+        self.eps = operation.eps
+        self.first_group = operation.first_group
+
+    def __call__(self, x: Tensor, gate: Tensor | None = None, mean_squares: Tensor | None = None, /) -> Tensor:
+        groups = x.to(self.weight.dtype).unflatten(1, (-1, self.group_size))
+        if mean_squares is None:
+            own = groups.square().mean(-1)
+        else:
+            own = mean_squares.narrow(1, self.first_group, groups.shape[1])
+        y: Tensor = (groups * (own + self.eps).rsqrt()[..., None]).flatten(1) * self.weight
+        return (y if gate is None else y * gate).to(x.dtype)
+
+
+class GroupMeanSquares:
+    def __init__(self, operation: ops.GroupMeanSquares, kernels: Kernels) -> None:
+        self._operation = operation
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> Tensor:
+        operation = self._operation
+        own = x.float().square().sum(1, keepdim=True) / operation.group_size
+        return F.pad(own, (operation.group, operation.groups - operation.group - 1))
+
+
 class Multiply:
     def __init__(self, operation: ops.Multiply, kernels: Kernels) -> None:
         self._scale = operation.scale

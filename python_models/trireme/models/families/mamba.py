@@ -6,8 +6,8 @@ from dataclasses import replace
 from trireme.checkpoint.config import Config
 from trireme.layers.block import BlockSpec
 from trireme.layers.embedding import EmbeddingSpec, HeadSpec
-from trireme.layers.mamba import MambaSpec
 from trireme.layers.norm import NormSpec
+from trireme.layers.recurrent.mamba import MambaSpec
 from trireme.models.families import parts
 from trireme.models.families.registry import family, with_defaults
 from trireme.models.transformer import TransformerSpec

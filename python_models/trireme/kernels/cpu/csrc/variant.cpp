@@ -2,14 +2,18 @@
 #include "all_reduce.h"
 #include "attention.h"
 #include "concatenate.h"
+#include "convolution.h"
+#include "delta_rule.h"
 #include "embed.h"
 #include "experts.h"
+#include "grouped_norm.h"
 #include "headwise.h"
 #include "indexer.h"
 #include "latent.h"
 #include "linear.h"
 #include "lora.h"
 #include "mamba.h"
+#include "mamba2.h"
 #include "multiply.h"
 #include "norm.h"
 #include "zero_experts.h"
@@ -26,13 +30,17 @@ constexpr Operation OPERATIONS[] = {
     KERNEL(ByAdapter),
     KERNEL(CausalConv),
     KERNEL(Concatenate),
+    KERNEL(DeltaRule),
     KERNEL(Embedding),
     KERNEL(Experts),
+    KERNEL(GroupedNorm),
+    KERNEL(GroupMeanSquares),
     KERNEL(HeadwiseLinear),
     KERNEL(Indexer),
     KERNEL(LatentAttention),
     KERNEL(Linear),
     KERNEL(LoraDelta),
+    KERNEL(Mamba2Scan),
     KERNEL(Multiply),
     KERNEL(Norm),
     KERNEL(PagedAttention),

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from trireme.checkpoint.quantized.settings import INT4, INT8
-from trireme.kernels import operations as ops
+from trireme.kernels.recurrent import SelectiveScan
 from trireme.kvcache.specs import RecurrentState
 from trireme.layers.interfaces import CacheBinding
-from trireme.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear, locate
+from trireme.layers.linear import STEERING, ColumnParallelLinear, Projection, RowParallelLinear, locate
+from trireme.layers.recurrent.convolution import Convolution
 from trireme.loader.planner import Planner
 
 if TYPE_CHECKING:
@@ -51,21 +51,20 @@ class Mamba:
         inputs, gates = locate(["mixer.in_proj"], [(channels, own)] * 2)
         self.input = ColumnParallelLinear(planner, [inputs], hidden_size, bias=spec.bias)
         self.gate = ColumnParallelLinear(planner, [gates], hidden_size, bias=spec.bias, activation="silu")
-        self._filter = planner.tensor("mixer.conv1d.weight", channels, 1, spec.conv_taps, rows=own)
-        self._filter_bias = planner.tensor("mixer.conv1d.bias", channels, rows=own) if spec.conv_bias else None
+        convolved = [Projection("mixer.conv1d", channels, own)]
+        self.convolution = Convolution(planner, convolved, spec.conv_taps, bias=spec.conv_bias)
 
-        # These two small matrices steer the recurrence, so integer schemes leave them unquantized.
         # The selection is the step's low-rank form, then B, then C. The step's projection ignores B and C.
         b_and_c = 2 * spec.state_size
         self.selection = RowParallelLinear(
-            planner, Projection("mixer.x_proj", channels, own), spec.step_rank + b_and_c, spared_by=(INT8, INT4)
+            planner, Projection("mixer.x_proj", channels, own), spec.step_rank + b_and_c, spared_by=STEERING
         )
         self.step = ColumnParallelLinear(
             planner,
             [Projection("mixer.dt_proj", channels, own)],
             spec.step_rank,
             bias=True,
-            spared_by=(INT8, INT4),
+            spared_by=STEERING,
             spare_inputs=b_and_c,
         )
 
@@ -76,15 +75,11 @@ class Mamba:
         )
 
     def bind(self, binding: CacheBinding) -> None:
-        filter = self._filter.value[:, 0]
-        channels, taps = filter.shape
-        bias = self._filter_bias.value if self._filter_bias else filter.new_zeros(channels)
-        conv_states, scan_states = binding.cache.tensor_split([(taps - 1) * channels], dim=1)
-        self._convolve = binding.kernels.prepare(ops.CausalConv(filter, bias, conv_states))
-        self._scan = binding.kernels.prepare(ops.SelectiveScan(-self._a_log.value.exp(), self._d.value, scan_states))
+        states = self.convolution.bind(binding)
+        self._scan = binding.kernels.prepare(SelectiveScan(-self._a_log.value.exp(), self._d.value, states))
 
     def forward(self, hidden: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
-        x = self._convolve(self.input(hidden), batch)
+        x = self.convolution(self.input(hidden), batch)
         selection = self.selection(x)
         y = self._scan(x, self.step(selection), selection, self.gate(hidden), batch)
         return self.output(y, residual)
