@@ -85,6 +85,24 @@ def test_streams_of_a_mixture_with_latent_attention_outlive_a_shard(tmp_path):
         assert "8 requests go on" in server.log
 
 
+def test_streams_of_a_hybrid_outlive_a_shard_and_resume_from_snapshots(tmp_path):
+    checkpoint = tiny.model(tmp_path / "model", "qwen3_next")
+    faults = Faults(tmp_path)
+    flags = ["--model-id", checkpoint.folder, "--num-shard", 2, "--speculate", 3]
+    with Server.serve(*flags, env=os.environ | faults.environment) as server:
+        undisturbed = [stream.finish() for stream in begun(server, REQUESTS)]
+        assert undisturbed[0].joined("output_ids")[:12] == tiny.greedy(checkpoint.model, PROMPTS[0], 12)[0]
+        wait_for(lambda: 0 < server.metric("state_snapshots") <= 16)
+        next_turn = [*PROMPTS[0], *undisturbed[0].joined("output_ids"), 5]
+        _, answer = server.call("/v1/completions", {"prompt": next_turn, "max_tokens": 1})
+        assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == 160
+        with faults("slow"):
+            streams = begun(server, REQUESTS)
+            server.ranks()[1].kill()
+        assert [stream.finish().text for stream in streams] == [stream.text for stream in undisturbed]
+        assert "8 requests go on" in server.log
+
+
 def test_after_failed_restarts_streams_are_told_why_and_the_command_ends(server, faults):
     with faults("slow"), faults("exit"):
         streams, processes = begun(server, REQUESTS[:2]), server.descendants()

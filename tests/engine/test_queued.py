@@ -21,9 +21,12 @@ MODELS = {
     "llama": lambda folder: tiny.llama(folder, **DYNAMIC),
     "t5": FORMS["flan"],
     "mamba": family("mamba"),
+    "qwen3_5": family("qwen3_5_text"),
+    "granite 4": family("granitemoehybrid", num_local_experts=0),
     "bloom": family("bloom"),
     "gemma2": family("gemma2"),  # Two cache groups, of which one slides.
 }
+UNADAPTED = ("mamba", "granite 4")  # PEFT refuses all-linear on them.
 
 
 @pytest.mark.parametrize(("name", "shards"), [*((name, 1) for name in MODELS), ("llama", 2)])
@@ -31,7 +34,7 @@ def test_padded_replayed_and_overlapped_steps_change_no_token(tmp_path, monkeypa
     """With preemption, stops that come while a step is queued, penalties and an adapter."""
     base = MODELS[name](tmp_path / "base")
     flags = {"num_shard": shards, "max_batch_total_tokens": 128, "max_batch_prefill_tokens": 24}
-    if name != "mamba":
+    if name not in UNADAPTED:
         flags["lora_adapters"] = {"a": adapt(base, tmp_path / "adapter").folder}
     generator, prompts = random.Random(0), tiny.prompts(1, 30, 31, 5, 60, 2, 17)
     plain = LocalEngine(base.folder, **flags)
@@ -40,7 +43,7 @@ def test_padded_replayed_and_overlapped_steps_change_no_token(tmp_path, monkeypa
             "max_tokens": generator.choice([1, 9, 40]),
             "repetition_penalty": generator.choice([1, 1.5]),
             "frequency_penalty": generator.choice([0, 0.5]),
-            "adapter_id": generator.choice(["", "a" * (name != "mamba")]),
+            "adapter_id": generator.choice(["", "a" * (name not in UNADAPTED)]),
             "return_prompt_log_probs": name != "t5" and generator.random() < 0.5,
         }
         for _ in prompts

@@ -16,10 +16,11 @@ from trireme.kernels.cuda import attention as own_attention
 from trireme.kernels.cuda import flash, matmul
 
 SIZES = {"hidden_size": 96, "num_attention_heads": 6, "max_position_embeddings": 512}
-FAMILIES = ["llama", "bloom", "t5", "mamba", "gemma2"]
+FAMILIES = ["llama", "bloom", "t5", "mamba", "gemma2", "qwen3_5_text"]
 if not INTERPRETED:
     FAMILIES += ["mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma3_text", "gpt2", "gpt_bigcode", "gpt_neox", "opt"]
     FAMILIES += ["gemma4_text", "gpt_oss", "llama4_text", "minimax_m2", "mimo_v2_flash"]
+    FAMILIES += ["qwen3_next", "lfm2", "granitemoehybrid", "nemotron_h"]
     FAMILIES += ["falcon", "deepseek_v32", "apertus"]  # transformers runs the last.
 PROMPTS = tiny.prompts(1, 9, 20) if INTERPRETED else tiny.prompts(1, 70, 200)
 FIELDS = {"max_tokens": 4 if INTERPRETED else 24, "ignore_eos": True}
@@ -53,7 +54,10 @@ def assert_near_float32(checkpoint, outputs, dtype):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_gives_transformers_tokens(tmp_path, family):
-    model = tiny.model(tmp_path, family, **{"n_positions": 256} if "gpt" in family else {}).model
+    settings = {"n_positions": 256} if "gpt" in family else {}
+    if family == "qwen3_5_text" and INTERPRETED:  # The interpreter takes each head and each token in turn.
+        settings = {"num_hidden_layers": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    model = tiny.model(tmp_path, family, **settings).model
     expected = [tiny.greedy(model, prompt, FIELDS["max_tokens"], eos_token_id=None) for prompt in PROMPTS]
     assert_agree(LocalEngine(tmp_path, dtype="float32", **FLAGS).generate(PROMPTS, **FIELDS), expected)
 
