@@ -56,7 +56,8 @@ def save_large_model(model_type: str, folder: Path) -> Any:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16")
     torch.manual_seed(0)
-    for parameter in model.to_empty(device="cpu").parameters():
+    model.to_empty(device="cpu").tie_weights()
+    for parameter in model.parameters():
         parameter.data.uniform_(-0.02, 0.02).add_(float(parameter.dim() == 1))
     # With small embeddings all tokens would soon look alike, and go to the same few experts.
     model.get_input_embeddings().weight.data.mul_(100)
