@@ -93,6 +93,7 @@ class RowParallelLinear:
         spared_by: Collection[Scheme] = (),
         overflows_float16: bool = False,
         divisors: Sequence[str] = (),  # Names under which a checkpoint may hold what the inputs are divided by.
+        rows: range | None = None,  # The outputs that are wanted, if not all. Not with a bias.
     ) -> None:
         adds_bias = planner.rank == 0
 
@@ -101,6 +102,7 @@ class RowParallelLinear:
             biases = (find.tensor(f"{projection.module}.bias", outputs),) if bias else ()
             stored_divisors = [find.optional_vector(name, projection.features) for name in divisors]
             weight = replace(weight, columns=projection.own, divisors=next(filter(None, stored_divisors), None))
+            weight = replace(weight, rows=rows or weight.rows)
             return MatrixPlan(
                 (weight,), biases if adds_bias else (), overflows_float16=overflows_float16, adds_bias=adds_bias
             )

@@ -125,6 +125,11 @@ class Planner:
         base = self._finders[0]
         return next((name for name in names if base.prefix + name + suffix in base.weights), names[0])
 
+    def stored_shape(self, name: str) -> tuple[int, ...]:
+        """Empty if the checkpoint has no such tensor."""
+        base = self._finders[0]
+        return base.weights.shape(base.prefix + name)
+
     def share(self, total: int) -> range:
         """This rank's part of range(total)."""
         return share(total, self.rank, self.ranks)
@@ -135,12 +140,7 @@ class Planner:
 
     def vector(self, name: str, size: int) -> PlannedTensor:
         """As `tensor`, for one that may also be stored as a matrix of one row."""
-        base = self._finders[0]
-        return (
-            self.tensor(name, 1, size)
-            if base.weights.shape(base.prefix + name) == (1, size)
-            else self.tensor(name, size)
-        )
+        return self.tensor(name, 1, size) if self.stored_shape(name) == (1, size) else self.tensor(name, size)
 
     def matrix(self, module: str, outputs: int, inputs: int) -> PlannedTensor:
         """As `tensor`, for a small linear module's weight. It is dequantized, and a lone LoRA is merged in."""

@@ -47,6 +47,7 @@ class LatentAttentionSpec:
     latent_scale: float = 1.0  # Multiplies the normed latent of the keys and values.
     query_scaling: QueryScaling = ops.NO_SCALING
     gated: bool = False  # See _GatedQueries. It needs a query_rank.
+    head_gate_name: str | None = None  # A module whose sigmoid has a factor for each head's result.
     indexer: IndexerSpec | None = None
     reuses_indexer: bool = False  # It sees the keys that the last layer with an indexer chose.
     prefix: str = "self_attn."  # Of all its modules.
@@ -82,7 +83,11 @@ class LatentAttention:
         self.values = self._expansion(planner, range(spec.nope_dim, spec.nope_dim + spec.value_dim), transposed=False)
         output = _own_heads("o_proj", spec, planner, spec.value_dim)
         self.output = RowParallelLinear(planner, output, hidden_size, bias=spec.bias)
-        if spec.gated:
+        self.head_gate = None
+        if spec.head_gate_name:
+            gate = _own_heads(spec.head_gate_name, spec, planner, 1)
+            self.head_gate = ColumnParallelLinear(planner, [gate], hidden_size, activation="sigmoid")
+        if spec.gated or spec.head_gate_name:
             self._multiply = planner.operation(lambda _: Multiply())
         self._chosen_keys = planner.carried["chosen keys"]
         self.indexer = None
@@ -116,8 +121,9 @@ class LatentAttention:
         # Norms the latent, rotates the queries and the rope key, caches both, and attends.
         latents = self._attend(self.absorb_keys(queries.heads), queries.heads, self.kv(hidden), chosen, batch)
         attended = self.values(latents)
-        if queries.gates is not None:
-            attended = self._multiply.kernel(attended, queries.gates)
+        gates = self.head_gate(hidden) if self.head_gate else queries.gates
+        if gates is not None:
+            attended = self._multiply.kernel(attended, gates)
         return self.output(attended, residual)
 
     __call__ = forward

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from trireme.distributed.partition import share_heads
-from trireme.kernels.operations import Activation
+from trireme.kernels.operations import Activation, Multiply
 from trireme.kernels.recurrent import Mamba2Scan, StateHeads
 from trireme.kvcache.specs import RecurrentState
 from trireme.layers.attention import features_of
@@ -33,7 +33,10 @@ class Mamba2Spec:
     groups: int  # Consecutive heads share one group's B and C.
     state_size: int
     conv_taps: int
-    norm: NormSpec  # Within each group, after the gate.
+    norm: NormSpec | None  # Within each group.
+    norm_before_gate: bool = False
+    x_b_c_scales: tuple[float, float, float] = (1.0, 1.0, 1.0)  # They multiply in_proj's results,
+    step_scale: float = 1.0  # and so does this.
     activation: Activation = "silu"  # After the convolution.
     step_limits: tuple[float, float] = (0.0, math.inf)
     bias: bool = False  # On the input and output projections.
@@ -71,14 +74,21 @@ class Mamba2:
         self.gate = ColumnParallelLinear(planner, [gate], hidden_size, bias=spec.bias, activation="silu")
         self.input = ColumnParallelLinear(planner, x_b_c, hidden_size, bias=spec.bias)
         self.step = ColumnParallelLinear(planner, [step], hidden_size, bias=spec.bias, spared_by=STEERING)
+        self._scale_step = planner.operation(lambda _: Multiply(spec.step_scale)) if spec.step_scale != 1 else None
         convolved = locate(["conv1d"], [channels, keys, keys])
         self.convolution = Convolution(
-            planner, convolved, spec.conv_taps, bias=spec.conv_bias, activation=spec.activation
+            planner,
+            convolved,
+            spec.conv_taps,
+            bias=spec.conv_bias,
+            activation=spec.activation,
+            input_scales=spec.x_b_c_scales,
         )
         self._a_log = planner.tensor("A_log", spec.heads, rows=heads)
         self._d = planner.tensor("D", spec.heads, rows=heads)
         self._step_bias = planner.tensor("dt_bias", spec.heads, rows=heads)
-        self.norm = GroupNorm(spec.norm, planner, spec.groups, spec.heads // spec.groups * spec.head_dim, channels[1])
+        group_size = spec.heads // spec.groups * spec.head_dim
+        self.norm = GroupNorm(spec.norm, planner, spec.groups, group_size, channels[1]) if spec.norm else None
         self.output = RowParallelLinear(
             planner, Projection("out_proj", *channels), hidden_size, bias=spec.bias, overflows_float16=True
         )
@@ -91,7 +101,13 @@ class Mamba2:
 
     def forward(self, hidden: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
         x_b_c = self.convolution(self.input(hidden), batch)
-        y = self._scan(x_b_c, self.step(hidden), self.gate(hidden), batch)
-        return self.output(self.norm(y), residual)
+        step = self.step(hidden)
+        if self._scale_step:
+            step = self._scale_step.kernel(step)
+        gate = self.gate(hidden)
+        if self.norm and self._spec.norm_before_gate:
+            return self.output(self.norm(self._scan(x_b_c, step, None, batch), gate), residual)
+        y = self._scan(x_b_c, step, gate, batch)
+        return self.output(self.norm(y) if self.norm else y, residual)
 
     __call__ = forward

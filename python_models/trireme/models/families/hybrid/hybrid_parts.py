@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from trireme.checkpoint.config import Config
+from trireme.layers.block import BlockSpec
+from trireme.layers.mlp import MLPSpec
 from trireme.layers.norm import NormSpec
 from trireme.layers.recurrent.mamba2 import Mamba2Spec
 from trireme.models.families import parts
+from trireme.models.transformer import TransformerSpec
 
 Layer = TypeVar("Layer")
 
@@ -29,13 +33,13 @@ def check_groups(config: Config, heads: int, groups: int, key: str) -> None:
         raise config.error(f"{heads} recurrent heads cannot share {groups} groups evenly. Fix the counts.", key)
 
 
-def bamba_mixer(config: Config) -> Mamba2Spec:
-    """Mamba-2, under the keys and the names that Bamba and Granite use."""
-    channels = int(config.positive("mamba_expand") * config.size("hidden_size"))
+def bamba_mixer(config: Config, channels: int | None = None) -> Mamba2Spec:
+    """Mamba-2, under the keys and the names that Bamba, Granite and Falcon-H1 use."""
+    channels = channels or int(config.positive("mamba_expand") * config.size("hidden_size"))
     heads = config.size("mamba_n_heads")
     head_dim = channels // heads if config.get("mamba_d_head", int | str) == "auto" else config.size("mamba_d_head")
     if heads * head_dim != channels:
-        problem = f"{heads} Mamba heads of {head_dim} do not make mamba_expand * hidden_size. Fix the sizes."
+        problem = f"{heads} Mamba heads of {head_dim} do not make the mixer's {channels} channels. Fix the sizes."
         raise config.error(problem, "mamba_n_heads")
     groups = config.size("mamba_n_groups")
     check_groups(config, heads, groups, "mamba_n_groups")
@@ -52,6 +56,25 @@ def bamba_mixer(config: Config) -> Mamba2Spec:
         conv_bias=config.get("mamba_conv_bias", bool),
         prefix="mamba.",
     )
+
+
+def step_rank(config: Config, key: str) -> int:
+    """The rank of Mamba's time step."""
+    is_automatic = config.values.get(key) in (None, "auto")
+    return math.ceil(config.size("hidden_size") / 16) if is_automatic else config.size(key)
+
+
+def feed_forward_mlp(config: Config, *, bias: bool = False) -> MLPSpec:
+    """A gated MLP, under Jamba's names."""
+    inputs = ("feed_forward.gate_proj", "feed_forward.up_proj")
+    return replace(parts.gated_mlp(config, bias=bias), input_names=inputs, output_name="feed_forward.down_proj")
+
+
+def jamba_decoder(config: Config, blocks: Sequence[BlockSpec]) -> TransformerSpec:
+    """With the final norm under Jamba's name."""
+    norm = parts.rms_norm(config)
+    spec = parts.decoder(config, blocks, norm)
+    return replace(spec, head=replace(spec.head, norm=replace(norm, name="final_layernorm")))
 
 
 def step_limits(config: Config, key: str = "time_step_limit") -> tuple[float, float]:
