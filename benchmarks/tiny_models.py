@@ -15,7 +15,7 @@ _MOST_PARAMETERS = 40e6
 _SIZES: dict[Any, str] = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     64: "hidden_size d_model n_embd n_embed embedding_size word_embed_proj_dim emb_dim embed_dim "
-    "out_hidden_size hidden_dim projection_dim image_token_embed_dim",
+    "out_hidden_size hidden_dim projection_dim image_token_embed_dim audio_hidden_size",
     48: "intermediate_size ffn_dim n_inner ffn_hidden_size decoder_ffn_dim encoder_ffn_dim d_ff dff "
     "dense_intermediate_size intermediate_size_mlp",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
@@ -33,13 +33,22 @@ _SIZES: dict[Any, str] = {
 # These are set even if they are None by default.
 _NEEDED = {"head_dim", "num_key_value_heads", "moe_intermediate_size", "num_experts_per_tok", "num_experts"}
 _NEEDED |= {"n_routed_experts", "n_shared_experts"}
+_MAMBA_HEADS = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8}
 # What no rule below derives.
 _PARTICULAR: dict[str, dict[str, Any]] = {
+    "bailing_hybrid": {"num_expert_group": 1, "num_experts_per_token": 2, "linear_num_heads": 4, "linear_head_dim": 16},
+    "bamba": _MAMBA_HEADS | {"attn_layer_indices": [3]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_theta": 1e4, "mrope_section": [4, 2, 2]}}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 2.0}},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "attention_layers": ["global", "local"] * 2},
+    "granitemoehybrid": _MAMBA_HEADS | {"layer_types": ["linear_attention"] * 3 + ["full_attention"]},
+    "jamba": {"attn_layer_offset": 3},
+    "kimi_linear": {"num_experts_per_token": 2, "linear_num_heads": 4, "linear_head_dim": 16},
+    "lfm2_moe": {"layer_types": ["conv"] * 3 + ["full_attention"]},
+    "mamba2": {"head_dim": 32, "n_groups": 2},
     "mimo_v2_flash": {"head_dim": 24},  # It rotates a third.
     "mistral4": {"head_dim": 16},
+    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 16, "hybrid_layer_ids": [3]},
 }
 _SIZE_OF = {key: size for size, keys in _SIZES.items() for key in keys.split()}
 
@@ -94,7 +103,8 @@ def tiny_model(model_type: str) -> Any:
             parameter.normal_(mean=float(parameter.dim() == 1 and name.endswith("weight")), std=0.15)
         saved = model.state_dict()
         for name, buffer in model.named_buffers():  # Those that are saved start neutral, as a router's bias does.
-            if name in saved and buffer.is_floating_point():
+            is_derived = name.endswith(("slope_rate", "_decay"))  # MiniMax's must agree with each other.
+            if name in saved and buffer.is_floating_point() and not is_derived:
                 buffer.add_(torch.randn_like(buffer), alpha=0.15)
     return model.eval()
 

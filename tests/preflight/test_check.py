@@ -116,7 +116,7 @@ def test_a_limit_beyond_the_position_table(tmp_path):
     ("form", "change", "words"),
     [
         ("flan", lambda c: c.resave(drop=["lm_head.weight"]), "does not tie the head"),
-        ("original mamba", lambda c: c.edit(ssm_cfg={"layer": "Mamba2"}), "layer Mamba2 is not supported"),
+        ("original mamba", lambda c: c.edit(ssm_cfg={"layer": "Mamba3"}), "layer Mamba3 is not supported"),
         ("original mamba", lambda c: c.edit(ssm_cfg={"novelty": 3}), "novelty is set"),
         ("gemma3", lambda c: c.edit(use_bidirectional_attention=True), "use_bidirectional_attention is set"),
         ("qwen2", lambda c: c.edit(layer_types=["linear_attention"] * 2), "layer_types must say"),

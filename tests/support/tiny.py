@@ -150,7 +150,8 @@ def save(folder, config, model_class=None, **saving):
             is_scale = parameter.dim() == 1 and name.endswith("weight")
             parameter.normal_(mean=float(is_scale), std=0.2)
         for name, buffer in model.named_buffers():  # Those that are saved start neutral, as a router's bias does.
-            if name in model.state_dict() and buffer.is_floating_point():
+            is_derived = name.endswith(("slope_rate", "_decay"))  # MiniMax's must agree with each other.
+            if name in model.state_dict() and buffer.is_floating_point() and not is_derived:
                 buffer.add_(torch.randn_like(buffer), alpha=0.2)
     model.save_pretrained(folder, **saving)
     byte_level_tokenizer().save_pretrained(folder)

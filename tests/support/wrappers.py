@@ -13,8 +13,10 @@ _TOWER_SIZES = {
     "encoder_attention_heads attention_heads",
     16: "hidden_size embed_dim d_model intermediate_size encoder_ffn_dim head_dim global_head_dim "
     "mlp_dim output_channels vision_output_dim projector_input_dim projector_output_dim output_proj_dims "
-    "position_embedding_size num_position_embeddings mm_embed_dim mm_posemb_size hidden_dim vocab_size",
+    "position_embedding_size num_position_embeddings mm_embed_dim mm_posemb_size hidden_dim vocab_size "
+    "audio_hidden_size",
     72: "out_hidden_size",  # The text model's.
+    0: "blank_token_id",
     32: "image_size",
     4: "patch_size",
 }

@@ -55,6 +55,7 @@ class AttentionSpec:
         None  # If value heads are narrower. Not with a gate, a clip, a value norm or a fused module.
     )
     value_scale: float = 1.0
+    input_size: int | None = None  # If its input is wider than the residual stream. Not with a gate.
     scale: float | None = None  # Of the scores. None is 1 / sqrt(head_dim).
     causal: bool = True
     window: int = 0  # A query sees so many keys, its own included. 0 is all of them.
@@ -100,8 +101,9 @@ class Attention:
     def __init__(self, spec: AttentionSpec, planner: Planner, hidden_size: int) -> None:
         self._spec = spec
         self._query_heads, self._kv_heads = share_heads(spec.heads, spec.kv_heads, planner.rank, planner.ranks)
+        input_size = spec.input_size or hidden_size
         self.qkv = ColumnParallelLinear(
-            planner, self._qkv_projections(), hidden_size, bias=spec.qkv_bias, transposed=spec.transposed
+            planner, self._qkv_projections(), input_size, bias=spec.qkv_bias, transposed=spec.transposed
         )
         self._norms = QKNorms(spec, planner, self._query_heads, self._kv_heads) if spec.qk_norms else None
         self._gate = self._gate_projection(spec.gate, planner, hidden_size) if spec.gate else None

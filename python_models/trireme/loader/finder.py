@@ -1,7 +1,7 @@
 """Finds the stored tensors behind a module's name, in the base checkpoint and in one adapter. No torch here."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from trireme.checkpoint.adapter import Adapter, Lora
 from trireme.checkpoint.headers import Stored
@@ -31,6 +31,7 @@ class PartFinder:
     adapter: Adapter | None = None
     scheme: Scheme | None = None  # To quantize projections to, if they are not quantized yet.
     prefix: str = ""  # Goes before each name that is asked for.
+    stored_loras: Mapping[str, str] = field(default_factory=dict)  # See Planner.shared_by_layers.
 
     def tensor(self, name: str, *shape: int, rows: range | None = None) -> Part:
         name = self.prefix + name
@@ -53,7 +54,7 @@ class PartFinder:
         shape = (inputs, outputs) if transposed else (outputs, inputs)
         scheme = None if self.scheme in spared_by else self.scheme
         stored = self.weights.find(name, shape, quantized=(outputs, inputs))
-        lora = self._lora([module], outputs, inputs)
+        lora = self._stored_lora(module, outputs, inputs) or self._lora([module], outputs, inputs)
         if saved := self._saved([name], shape):
             # QLoRA trains such a module unquantized, so bitsandbytes' schemes leave it so.
             return Part(saved, range(outputs), None, transposed, scheme if scheme in (INT8, INT4) else None, lora)
@@ -99,6 +100,15 @@ class PartFinder:
     def _saved(self, names: Sequence[str], shape: tuple[int, ...], tied: Sequence[str] = ()) -> Stored | None:
         """The adapter's own full copy of a tensor, as PEFT's modules_to_save makes."""
         return self.adapter.saved(names, shape, tied) if self.adapter else None
+
+    def _stored_lora(self, module: str, outputs: int, inputs: int) -> Lora | None:
+        """One that is a part of the base checkpoint."""
+        if not (pair := self.stored_loras.get(module)):
+            return None
+        rank, *_ = self.weights.shape(f"{pair}.0.weight") or (0,)
+        a = self.weights.find(f"{pair}.0.weight", (rank, inputs))
+        b = self.weights.find(f"{pair}.1.weight", (outputs, rank))
+        return Lora(a, b, scale=1.0, magnitude=None, bias=None, embedding=False)
 
     def _lora(self, modules: Sequence[str], outputs: int, inputs: int, embedding: bool = False) -> Lora | None:
         return self.adapter.lora(modules, outputs, inputs, embedding) if self.adapter else None

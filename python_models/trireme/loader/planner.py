@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -119,6 +119,23 @@ class Planner:
     def within(self, prefix: str) -> Self:
         """The same planner, for names that go on with this prefix."""
         return self.at(self._finders[0].prefix + prefix)
+
+    def shared_by_layers(self, prefix: str, loras: Mapping[str, str]) -> Self:
+        """As `at`, for modules that several layers share. Each layer may have a LoRA of its own in the checkpoint.
+
+        `loras` has, for a module's name, that of the two linear modules in sequence whose product is added to it.
+        """
+        in_any_layer = re.sub(r"\d+", r"\\d+", re.escape(prefix))
+        for adapter in filter(None, (finder.adapter for finder in self._finders)):
+            if module := adapter.module_like(f"{in_any_layer}.*"):
+                raise LoadError(
+                    f"The adapter {adapter.place} adapts {module}, and a block that layers share cannot take a LoRA. "
+                    "Train it on the other modules."
+                )
+        stored_loras = {prefix + module: prefix + pair for module, pair in loras.items()}
+        scoped = copy(self)
+        scoped._finders = [replace(finder, prefix=prefix, stored_loras=stored_loras) for finder in self._finders]
+        return scoped
 
     def first_stored(self, names: Sequence[str], suffix: str = "") -> str:
         """The first of these names that the checkpoint has, with the suffix after it. Otherwise the first."""

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from tests.support import tiny
+from tests.support.adapters import adapt
 from tests.support.engine import LocalEngine
 from tests.support.native import assert_agrees, assert_keeps_every_promise
-from tests.support.wrappers import rewritten
+from tests.support.wrappers import rewritten, wrapper
 from trireme import LoadError
 
 THREE_LAYERS = {"num_hidden_layers": 3}
@@ -29,6 +30,19 @@ FALCON_H1 = {
     "ssm_multipliers": [0.35, 0.6, 0.9, 1.2, 1.5],
     "mlp_multipliers": [0.45, 0.75],
 }
+ZAMBA2 = {"num_hidden_layers": 5, "layers_block_type": ["mamba", "hybrid", "hybrid", "mamba", "hybrid"]}
+# Wider, a random one magnifies float32's rounding beyond the tolerance, in transformers too.
+ZAMBA2 |= {"hidden_size": 24, "intermediate_size": 39}
+ZAMBA2 |= {"num_key_value_heads": 6, "mamba_d_state": 7, "mamba_ngroups": 2, "adapter_rank": 5, "chunk_size": 16}
+MINIMAX = {
+    "block_size": 16,
+    "full_attn_alpha_factor": 1.4,
+    "full_attn_beta_factor": 0.7,
+    "linear_attn_alpha_factor": 1.2,
+    "linear_attn_beta_factor": 0.5,
+    "mlp_alpha_factor": 1.7,
+    "mlp_beta_factor": 0.3,
+}
 FAMILIES = {
     "mamba2": {"num_heads": 8, "head_dim": 18, "n_groups": 2, "state_size": 7, "chunk_size": 16},
     "falcon_mamba": {"mixer_rms_eps": 0.3},
@@ -42,8 +56,10 @@ FAMILIES = {
     "lara_mini": tiny.DELTA_NET | tiny.QWEN_EXPERTS | {"num_hidden_layers": 4, "sliding_window": 9},
     "kimi_linear": KIMI | MIDDLE_ATTENDS | {"linear_num_heads": 5, "linear_head_dim": 11},
     "bailing_hybrid": KIMI | {"head_dim": 11, "layer_group_size": 2, "kda_lower_bound": -2.0},
+    "zamba2": ZAMBA2 | {"num_mem_blocks": 2, "use_shared_attention_adapter": True, "use_mem_rope": True},
+    "minimax": tiny.EXPERTS | MIDDLE_ATTENDS | MINIMAX,
 }
-NEW_KINDS_OF_BLOCK = ("falcon_h1", "jamba", "kimi_linear")
+NEW_KINDS_OF_BLOCK = ("falcon_h1", "jamba", "kimi_linear", "zamba2", "minimax")
 NO_ROPE = {"rope_type": "default", "rope_theta": None}
 VARIANTS = [
     ("mamba2", {"use_bias": True, "use_conv_bias": False, "n_groups": 1, "tie_word_embeddings": True}),
@@ -55,7 +71,22 @@ VARIANTS = [
     ("lfm3", {"use_sandwich_norm": False, "use_attention_gate": False, "attention_bias": True}),
     ("olmo_hybrid", {"rope_parameters": NO_ROPE, "linear_allow_neg_eigval": False}),
     ("bailing_hybrid", {"kda_safe_gate": False, "q_lora_rank": 22}),
+    ("zamba2", {"num_mem_blocks": 1, "use_shared_attention_adapter": False, "use_mem_rope": False}),
+    ("zamba2", {"add_bias_linear": True, "intermediate_size": None, "use_long_context": True}),
 ]
+
+
+NEMOTRON = {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.7}
+LFM3_TOWER = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "layer_types": ["full_attention"]}
+WRAPPERS = {
+    "lfm2_vl": {},
+    "lfm3_vl": FAMILIES["lfm3"] | {"own": {"vision_config": LFM3_TOWER}},
+    "minicpmv4_6": {},
+    "minicpmv4_7": {},
+    "minicpm_ocr": {},
+    "nemotron_h_omni": NEMOTRON,
+    "nemo_speechlm": NEMOTRON,
+}
 
 
 def model(folder, family, **settings):
@@ -75,9 +106,26 @@ def test_other_settings(tmp_path, family, settings):
     assert_agrees(model(tmp_path, family, **settings))
 
 
-@pytest.mark.parametrize("family", ["lfm3", "olmo_hybrid", "lara_mini", "kimi_linear", "bailing_hybrid"])
+@pytest.mark.parametrize(
+    "family", ["lfm3", "olmo_hybrid", "lara_mini", "kimi_linear", "bailing_hybrid", "zamba2", "minimax"]
+)
 def test_the_names_that_transformers_has_in_memory(tmp_path, family):
     assert_agrees(model(tmp_path, family).resave(), shards=())
+
+
+@pytest.mark.parametrize("family", WRAPPERS)
+def test_a_multimodal_model_given_only_text(tmp_path, family):
+    assert_agrees(wrapper(tmp_path, family, **WRAPPERS[family]))
+
+
+def test_lfm2_vl_s_older_key_for_a_tied_head(tmp_path):
+    assert_agrees(wrapper(tmp_path, "lfm2_vl").edit(tie_word_embeddings=False, tie_embedding=True), shards=())
+
+
+def test_nemotron_h_omni_s_config_as_published(tmp_path):
+    checkpoint = wrapper(tmp_path, "nemotron_h_omni", **NEMOTRON)
+    text_config = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    assert_agrees(checkpoint.edit(drop=["text_config"], llm_config=text_config), shards=())
 
 
 def test_olmo_hybrid_s_convolutions_as_published(tmp_path):
@@ -91,6 +139,30 @@ def test_olmo_hybrid_s_convolutions_as_published(tmp_path):
         return tensors
 
     assert_agrees(rewritten(model(tmp_path, "olmo_hybrid"), cut_anew))
+
+
+def test_minimax_without_its_tables_of_decays(tmp_path):
+    checkpoint = model(tmp_path, "minimax")
+    buffers = [name for name, _ in checkpoint.model.named_buffers()]
+    assert_agrees(checkpoint.resave(drop=buffers))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("zamba2", {"time_step_min": 0.5}), ("minimax", {"sliding_window": 9})]
+)
+def test_a_setting_that_transformers_gets_right_only_in_its_forward_pass(tmp_path, family, settings):
+    checkpoint = model(tmp_path, family, **settings)
+    [prompt] = tiny.prompts(30)
+    [output] = LocalEngine(tmp_path).generate([prompt], max_tokens=1, return_prompt_log_probs=True)
+    assert output.prompt_logprobs == pytest.approx(tiny.scores(checkpoint.model, prompt).tolist(), abs=5e-4)
+
+
+def test_a_lora_on_zamba2_s_shared_block_is_refused(tmp_path):
+    adapted = adapt(
+        model(tmp_path / "base", "zamba2"), tmp_path / "adapter", target_modules=["down_proj"], layers_to_transform=[4]
+    )
+    with pytest.raises(LoadError, match="a block that layers share cannot take a LoRA"):
+        LocalEngine(adapted.folder)
 
 
 def test_kimi_linear_s_config_as_published(tmp_path):
@@ -138,6 +210,8 @@ def test_mamba2_in_its_authors_format(tmp_path):
         ("kimi_linear", {"mla_use_nope": False}, "a Kimi Linear with a rope is not supported"),
         ("bailing_hybrid", {"kda_lower_bound": 0}, "Make it negative"),
         ("bailing_hybrid", {"expert_swiglu_limit_list": [0, 0, 4]}, "expert_swiglu_limit_list is set"),
+        ("zamba2", {"tie_word_embeddings": False}, "the layers share no block"),
+        ("zamba2", {"layers_block_type": ["hybrid"] * 5}, "the first layer is hybrid"),
     ],
 )
 def test_a_setting_is_refused_with_its_cause(tmp_path, family, wrong, message):

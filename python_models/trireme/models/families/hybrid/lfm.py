@@ -15,6 +15,7 @@ from trireme.layers.recurrent.short_conv import ShortConvSpec
 from trireme.models.families import parts
 from trireme.models.families.hybrid import hybrid_parts
 from trireme.models.families.moe import mixtures
+from trireme.models.families.multimodal.wrapper import Wrapper
 from trireme.models.families.registry import family
 from trireme.models.transformer import TransformerSpec
 
@@ -31,6 +32,12 @@ def lfm2_moe(config: Config) -> TransformerSpec:
     dense_layers = config.get("num_dense_layers", int)
     feed_forwards = [dense if number < dense_layers else moe for number in range(parts.layer_count(config))]
     return _decoder(config, _blocks(config, feed_forwards))
+
+
+@family("lfm2_vl")
+def lfm2_vl(config: Config) -> TransformerSpec:
+    wrapper = Wrapper(("vision_tower", "multi_modal_projector"))
+    return wrapper.read(config.overridden(tie_word_embeddings=_is_tied(config)))
 
 
 @family("lfm3")
@@ -122,5 +129,8 @@ def _blocks(config: Config, feed_forwards: Sequence[FeedForwardSpec]) -> list[Bl
 def _decoder(config: Config, blocks: Sequence[BlockSpec]) -> TransformerSpec:
     """Despite its name, embedding_norm is the final norm."""
     spec = parts.decoder(config, blocks, _norm(config))
-    tied = config.get(("tie_embedding", "tie_word_embeddings"), bool)
-    return replace(spec, head=replace(spec.head, tied=tied, norm=_norm(config, "embedding_norm")))
+    return replace(spec, head=replace(spec.head, tied=_is_tied(config), norm=_norm(config, "embedding_norm")))
+
+
+def _is_tied(config: Config) -> bool:
+    return bool(config.get(("tie_embedding", "tie_word_embeddings"), bool))
