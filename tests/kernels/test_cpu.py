@@ -14,6 +14,7 @@ from tests.support.attention import (
     random_qkv,
 )
 from trireme.kernels.cpu.kernels import VARIANTS, CpuKernels
+from trireme.kernels.experts import ClampedGate, ClampedProduct
 from trireme.kernels.operations import Embedding, Heads, Linear, Multiply, Norm
 from trireme.kernels.reference.kernels import ReferenceKernels
 from trireme.kernels.reference.linear import ACTIVATIONS
@@ -82,6 +83,12 @@ def test_multiply(variant, columns):
     for kernels in (CpuKernels(variant, torch.float32, threads=2), EXACT):
         actual = kernels.prepare(Multiply(0.5, columns))(x, factors if columns else None, residual)
         torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("after_silu", [False, True])
+def test_clamped_product(kernels, after_silu):
+    operation, gate_up = ClampedProduct(ClampedGate(0.7, 1.702, after_silu), 37), torch.randn(19, 74)
+    torch.testing.assert_close(kernels.prepare(operation)(gate_up), EXACT.prepare(operation)(gate_up))
 
 
 def test_embedding_rows_come_back_exactly(kernels):

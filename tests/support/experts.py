@@ -19,7 +19,8 @@ ROUTERS = {
     "a bias on the logits": (RoutingRule(top_k=2, scoring="sigmoid", bias_on_logits=True), ("choice_bias",)),
     "a margin": (RoutingRule(top_k=3, margin=0.25), ()),
 }
-KINDS = ("gated", "some of them", "clamped", "scaled inputs, no gate", "quantized", "each in its own way")
+CLAMPS = {"clamped": ClampedGate(0.7, 1.702), "clamped after SiLU": ClampedGate(0.3, after_silu=True)}
+KINDS = ("gated", "some of them", *CLAMPS, "scaled inputs, no gate", "quantized", "each in its own way")
 
 
 def route(kind):
@@ -45,7 +46,7 @@ def routing(tokens, top_k=3):
 def experts(kernels, kind, dtype):
     """The same weights on every call, and such that the dtype holds them exactly."""
     generator = torch.Generator().manual_seed(1)
-    clamped = ClampedGate(0.7, 1.702) if kind == "clamped" else None
+    clamped = CLAMPS.get(kind)
 
     def dense(*shape):
         return (torch.randn(*shape, generator=generator) / 8).to(dtype).float()

@@ -62,7 +62,20 @@ class ClampedGate:
     """gpt-oss's activation: (up + 1) * gate * sigmoid(alpha * gate), with gate <= limit and |up| <= limit."""
 
     limit: float
-    alpha: float
+    alpha: float = 1.0
+    after_silu: bool = False  # Ling's instead: up * silu(gate), with silu(gate) <= limit and |up| <= limit.
+
+
+@dataclass(frozen=True)
+class ClampedProduct(Operation[RowKernel]):
+    """A clamped gate by itself, for a shared expert. It takes the gate and up side by side, and no residual."""
+
+    clamped: ClampedGate
+    size: int  # Of each.
+
+    @property
+    def output_width(self) -> int:
+        return self.size
 
 
 class ExpertsKernel(Protocol):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from trireme.checkpoint.quantized.settings import Scheme
+from trireme.kernels.experts import ClampedGate, ClampedProduct
 from trireme.kernels.operations import Activation
 from trireme.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear, locate
 from trireme.loader.planner import Planner
@@ -24,6 +25,7 @@ class MLPSpec:
     size: int
     activation: Activation
     gated: bool = True
+    clamped: ClampedGate | None = None  # In place of the activation.
     bias: bool = False
     input_names: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # Or one module, which may hold both.
     output_name: str = "mlp.down_proj"
@@ -38,15 +40,17 @@ class MLPSpec:
 class MLP:
     def __init__(self, spec: MLPSpec, planner: Planner, hidden_size: int) -> None:
         own = planner.share(spec.size)
+        clamped = spec.clamped
         self.gate_up = ColumnParallelLinear(
             planner,
             locate(spec.input_names, [(spec.size, own)] * (2 if spec.gated else 1)),
             hidden_size,
             bias=spec.bias,
-            activation=spec.activation,
-            gated=spec.gated,
+            activation="none" if clamped else spec.activation,
+            gated=spec.gated and not clamped,
             transposed=spec.transposed,
         )
+        self._clamp = planner.operation(lambda _: ClampedProduct(clamped, len(own))) if clamped else None
         self.output = RowParallelLinear(
             planner,
             Projection(spec.output_name, spec.size, own),
@@ -59,6 +63,7 @@ class MLP:
         )
 
     def forward(self, hidden: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.output(self.gate_up(hidden), residual)  # The activation and the gate are fused into gate_up.
+        inner = self.gate_up(hidden)  # The activation and the gate are fused into it, unless they are clamped.
+        return self.output(self._clamp.kernel(inner) if self._clamp else inner, residual)
 
     __call__ = forward

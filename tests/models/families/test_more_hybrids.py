@@ -17,6 +17,8 @@ MIDDLE_ATTENDS = THREE_LAYERS | {"layer_types": ["linear_attention", "full_atten
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 37, "routed_scaling_factor": 1.7}
 KIMI = {"num_key_value_heads": 6, "kv_lora_rank": 19, "qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "v_head_dim": 13}
 KIMI |= THREE_LAYERS | EXPERTS | {"n_group": 3, "topk_group": 2}
+LING_LIMITS = {"expert_swiglu_limit_list": [0, 0, 0.6], "share_expert_swiglu_limit_list": [0, 0.9, 0.4]}
+LING_LIMITS |= {"first_k_dense_replace": 1}
 LFM3_LAYERS = ["conv", "full_attention", "sliding_attention"]
 FALCON_H1 = {
     "mamba_d_ssm": 88,
@@ -55,11 +57,11 @@ FAMILIES = {
     "olmo_hybrid": tiny.DELTA_NET | MIDDLE_ATTENDS,
     "lara_mini": tiny.DELTA_NET | tiny.QWEN_EXPERTS | {"num_hidden_layers": 4, "sliding_window": 9},
     "kimi_linear": KIMI | MIDDLE_ATTENDS | {"linear_num_heads": 5, "linear_head_dim": 11},
-    "bailing_hybrid": KIMI | {"head_dim": 11, "layer_group_size": 2, "kda_lower_bound": -2.0},
+    "bailing_hybrid": KIMI | {"head_dim": 11, "layer_group_size": 2, "kda_lower_bound": -2.0} | LING_LIMITS,
     "zamba2": ZAMBA2 | {"num_mem_blocks": 2, "use_shared_attention_adapter": True, "use_mem_rope": True},
     "minimax": tiny.EXPERTS | MIDDLE_ATTENDS | MINIMAX,
 }
-NEW_KINDS_OF_BLOCK = ("falcon_h1", "jamba", "kimi_linear", "zamba2", "minimax")
+NEW_KINDS_OF_BLOCK = ("falcon_h1", "jamba", "bailing_hybrid", "zamba2", "minimax")
 NO_ROPE = {"rope_type": "default", "rope_theta": None}
 VARIANTS = [
     ("mamba2", {"use_bias": True, "use_conv_bias": False, "n_groups": 1, "tie_word_embeddings": True}),
@@ -194,7 +196,10 @@ def test_mamba2_in_its_authors_format(tmp_path):
         form="pytorch_model.bin",
     )
     config = {"d_model": 72, "d_intermediate": 0, "n_layer": 2, "vocab_size": tiny.VOCABULARY, "attn_layer_idx": []}
-    config |= {"ssm_cfg": {"layer": "Mamba2", "d_state": 7, "headdim": 18}, "pad_vocab_size_multiple": 16}
+    config |= {
+        "ssm_cfg": {"layer": "Mamba2", "d_state": 7, "headdim": 18, "rmsnorm": True},
+        "pad_vocab_size_multiple": 16,
+    }
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "generation_config.json").unlink()
     assert_agrees(checkpoint, shards=(), tokenizer=tmp_path)
@@ -209,7 +214,7 @@ def test_mamba2_in_its_authors_format(tmp_path):
         ("jamba", {"attn_layer_offset": 3}, "attn_layer_offset must be below attn_layer_period"),
         ("kimi_linear", {"mla_use_nope": False}, "a Kimi Linear with a rope is not supported"),
         ("bailing_hybrid", {"kda_lower_bound": 0}, "Make it negative"),
-        ("bailing_hybrid", {"expert_swiglu_limit_list": [0, 0, 4]}, "expert_swiglu_limit_list is set"),
+        ("bailing_hybrid", {"expert_swiglu_limit_list": [4]}, "a limit of 0 or more for each of 3 layers"),
         ("zamba2", {"tie_word_embeddings": False}, "the layers share no block"),
         ("zamba2", {"layers_block_type": ["hybrid"] * 5}, "the first layer is hybrid"),
     ],

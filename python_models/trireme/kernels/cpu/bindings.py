@@ -14,7 +14,7 @@ from trireme.kernels import recurrent as recurrent_ops
 from trireme.kernels.cpu import latent, recurrent
 from trireme.kernels.cpu.native import CpuKernel, float32_copy, native_dtype
 from trireme.kernels.cpu.panels import Packer
-from trireme.kernels.experts import ClampedGate, Experts, Route
+from trireme.kernels.experts import ClampedGate, ClampedProduct, Experts, Route
 from trireme.kernels.interface import Implementations
 from trireme.kernels.reference.attention import norm_tables
 
@@ -193,7 +193,6 @@ def experts(operation: Experts, cpu: CpuKernels) -> CpuKernel:
     down = _own(operation.down)
     size = down[0].operands["inputs"]
     assert isinstance(size, int)
-    clamped = operation.clamped or ClampedGate(limit=0.0, alpha=0.0)
     return cpu.native(
         "Experts",
         operation.output_width,
@@ -204,9 +203,16 @@ def experts(operation: Experts, cpu: CpuKernels) -> CpuKernel:
         count=len(down),
         size=size,
         scales_input=operation.scales_input,
-        limit=float(clamped.limit),
-        alpha=float(clamped.alpha),
+        **_clamp(operation.clamped or ClampedGate(limit=0.0)),
     )
+
+
+def clamped_product(operation: ClampedProduct, cpu: CpuKernels) -> CpuKernel:
+    return cpu.native("ClampedProduct", operation.output_width, size=operation.size, **_clamp(operation.clamped))
+
+
+def _clamp(clamped: ClampedGate) -> dict[str, float]:
+    return {"limit": float(clamped.limit), "alpha": float(clamped.alpha), "after_silu": clamped.after_silu}
 
 
 def _own(kernels: Sequence[ops.RowKernel]) -> list[CpuKernel]:
@@ -236,6 +242,7 @@ IMPLEMENTATIONS: Implementations = {
     recurrent_ops.DeltaRule: recurrent.delta_rule,
     recurrent_ops.Mamba2Scan: recurrent.mamba2_scan,
     recurrent_ops.SelectiveScan: recurrent.selective_scan,
+    ClampedProduct: clamped_product,
     Experts: experts,
     Route: route,
 }

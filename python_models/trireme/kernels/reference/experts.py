@@ -78,6 +78,17 @@ class Experts:
         return total.to(x.dtype) if residual is None else total.to(x.dtype) + residual
 
 
+class ClampedProduct:
+    def __init__(self, operation: ops.ClampedProduct, kernels: Kernels) -> None:
+        self._clamped = operation.clamped
+
+    def __call__(self, gate_up: Tensor, residual: Tensor | None = None, /) -> Tensor:
+        return clamped_gate(gate_up, self._clamped)
+
+
 def clamped_gate(gate_up: Tensor, clamped: ops.ClampedGate) -> Tensor:
+    if clamped.after_silu:
+        gate, up = gate_up.chunk(2, dim=1)
+        return up.clamp(-clamped.limit, clamped.limit) * F.silu(gate).clamp(max=clamped.limit)
     gate, up = gate_up.clamp(max=clamped.limit).chunk(2, dim=1)
     return (up.clamp(min=-clamped.limit) + 1) * gate * torch.sigmoid(clamped.alpha * gate)

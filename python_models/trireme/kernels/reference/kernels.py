@@ -6,7 +6,7 @@ from torch import Tensor
 from trireme.kernels import latent as latent_ops
 from trireme.kernels import operations as ops
 from trireme.kernels import recurrent as recurrent_ops
-from trireme.kernels.experts import Experts, Route
+from trireme.kernels.experts import ClampedProduct, Experts, Route
 from trireme.kernels.interface import Implementations, Kernels, Stack
 from trireme.kernels.memory import lazy_zeros
 from trireme.kernels.reference import attention, experts, latent, linear, recurrent, rows
@@ -32,6 +32,7 @@ IMPLEMENTATIONS: Implementations = {
     recurrent_ops.DeltaRule: recurrent.DeltaRule,
     recurrent_ops.Mamba2Scan: recurrent.Mamba2Scan,
     recurrent_ops.SelectiveScan: recurrent.SelectiveScan,
+    ClampedProduct: experts.ClampedProduct,
     Experts: experts.Experts,
     Route: experts.Route,
 }

@@ -33,7 +33,7 @@ def describe(folder: Path, family: str, trust_remote_code: str) -> dict[str, obj
     text = config.get_text_config(decoder=True)
     if others := set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS:
         raise LoadError(
-            f"it has layers of type {', '.join(sorted(others))}, and only attention is cached. {USE_ANOTHER}"
+            f"it has layers of type {', '.join(sorted(others))}, and the fallback caches only attention. {USE_ANOTHER}"
         )
     if not custom:
         _try_without_weights(config, _context(text))

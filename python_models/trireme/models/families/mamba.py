@@ -68,7 +68,7 @@ def original_mamba(config: Config) -> TransformerSpec:
     ssm = Config(config.get("ssm_cfg", dict, {}), config.path)
     model_type = ssm.choice("layer", {"Mamba1": "mamba", "Mamba2": "mamba2"}, "Mamba1")
     keys = _SSM_KEYS[model_type]
-    ssm.refuse(*(ssm.values.keys() - keys.keys() - _TRAINING_KEYS))
+    ssm.refuse(*(ssm.values.keys() - keys.keys() - _TRAINING_KEYS - {"rmsnorm"}))
     config.refuse("d_intermediate")
     if config.get("attn_layer_idx", list, []) or not config.get("rms_norm", bool, True):
         raise config.error("a Mamba with attn_layer_idx or without rms_norm is not supported. Use a plain Mamba.")

@@ -15,7 +15,8 @@ struct Experts {
   int64_t first, count, size;                  // The size is an expert's inner width.
   bool scales_input;
   float limit, alpha;  // Of a clamped gate. The limit is 0 if there is none.
-  OPERANDS(gate_up, down, all_linear, first, count, size, scales_input, limit, alpha)
+  bool after_silu;
+  OPERANDS(gate_up, down, all_linear, first, count, size, scales_input, limit, alpha, after_silu)
 
   void run(const Call& call) const;
 };
@@ -96,15 +97,27 @@ void for_each_row(int64_t rows, const F& f) {
   });
 }
 
-void clamped_gate(const Experts& e, const float* gate_up, float* y) {
-  const int64_t size = e.size;
-  for (int64_t i = 0; i < size; i += LANES) {
-    Vec gate = load(gate_up + i, size - i), up = load(gate_up + size + i, size - i);
-    gate = gate > e.limit ? splat(e.limit) : gate;
-    up = up > e.limit ? splat(e.limit) : up < -e.limit ? splat(-e.limit) : up;
-    store(y + i, (up + 1.f) * gate * activate(Activation::sigmoid, e.alpha * gate), size - i);
+// Takes the gate and up side by side.
+struct ClampedProduct {
+  int64_t size;
+  float limit, alpha;
+  bool after_silu;
+  OPERANDS(size, limit, alpha, after_silu)
+
+  void one_row(const float* gate_up, float* y) const {
+    for (int64_t i = 0; i < size; i += LANES) {
+      Vec gate = load(gate_up + i, size - i), up = load(gate_up + size + i, size - i);
+      if (after_silu) gate = activate(Activation::silu, gate);
+      gate = gate > limit ? splat(limit) : gate;
+      up = up > limit ? splat(limit) : up < -limit ? splat(-limit) : up;
+      store(y + i, after_silu ? up * gate : (up + 1.f) * gate * activate(Activation::sigmoid, alpha * gate), size - i);
+    }
   }
-}
+
+  void run(const Call& call) const {
+    for_each_row(call.rows, [&](int64_t row) { one_row(call.inputs[0] + 2 * row * size, call.output + row * size); });
+  }
+};
 
 void Experts::run(const Call& call) const {
   const float *x = call.inputs[0], *routing = call.inputs[1], *residual = call.inputs[2];
@@ -129,8 +142,9 @@ void Experts::run(const Call& call) const {
     pairs.multiply(gate_up, sorted, products);
   else
     pairs.run_in_turn(gate_up, count, sorted, width, products, limit ? 2 * size : size);
+  const ClampedProduct clamped{size, limit, alpha, after_silu};
   if (limit)
-    for_each_row(places, [&](int64_t place) { clamped_gate(*this, products + 2 * place * size, hidden + place * size); });
+    for_each_row(places, [&](int64_t place) { clamped.one_row(products + 2 * place * size, hidden + place * size); });
   pairs.multiply(down, hidden, sorted);
   for_each_row(call.rows, [&](int64_t row) {
     for (int64_t i = 0; i < width; i += LANES) {

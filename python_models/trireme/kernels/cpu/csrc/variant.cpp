@@ -29,6 +29,7 @@ constexpr Operation OPERATIONS[] = {
     KERNEL(AllReduce),
     KERNEL(ByAdapter),
     KERNEL(CausalConv),
+    KERNEL(ClampedProduct),
     KERNEL(Concatenate),
     KERNEL(DeltaRule),
     KERNEL(Embedding),

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trireme.checkpoint.config import Config
+from trireme.kernels.experts import ClampedGate
 from trireme.layers.interfaces import FeedForwardSpec, MixerSpec
+from trireme.layers.moe import MoESpec
 from trireme.layers.recurrent.delta_net import DeltaNetSpec
 from trireme.models.families import parts
 from trireme.models.families.hybrid import hybrid_parts
@@ -59,12 +61,8 @@ def bailing_hybrid(config: Config) -> TransformerSpec:
     period = config.size("layer_group_size")
     numbers = range(parts.layer_count(config))
     mixers = _mixers(config, recurrent, attention, attends=[(number + 1) % period == 0 for number in numbers])
-    moe = mixtures.grouped_mixture(config)
     sparse = mixtures.sparse_layers(config, config.get("first_k_dense_replace", int))
-    for key in ("expert_swiglu_limit_list", "share_expert_swiglu_limit_list"):
-        if any(config.get(key, list[float], [])):
-            raise config.error(f"{key} is set, and is not supported. Use a checkpoint without it.", key)
-    feed_forwards = [moe if has_experts else parts.gated_mlp(config) for has_experts in sparse]
+    feed_forwards = [_ling_mixture(config, number) if sparse[number] else parts.gated_mlp(config) for number in numbers]
     renames = {
         r"^word_embeddings\b": "embed_tokens",
         r"\.attention\.": ".self_attn.",
@@ -72,6 +70,25 @@ def bailing_hybrid(config: Config) -> TransformerSpec:
         r"\.mlp\.gate\.expert_bias": ".mlp.gate.e_score_correction_bias",
     }
     return replace(_decoder(config, mixers, feed_forwards), renames=renames | _FORGET_GATE)
+
+
+def _ling_mixture(config: Config, layer: int) -> MoESpec:
+    moe = mixtures.grouped_mixture(config)
+    routed = replace(moe.experts, clamped=_clamp(config, "expert_swiglu_limit_list", layer))
+    shared = moe.shared and replace(moe.shared, clamped=_clamp(config, "share_expert_swiglu_limit_list", layer))
+    return replace(moe, experts=routed, shared=shared)
+
+
+def _clamp(config: Config, key: str, layer: int) -> ClampedGate | None:
+    """A limit of 0 is none."""
+    count = parts.layer_count(config)
+    limits = config.get(key, list[float], [0.0] * count)
+    if len(limits) != count or min(limits) < 0:
+        raise config.error(f"{key} must have a limit of 0 or more for each of {count} layers.", key)
+    if not limits[layer]:
+        return None
+    config.choice("hidden_act", {"silu": None, "swish": None})
+    return ClampedGate(limits[layer], after_silu=True)
 
 
 def _log_decay_floor(config: Config) -> float:
