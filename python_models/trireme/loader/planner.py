@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -120,10 +120,32 @@ class Planner:
         """The same planner, for names that go on with this prefix."""
         return self.at(self._finders[0].prefix + prefix)
 
+    def shared_by_layers(self, prefix: str, loras: Mapping[str, str]) -> Self:
+        """As `at`, for modules that several layers share. Each layer may have a LoRA of its own in the checkpoint.
+
+        `loras` has, for a module's name, that of the two linear modules in sequence whose product is added to it.
+        """
+        in_any_layer = re.sub(r"\d+", r"\\d+", re.escape(prefix))
+        for adapter in filter(None, (finder.adapter for finder in self._finders)):
+            if module := adapter.module_like(f"{in_any_layer}.*"):
+                raise LoadError(
+                    f"The adapter {adapter.place} adapts {module}, and a block that layers share cannot take a LoRA. "
+                    "Train it on the other modules."
+                )
+        stored_loras = {prefix + module: prefix + pair for module, pair in loras.items()}
+        scoped = copy(self)
+        scoped._finders = [replace(finder, prefix=prefix, stored_loras=stored_loras) for finder in self._finders]
+        return scoped
+
     def first_stored(self, names: Sequence[str], suffix: str = "") -> str:
         """The first of these names that the checkpoint has, with the suffix after it. Otherwise the first."""
         base = self._finders[0]
         return next((name for name in names if base.prefix + name + suffix in base.weights), names[0])
+
+    def stored_shape(self, name: str) -> tuple[int, ...]:
+        """Empty if the checkpoint has no such tensor."""
+        base = self._finders[0]
+        return base.weights.shape(base.prefix + name)
 
     def share(self, total: int) -> range:
         """This rank's part of range(total)."""
@@ -135,12 +157,7 @@ class Planner:
 
     def vector(self, name: str, size: int) -> PlannedTensor:
         """As `tensor`, for one that may also be stored as a matrix of one row."""
-        base = self._finders[0]
-        return (
-            self.tensor(name, 1, size)
-            if base.weights.shape(base.prefix + name) == (1, size)
-            else self.tensor(name, size)
-        )
+        return self.tensor(name, 1, size) if self.stored_shape(name) == (1, size) else self.tensor(name, size)
 
     def matrix(self, module: str, outputs: int, inputs: int) -> PlannedTensor:
         """As `tensor`, for a small linear module's weight. It is dequantized, and a lone LoRA is merged in."""
