@@ -51,9 +51,8 @@ class DeltaNetSpec:
     # Modules that first narrow the input to key_dim features, for a gate and a step of low rank.
     gate_down_name: str | None = None
     step_down_name: str | None = None
-    fused_name: str | None = (
-        None  # A checkpoint may instead have this module, with Q, K, V, the gate, beta and the step.
-    )
+    # A checkpoint may instead have this module, with Q, K, V, the gate, beta and the step.
+    fused_name: str | None = None
     # Qwen3-Next's layout. For each key head, the QKV module has its query, its key, its values and their gates, and
     # beta's module has its betas and their steps.
     fused_by_key_head: bool = False
