@@ -64,6 +64,12 @@ class Weights:
         """Empty if there is no such tensor."""
         return self._tensors[name].shape if name in self._tensors else ()
 
+    def stored_rows(self, name: str) -> int:
+        """A matrix's first dimension as it lies in its file, even if it is quantized."""
+        stored = self._tensors[name]
+        shape = stored.marker.shape if isinstance(stored, Quantized) else stored.shape
+        return shape[0] if shape else 0
+
     def remember(self, key: Hashable, search: Callable[[], Found]) -> Found:
         """Runs a search of many tensors only once, as a model is planned again for each rank and choice of flags."""
         if key not in self._found:
@@ -108,11 +114,7 @@ class Weights:
         """
         found = next((each for each in (name, *others) if each in self._tensors), None)
         if found is None:
-            nearest = self._nearest_names(name)
-            raise LoadError(
-                f"{self._place} has no tensor {name}, which its {self._config} calls for. The nearest names are: "
-                f"{', '.join(nearest) or '(none)'}. {self._if_wrong}"
-            )
+            raise self._missing(name)
         stored = self._tensors[found]
         if isinstance(stored, Quantized) and quantized:
             if not stored.scheme:
@@ -131,6 +133,25 @@ class Weights:
             self.notes.append(f"{stored.name} stands for {name}")
         self._unused.pop(found, None)
         return stored
+
+    def find_integers(self, name: str, shape: tuple[int, ...]) -> Stored:
+        """As `find`, for a buffer of 64-bit integers."""
+        if name not in self._tensors:
+            raise self._missing(name)
+        stored = self._tensors[name]
+        if (stored.dtype, stored.shape) != ("I64", shape):
+            raise LoadError(
+                f"{stored.name} in {stored.file} is {stored.dtype} of shape {list(stored.shape)}, but {self._config} "
+                f"calls for I64 of shape {list(shape)}. {self._if_wrong}"
+            )
+        self._unused.pop(name, None)
+        return stored
+
+    def _missing(self, name: str) -> LoadError:
+        return LoadError(
+            f"{self._place} has no tensor {name}, which its {self._config} calls for. The nearest names are: "
+            f"{', '.join(self._nearest_names(name)) or '(none)'}. {self._if_wrong}"
+        )
 
     def _nearest_names(self, name: str) -> list[str]:
         """Prefers the unused tensors of the same layer, as every other layer has names that are nearly equal."""

@@ -242,11 +242,19 @@ class AttentionSettings:
     norms: HeadNorms | None = None
     clip: float = 0.0  # Q, K and V are clamped to this size just before the rotation. 0 is no limit.
     interleaved_rope: bool = False  # The rotation pairs dimension 2i with 2i + 1.
+    # If not 0, attention is sparse: a query sees the groups of so many keys that were chosen for it, and its own group
+    # if that is unfinished. It then takes no window and no bias. See sparse.py.
+    group_size: int = 0
 
 
 class AttentionKernel(Protocol):
-    def __call__(self, qkv: Tensor, batch: Batch, mean_squares: Tensor | None = None, /) -> Tensor:
-        """`mean_squares` is [tokens, 2] float32. The norms of Q and K then use these in place of each head's own."""
+    def __call__(
+        self, qkv: Tensor, batch: Batch, mean_squares: Tensor | None = None, chosen: Tensor | None = None, /
+    ) -> Tensor:
+        """`mean_squares` is [tokens, 2] float32. The norms of Q and K then use these in place of each head's own.
+
+        `chosen` is a GroupIndexer's result, which sparse attention needs.
+        """
 
 
 @dataclass(frozen=True)

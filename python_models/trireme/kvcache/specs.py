@@ -14,12 +14,34 @@ def blocks_for(tokens: int, block_size: int) -> int:
 
 
 @dataclass(frozen=True)
+class GroupKeys:
+    """What an indexer over groups of keys keeps: each token's key, and each group's key and angles."""
+
+    size: int  # Of a key.
+    angles: int  # A group's cosines and sines.
+    group_size: int
+
+    def shapes(self, block_size: int) -> list[tuple[int, int]]:
+        """Of those three parts of a block, as rows and their width."""
+        groups = blocks_for(block_size, self.group_size)
+        return [(block_size, self.size), (groups, self.size), (groups, self.angles)]
+
+    def block_elements(self, block_size: int) -> int:
+        return sum(rows * width for rows, width in self.shapes(block_size))
+
+    @property
+    def token_elements(self) -> int:
+        return self.size + blocks_for(self.size + self.angles, self.group_size)
+
+
+@dataclass(frozen=True)
 class PagedKV:
     """Keys and values for each token."""
 
     heads: int  # KV heads
     size: int  # Of a head.
     window: int = 0  # A query sees so many keys, its own included, and older blocks are freed. 0 is all of them.
+    index: GroupKeys | None = None  # For sparse attention. Every rank holds all of it, in a tensor of its own.
 
     shareable: ClassVar[bool] = True  # A block depends on nothing but the tokens up to its end.
 
@@ -44,7 +66,7 @@ class PagedKV:
 
     def token_elements(self, rank: int, ranks: int) -> int:
         """The numbers that this rank holds for each token."""
-        return 2 * self.rank_heads(rank, ranks) * self.size
+        return 2 * self.rank_heads(rank, ranks) * self.size + (self.index.token_elements if self.index else 0)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from trireme.distributed.partition import share_heads
 from trireme.kernels import operations as ops
 from trireme.kvcache.specs import PagedKV
+from trireme.layers.group_indexer import GroupIndexer, GroupIndexerSpec
 from trireme.layers.interfaces import CacheBinding
 from trireme.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear, locate
 from trireme.layers.norm import NormSpec
@@ -64,6 +65,7 @@ class AttentionSpec:
     sinks: str | None = None  # The name of a tensor with a logit for each head, which joins its softmax.
     gate: OutputGate | None = None
     kv_layer: int | None = None  # The earlier block whose cache it reads. It then has no keys or values of its own.
+    indexer: GroupIndexerSpec | None = None  # Makes it sparse. Not with a window, a bias or a `kv_layer`.
 
     rope: Rope | None = None
     alibi: Literal["bloom", "falcon"] | None = None
@@ -86,7 +88,7 @@ class AttentionSpec:
 
     @property
     def cache_spec(self) -> PagedKV:
-        return PagedKV(self.kv_heads, self.head_dim, self.window)
+        return PagedKV(self.kv_heads, self.head_dim, self.window, self.indexer.cache if self.indexer else None)
 
     @property
     def shardable(self) -> tuple[int, str]:
@@ -105,6 +107,7 @@ class Attention:
         )
         self._norms = QKNorms(spec, planner, self._query_heads, self._kv_heads) if spec.qk_norms else None
         self._gate = self._gate_projection(spec.gate, planner, hidden_size) if spec.gate else None
+        self._indexer = GroupIndexer(spec.indexer, planner, hidden_size) if spec.indexer else None
         is_multiplied = spec.gate or spec.value_scale != 1
         self._multiply = planner.operation(lambda _: ops.Multiply(spec.value_scale)) if is_multiplied else None
         if spec.sinks:
@@ -136,7 +139,10 @@ class Attention:
             norms=self._norms.operand() if self._norms else None,
             clip=spec.clip_qkv,
             interleaved_rope=bool(spec.rope and spec.rope.interleaved),
+            group_size=spec.indexer.group_size if spec.indexer else 0,
         )
+        if self._indexer:
+            self._indexer.bind(binding)
         if spec.alibi:
             bias, slopes = binding.biases.alibi(spec.alibi, spec.heads, spec.head_dim, self._query_heads)
             settings = replace(settings, bias=bias, slopes=slopes)
@@ -149,7 +155,9 @@ class Attention:
     def forward(self, hidden: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
         qkv = self.qkv(hidden)
         mean_squares = self._norms.mean_squares(qkv) if self._norms else None
-        attended = self._attend(qkv, batch, mean_squares)  # Norms and rotates Q and K, caches K and V, and attends.
+        chosen = self._indexer(hidden, batch) if self._indexer else None
+        # Norms and rotates Q and K, caches K and V, and attends.
+        attended = self._attend(qkv, batch, mean_squares, chosen)
         if self._multiply:
             attended = self._multiply.kernel(attended, self._gate(hidden) if self._gate else None)
         return self.output(attended, residual)

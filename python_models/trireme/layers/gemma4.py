@@ -34,6 +34,9 @@ class PerLayerEmbeddingSpec:
     def total_width(self) -> int:
         return self.layers * self.width
 
+    def build(self, planner: Planner, hidden_size: int) -> PerLayerEmbedding:
+        return PerLayerEmbedding(self, planner, hidden_size)
+
 
 class PerLayerEmbedding:
     """(lookup(ids) * sqrt(width) + norm(project(embedding) / sqrt(hidden size))) / sqrt(2), normed layer by layer."""

@@ -27,6 +27,7 @@ class CacheBinding:
     kernels: Kernels
     cache: Tensor  # This layer's part of every block. For a RecurrentState it is [blocks, floats].
     biases: PositionBiases
+    index_cache: Tensor | None = None  # [blocks, elements], for a PagedKV with an index.
 
 
 class Output(Protocol):

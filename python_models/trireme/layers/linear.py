@@ -61,6 +61,7 @@ class ColumnParallelLinear:
         transposed: bool = False,
         spared_by: Collection[Scheme] = (),  # Schemes of --quantize that leave it unquantized.
         spare_inputs: int = 0,  # Further inputs, after the module's own, that it takes and ignores.
+        bias_scale: float = 1.0,  # For a layer that scales its outputs by scaling its inputs. A LoRA may bring a bias.
     ) -> None:
         def plan(find: PartFinder) -> MatrixPlan:
             weights = tuple(
@@ -69,7 +70,7 @@ class ColumnParallelLinear:
             )
             biased = projections if bias else ()
             biases = tuple(find.tensor(f"{each.module}.bias", each.features, rows=each.own) for each in biased)
-            return MatrixPlan(weights, biases, activation, gated, spare_inputs=spare_inputs)
+            return MatrixPlan(weights, biases, activation, gated, spare_inputs=spare_inputs, bias_scale=bias_scale)
 
         self._product = planner.kernel(plan)
 

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from trireme.kernels.operations import GroupedNorm, GroupedNormKernel
 from trireme.loader.finder import PartFinder
 from trireme.loader.plan import NormPlan
-from trireme.loader.planner import PlannedKernel, Planner
+from trireme.loader.planner import PlannedKernel, PlannedOperation, Planner, joined
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,14 @@ class NormSpec:
             return NormPlan(size, weight, bias, self.eps, self.centered, self.offset)
 
         return planner.kernel(plan)
+
+    def build_grouped(
+        self, planner: Planner, groups: int, size: int, *, shared_weight: bool = False, scale: float = 1.0
+    ) -> PlannedOperation[GroupedNormKernel]:
+        """An RMSNorm of each of so many runs of `size` features, times `scale`. Every rank has all of them."""
+        name = f"{self.name}.weight"
+        weights = [planner.tensor(name, size)] * groups if shared_weight else [planner.tensor(name, groups * size)]
+        return planner.operation(lambda _: GroupedNorm((joined(weights) + self.offset) * scale, size, self.eps))
 
 
 def layer_norm(name: str, eps: float, bias: bool = True) -> NormSpec:

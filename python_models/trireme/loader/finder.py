@@ -1,7 +1,9 @@
 """Finds the stored tensors behind a module's name, in the base checkpoint and in one adapter. No torch here."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import count, takewhile
 
 from trireme.checkpoint.adapter import Adapter, Lora
 from trireme.checkpoint.headers import Stored
@@ -65,6 +67,35 @@ class PartFinder:
         part = self.tensor(f"{module}.weight", positions, width)
         return replace(part, lora=self._lora([self.prefix + module], positions, width, embedding=True))
 
+    def integers(self, name: str, size: int) -> Stored:
+        """The base's. No adapter can replace it."""
+        return self.weights.find_integers(self.prefix + name, (size,))
+
+    def sharded_table(self, module: str, rows: int, width: int, own: range) -> tuple[Part, ...]:
+        """These rows of the base's table, which is stored whole or as shard_0, shard_1 and so on."""
+        module = self.prefix + module
+        if self.adapter and self.adapter.module_like(re.escape(module)):
+            raise LoadError(
+                f"The adapter {self.adapter.place} adapts {module}, and that table cannot take a LoRA. Merge it with "
+                "PEFT's merge_and_unload(), or train it without that module."
+            )
+        shards = [*takewhile(self.weights.__contains__, (f"{module}.shard_{number}.weight" for number in count()))]
+        heights = {name: self.weights.stored_rows(name) for name in shards} or {f"{module}.weight": rows}
+        if sum(heights.values()) != rows:
+            raise LoadError(
+                f"The {len(shards)} shards of {module} have {sum(heights.values())} rows, but config.json calls for "
+                f"{rows}. Check that none is missing, and that the config and the weights belong together."
+            )
+        parts = []
+        start = 0
+        for name, height in heights.items():
+            stored = self.weights.find(name, (height, width), quantized=(height, width))
+            scheme = stored.scheme if isinstance(stored, Quantized) else for_vocabulary(self.scheme)
+            parts.append(Part(stored, range(max(own.start - start, 0), min(own.stop - start, height)), scheme=scheme))
+            start += height
+        _check_table_formats(module, parts)
+        return tuple(part for part in parts if part.rows)
+
     def embedding(self, vocabulary: Vocabulary, module: str | None = None) -> Part:
         """`module` says which of the embedding's names is meant, where an adapter may change each differently."""
         table, head = self._tied_pair(vocabulary)
@@ -102,6 +133,17 @@ class PartFinder:
 
     def _lora(self, modules: Sequence[str], outputs: int, inputs: int, embedding: bool = False) -> Lora | None:
         return self.adapter.lora(modules, outputs, inputs, embedding) if self.adapter else None
+
+
+def _check_table_formats(module: str, parts: Sequence[Part]) -> None:
+    """A table that is only looked up has one layout: floats, or codes of one byte with no zero points."""
+    quantized = [part.stored for part in parts if isinstance(part.stored, Quantized)]
+    kinds = {(stored.format, stored.scheme, stored.marker.dtype) for stored in quantized}
+    if quantized and (len(quantized) < len(parts) or len(kinds) > 1 or quantized[0].format != "fp8"):
+        raise LoadError(
+            f"{module} in {quantized[0].file} is quantized as {quantized[0].format}, and can only be read if it is all "
+            "floats or all FP8 of one kind. Quantize the checkpoint again without that table."
+        )
 
 
 def _weights(modules: Sequence[str]) -> list[str]:

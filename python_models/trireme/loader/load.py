@@ -16,8 +16,9 @@ from trireme.kernels.latent import HeadwiseLinear
 from trireme.kernels.memory import release_freed_memory
 from trireme.loader.experts import ExpertsPlan
 from trireme.loader.matrices import MatrixMaker
-from trireme.loader.plan import HeadwisePlan, KernelPlan, NormPlan, Part, SharedMatrixPlan
+from trireme.loader.plan import HeadwisePlan, KernelPlan, MatrixPlan, NGramPlan, NormPlan, Part, SharedMatrixPlan
 from trireme.loader.planner import PlannedEmbedding, PlannedExperts, PlannedTensor, Planner
+from trireme.loader.tables import load_ngrams
 
 
 def load_weights(
@@ -38,6 +39,8 @@ def load_weights(
             tensors[plan] = maker.read([plan]).to(torch.float32, copy=True)
         elif isinstance(plan, ExpertsPlan):
             experts[plan] = _prepare_experts(plan, reader, kernels)
+        elif isinstance(plan, NGramPlan):
+            prepared[plan] = kernels.prepare(load_ngrams(plan, reader, kernels))
         else:
             prepared[plan] = _prepare(plan, maker, kernels)
         del maker  # It keeps its files mapped.
@@ -79,7 +82,9 @@ def _prepare_experts(plan: ExpertsPlan, reader: Reader, kernels: Kernels) -> Exp
     return kernels.prepare(Experts(gate_up, down, plan.own_experts.start, plan.spec.scales_input, plan.spec.clamped))
 
 
-def _prepare(plan: KernelPlan, maker: MatrixMaker, kernels: Kernels) -> ops.RowKernel:
+def _prepare(
+    plan: MatrixPlan | SharedMatrixPlan | HeadwisePlan | NormPlan, maker: MatrixMaker, kernels: Kernels
+) -> ops.RowKernel:
     if isinstance(plan, HeadwisePlan):
         matrices = maker.read([plan.part]).unflatten(0, (plan.heads, -1))[:, plan.rows.start : plan.rows.stop]
         return kernels.prepare(HeadwiseLinear(matrices.mT if plan.transposed else matrices))

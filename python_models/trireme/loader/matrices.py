@@ -48,10 +48,10 @@ class MatrixMaker:
     def bias(self, plan: MatrixPlan) -> Tensor | None:
         """The base's bias plus the LoRA's."""
         bias = self.read(plan.bias).float() if plan.bias else None
-        if not plan.adds_bias or not any(part.lora and part.lora.bias for part in plan.parts):
-            return bias
-        added = torch.cat([self._lora_bias(part) for part in plan.parts])
-        return added if bias is None else bias + added
+        if plan.adds_bias and any(part.lora and part.lora.bias for part in plan.parts):
+            added = torch.cat([self._lora_bias(part) for part in plan.parts])
+            bias = added if bias is None else bias + added
+        return None if bias is None else bias * plan.bias_scale
 
     def _lora_bias(self, part: Part) -> Tensor:
         if part.lora and part.lora.bias:
@@ -69,7 +69,7 @@ class MatrixMaker:
                 stacks.append(F.pad(self.read([part]), (0, spare_inputs)))
                 continue
             factors = self._divided(torch.ones(len(part.inputs)), part) if part.divisors else None
-            packed = [replace(Packed.of(self._codes(band), spare_inputs), factors=factors) for band in _bands(part)]
+            packed = [replace(Packed.of(self.codes(band), spare_inputs), factors=factors) for band in bands(part)]
             if stacks and isinstance(last := stacks[-1], list) and last[0].alike(packed[0]):
                 last += packed
             else:
@@ -83,7 +83,7 @@ class MatrixMaker:
         whole = self._view(part.stored) if part.index is None else self._view(part.stored)[part.index]
         return whole.T if part.transposed else whole
 
-    def _codes(self, part: Part) -> Codes:
+    def codes(self, part: Part) -> Codes:
         if isinstance(part.stored, Quantized):
             return unpack(part.stored, part.rows, self._view).columns(part.inputs)
         assert part.scheme
@@ -92,7 +92,7 @@ class MatrixMaker:
     def _dense(self, part: Part) -> Tensor:
         """The values that the base computes with: after quantization, and without the LoRA."""
         if part.scheme or isinstance(part.stored, Quantized):
-            return self._codes(part).dequantized()
+            return self.codes(part).dequantized()
         rows = self._whole(part)[as_slice(part.rows)]
         return rows if part.columns is None else rows[:, as_slice(part.columns)]
 
@@ -118,16 +118,16 @@ class MatrixMaker:
         magnitude = self._view(part.lora.magnitude).float()
         if part.lora.embedding:
             every_row = replace(part, rows=range(part.stored.shape[0]))
-            squares = torch.stack([self._with_lora(band).square().sum(0) for band in _bands(every_row)]).sum(0)
+            squares = torch.stack([self._with_lora(band).square().sum(0) for band in bands(every_row)]).sum(0)
             return (magnitude / squares.sqrt()).expand(len(part.rows), -1)
-        norms = torch.cat([self._with_lora(band).norm(dim=1) for band in _bands(replace(part, columns=None))])
+        norms = torch.cat([self._with_lora(band).norm(dim=1) for band in bands(replace(part, columns=None))])
         return (magnitude[as_slice(part.rows)] / norms)[:, None]
 
     def _merged(self, part: Part) -> Tensor:
         merged = torch.empty(len(part.rows), len(part.inputs), dtype=self._kernels.dtype)
         gain = self._dora_gain(part)
         start = 0
-        for band in _bands(part):
+        for band in bands(part):
             rows = slice(start, start + len(band.rows))
             merged[rows] = self._with_lora(band) * gain[rows]
             start = rows.stop
@@ -156,7 +156,7 @@ class MatrixMaker:
         return ops.LoraDelta(self.bias(plan), down, up, None if bool((gain == 1).all()) else gain)
 
 
-def _bands(part: Part) -> Iterator[Part]:
+def bands(part: Part) -> Iterator[Part]:
     """The part, a few rows at a time."""
     count = max(_BAND_ELEMENTS // len(part.inputs), 1)
     return (replace(part, rows=part.rows[start : start + count]) for start in range(0, len(part.rows), count))

@@ -48,6 +48,7 @@ class MatrixPlan:
     overflows_float16: bool = False
     spare_inputs: int = 0  # Columns of zeros to add, for inputs that it should ignore.
     adds_bias: bool = True  # Where the ranks' results are summed, only one of them adds the bias.
+    bias_scale: float = 1.0
 
     def nbytes(self, itemsize: int) -> int:
         return self.base_bytes(itemsize) + self.lora_bytes(itemsize, merged=True)
@@ -101,4 +102,24 @@ class NormPlan:
         return 4 * self.size
 
 
-KernelPlan = MatrixPlan | SharedMatrixPlan | HeadwisePlan | NormPlan
+@dataclass(frozen=True)
+class NGramPlan:
+    """One rank's rows of a table of hashed n-grams, and the integers of its hash. See kernels/ngrams.py."""
+
+    parts: tuple[Part, ...]  # Stacked, they are its rows. All have one scheme, of 8 bits, or none.
+    first_row: int
+    all_rows: int  # Of all ranks.
+    multipliers: Stored
+    sizes: Stored
+    offsets: Stored
+    separator: int
+
+    def nbytes(self, itemsize: int) -> int:
+        width = len(self.parts[0].inputs)
+        scheme = self.parts[0].scheme
+        row_bytes = width + 4 * math.ceil(width / scheme.group) if scheme else width * itemsize
+        return sum(len(part.rows) for part in self.parts) * row_bytes
+
+
+AdapterPlan = MatrixPlan | HeadwisePlan | NormPlan | NGramPlan  # What a layer plans for each adapter.
+KernelPlan = AdapterPlan | SharedMatrixPlan

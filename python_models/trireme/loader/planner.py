@@ -20,7 +20,7 @@ from trireme.kernels.experts import ExpertsKernel
 from trireme.kernels.operations import AllReduce, EmbeddingKernel, Operation, RowKernel
 from trireme.loader.experts import ExpertsPlan, ExpertsSpec, find_experts
 from trireme.loader.finder import PartFinder
-from trireme.loader.plan import HeadwisePlan, KernelPlan, MatrixPlan, NormPlan, Part, SharedMatrixPlan
+from trireme.loader.plan import AdapterPlan, KernelPlan, MatrixPlan, Part, SharedMatrixPlan
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -174,7 +174,7 @@ class Planner:
             raise LoadError(f"{self.ranks} shards cannot share experts that are {spec.size} wide. Lower --num-shard.")
         return range(spec.count), self._share_in_runs(spec.size)
 
-    def kernel(self, plan: Callable[[PartFinder], MatrixPlan | HeadwisePlan | NormPlan]) -> PlannedKernel:
+    def kernel(self, plan: Callable[[PartFinder], AdapterPlan]) -> PlannedKernel:
         """Calls `plan` once for each adapter."""
         handle = PlannedKernel(_combine([plan(finder) for finder in self._finders]))
         self.handles.append(handle)
@@ -219,7 +219,7 @@ class Planner:
         return handle
 
 
-def _combine(by_adapter: list[MatrixPlan | HeadwisePlan | NormPlan]) -> tuple[KernelPlan, ...]:
+def _combine(by_adapter: list[AdapterPlan]) -> tuple[KernelPlan, ...]:
     """Holds as much as it can only once. Matrices that differ by no more than a LoRA and a bias share their base."""
     different = [plan for plan in by_adapter if plan != by_adapter[0]]
     if not different:

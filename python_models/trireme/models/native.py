@@ -9,12 +9,11 @@ from trireme.checkpoint.bundle import Inventory
 from trireme.distributed.group import Group
 from trireme.kernels.interface import Batch, Kernels
 from trireme.layers.biases import PositionBiases
-from trireme.layers.block import Block
 from trireme.layers.cross_attention import CrossAttention
 from trireme.layers.interfaces import CacheBinding
 from trireme.layers.rotary import Rotary
 from trireme.loader.load import load_weights
-from trireme.models.cache import allocate_caches
+from trireme.models.cache import allocate_caches, allocate_index_cache
 from trireme.models.inputs import Inputs
 from trireme.models.transformer import Encoder, Transformer, TransformerSpec
 
@@ -34,8 +33,9 @@ class NativeModel:
         caches = [cache_of_owner[owner] for owner in owners]
         biases = PositionBiases(max_length)
         for block, cache in zip(self._modules.blocks, caches, strict=True):
-            block.mixer.bind(CacheBinding(self.kernels, cache, biases))
-        self._decode = _RecordedBlocks(self, self._modules.blocks, max_length)
+            index_cache = allocate_index_cache(self.cache_layout, block.spec.mixer.cache_spec, blocks, self.kernels)
+            block.mixer.bind(CacheBinding(self.kernels, cache, biases, index_cache))
+        self._decode = _RecordedBlocks(self, self._modules, max_length)
         if encoder := self._modules.encoder:
             self._encode = self._record_encoder(encoder, caches, biases)
 
@@ -81,7 +81,9 @@ class NativeModel:
 class _RecordedBlocks:
     """Runs the blocks in order. Each gets the batch of its cache group, with the angles of its rope."""
 
-    def __init__(self, model: NativeModel, blocks: list[Block], max_length: int) -> None:
+    def __init__(self, model: NativeModel, modules: Transformer, max_length: int) -> None:
+        blocks = modules.blocks
+        streams = modules.streams
         groups = model.cache_layout.groups
         wanted = [(groups.index(block.spec.mixer.cache_spec), block.spec.mixer.rope) for block in blocks]
         kinds = list(dict.fromkeys(wanted))
@@ -92,9 +94,11 @@ class _RecordedBlocks:
         batch_of_block = [kinds.index(kind) for kind in wanted]
 
         def stack(hidden: Tensor, batches: Sequence[Batch]) -> Tensor:
+            if streams:
+                hidden = streams.split(hidden)
             for block, index in zip(blocks, batch_of_block, strict=True):
                 hidden = block.forward(hidden, batches[index])
-            return hidden
+            return streams.merge(hidden) if streams else hidden
 
         per_layer = model.spec.per_layer_embedding
         layer_inputs = per_layer.total_width if per_layer else 0

@@ -7,8 +7,10 @@ from trireme.kvcache.specs import CacheSpec
 from trireme.layers.attention import AttentionSpec
 from trireme.layers.block import BlockSpec
 from trireme.layers.embedding import Embedding, EmbeddingSpec, Head, HeadSpec
-from trireme.layers.gemma4 import PerLayerEmbedding, PerLayerEmbeddingSpec
+from trireme.layers.gemma4 import PerLayerEmbeddingSpec
 from trireme.layers.norm import NormSpec
+from trireme.layers.streams.gated import StreamsSpec
+from trireme.layers.streams.ngrams import NGramInputsSpec
 from trireme.loader.finder import Vocabulary
 from trireme.loader.planner import Planner
 from trireme.models.spec import ModelSpec
@@ -29,7 +31,8 @@ class TransformerSpec(ModelSpec):
 
     hidden_size: int
     embedding: EmbeddingSpec
-    per_layer_embedding: PerLayerEmbeddingSpec | None = None
+    per_layer_embedding: PerLayerEmbeddingSpec | NGramInputsSpec | None = None  # Makes the batches' `layer_inputs`.
+    streams: StreamsSpec | None = None  # If the blocks pass on several residual streams.
     blocks: tuple[BlockSpec, ...]
     head: HeadSpec
     encoder: EncoderSpec | None = None
@@ -85,8 +88,9 @@ class Transformer:
         # Weights are loaded in this order. The vocabulary's tables make the largest passing copies, so they come
         # first, while there is little else in memory.
         per_layer = spec.per_layer_embedding
-        self.per_layer_embedding = PerLayerEmbedding(per_layer, planner, spec.hidden_size) if per_layer else None
+        self.per_layer_embedding = per_layer.build(planner, spec.hidden_size) if per_layer else None
         self.embedding = Embedding(spec.embedding, planner, vocabulary, spec.vocab_size, spec.hidden_size)
         self.head = Head(spec.head, planner, vocabulary, spec.vocab_size, spec.hidden_size)
         self.encoder = Encoder(spec.encoder, planner, vocabulary, spec) if spec.encoder else None
         self.blocks = [block.build(planner, spec.hidden_size) for block in spec.blocks]
+        self.streams = spec.streams.build(planner, spec.hidden_size) if spec.streams else None

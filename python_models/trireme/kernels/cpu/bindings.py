@@ -11,12 +11,15 @@ from trireme.kernels import _native
 from trireme.kernels import latent as latent_ops
 from trireme.kernels import operations as ops
 from trireme.kernels import recurrent as recurrent_ops
-from trireme.kernels.cpu import latent, recurrent
+from trireme.kernels import streams as stream_ops
+from trireme.kernels.cpu import latent, recurrent, sparse, streams
 from trireme.kernels.cpu.native import CpuKernel, float32_copy, native_dtype
 from trireme.kernels.cpu.panels import Packer
 from trireme.kernels.experts import ClampedGate, Experts, Route
 from trireme.kernels.interface import Implementations
+from trireme.kernels.ngrams import NGramEmbedding
 from trireme.kernels.reference.attention import norm_tables
+from trireme.kernels.sparse import GroupIndexer
 
 if TYPE_CHECKING:
     from trireme.kernels.cpu.kernels import CpuKernels
@@ -160,6 +163,7 @@ def paged_attention(operation: ops.PagedAttention, cpu: CpuKernels) -> CpuKernel
         norm_after_rope=bool(norms and norms.after_rope),
         clip=settings.clip,
         interleaved_rope=settings.interleaved_rope,
+        group_size=settings.group_size,
     )
 
 
@@ -236,6 +240,11 @@ IMPLEMENTATIONS: Implementations = {
     recurrent_ops.DeltaRule: recurrent.delta_rule,
     recurrent_ops.Mamba2Scan: recurrent.mamba2_scan,
     recurrent_ops.SelectiveScan: recurrent.selective_scan,
+    stream_ops.SpreadOverStreams: streams.spread_over_streams,
+    stream_ops.StreamGates: streams.stream_gates,
+    stream_ops.SumStreams: streams.sum_streams,
     Experts: experts,
+    GroupIndexer: sparse.group_indexer,
+    NGramEmbedding: streams.ngram_embedding,
     Route: route,
 }

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trireme.kernels.cuda.indexing import locate_token
 from trireme.kernels.interface import Batch
 from trireme.kernels.operations import QueryScaling
 from trireme.kernels.reference.attention import PagedAttention
@@ -23,12 +24,15 @@ def _attend(
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr, WINDOWED: tl.constexpr,
     CHUNKED: tl.constexpr, CAPPED: tl.constexpr, RELATIVE: tl.constexpr, BETA: tl.constexpr, PERIOD: tl.constexpr,
     OFFSET: tl.constexpr, DECODING: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, chosen: tl.tensor, TOP_K: tl.constexpr, KEY_GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of one sequence's queries that share a KV head, over one split of their keys.
 
     Row r is head r % GROUP of that group, for the sequence's new token r // GROUP. BETA, PERIOD and OFFSET are
     those of QueryScaling.
+
+    In sparse attention each token has a list of keys: its `chosen` groups of KEY_GROUP keys, and then its unfinished
+    group. So each token is taken as a decode step of its own.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -45,11 +49,16 @@ def _attend(
             sequence = tl.where(begun, middle, sequence)
             after = tl.where(begun, after, middle)
         first_row = (tile - tl.load(query_starts + sequence) * GROUP // ROWS - sequence) * ROWS
-    start = tl.load(query_starts + sequence)
-    count = tl.load(query_starts + sequence + 1) - start
+    if chosen is None:
+        start = tl.load(query_starts + sequence)
+        count = tl.load(query_starts + sequence + 1) - start
+        length = tl.load(lengths + sequence)
+    else:
+        start, count = tile // TILES, 1
+        sequence, last = locate_token(start, query_starts, lengths, sequences)
+        length = last + 1
     if first_row >= count * GROUP:
         return
-    length = tl.load(lengths + sequence)
 
     row = first_row + tl.arange(0, ROWS)
     real = row < count * GROUP
@@ -68,6 +77,9 @@ def _attend(
         low = (length - count + first_row // GROUP) // window * window
     elif WINDOWED:
         low = tl.maximum(length - count + first_row // GROUP - window + 1, 0)
+    if chosen is not None:  # `low` and `high` are then places in the token's list.
+        in_groups = tl.minimum(length // KEY_GROUP, TOP_K) * KEY_GROUP
+        high = in_groups + length % KEY_GROUP
     share = tl.cdiv(tl.cdiv(high - low, KEYS), splits) * KEYS
     low += split * share
     high = tl.minimum(high, low + share)
@@ -83,6 +95,9 @@ def _attend(
     for first_key in range(low, high, KEYS):
         key = first_key + tl.arange(0, KEYS)
         there = key < high
+        if chosen is not None:
+            listed = chosen + start.to(tl.int64) * TOP_K + key // KEY_GROUP
+            key = tl.load(listed, mask=key < in_groups, other=length // KEY_GROUP) * KEY_GROUP + key % KEY_GROUP
         block = tl.load(tables + sequence.to(tl.int64) * table_width + key // PAGE, mask=there, other=0)
         place = (((block.to(tl.int64) * PAGE + key % PAGE) * KV_HEADS + kv_head) * DIM)[:, None] + d[None, :]
         cached = there[:, None] & (d < DIM)[None, :]  # What lies beyond may be another request's NaN.
@@ -136,22 +151,23 @@ def _merge(
     tl.store(output + head * DIM + d, tl.sum(own * weights[:, None], 0) / tl.sum(weights, 0), mask=d < DIM)
 
 
-def attend(q: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
+def attend(q: Tensor, attention: PagedAttention, batch: Batch, chosen: Tensor | None = None) -> Tensor:
     """Takes [tokens, heads, head_dim], and returns [tokens, heads, value_dim]."""
     settings = attention.settings
     heads = settings.heads
     sequences = len(batch.lengths)
     group = heads.query // heads.kv  # Query heads that share a KV head.
     width = max(triton.next_power_of_2(heads.dim), 16)
-    decoding = batch.max_query == 1
+    top_k = 0 if chosen is None else chosen.shape[1]
+    decoding = batch.max_query == 1 or chosen is not None
     # Sized to fit the 99 KB of on-chip memory that the smallest Ampere cards have.
     row_bytes = width * q.element_size()
     rows = 16 if decoding else min(max(32768 // row_bytes, 16), 64)
-    tiles = sequences * triton.cdiv(group, rows) if decoding else len(q) * group // rows + sequences
+    tiles = len(q) * triton.cdiv(group, rows) if decoding else len(q) * group // rows + sequences
     window = settings.window * settings.causal
     splits = 1
     if decoding:
-        longest = min(batch.max_length, window or batch.max_length)
+        longest = min(batch.max_length, window or top_k * settings.group_size or batch.max_length)
         splits = max(min(_BUSY_PROGRAMS // (tiles * heads.kv), triton.cdiv(longest, _KEYS_PER_SPLIT), _MOST_SPLITS), 1)
     output = parts = q.new_empty((*q.shape[:2], heads.value_dim))
     totals = None
@@ -168,7 +184,7 @@ def attend(q: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
         CAUSAL=settings.causal, WINDOWED=window > 0, CHUNKED=settings.chunked, CAPPED=settings.softcap > 0,
         RELATIVE=settings.bias_origin >= 0, BETA=scaling.beta, PERIOD=scaling.period, OFFSET=scaling.offset,
         DECODING=decoding, ROWS=rows, KEYS=min(max(16384 // row_bytes, 16), 64), WIDTH=width,
-        VALUE_DIM=heads.value_dim, num_stages=2,
+        VALUE_DIM=heads.value_dim, chosen=chosen, TOP_K=top_k, KEY_GROUP=settings.group_size, num_stages=2,
     )  # fmt: skip
     if splits > 1:
         _merge[len(q) * heads.query,](

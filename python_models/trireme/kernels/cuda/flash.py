@@ -34,6 +34,8 @@ def layer_obstacle(attention: AttentionSettings) -> str | None:
         return "flash-attn takes no attention sinks"
     if attention.chunked:
         return "flash-attn has no chunked attention"
+    if attention.group_size:
+        return "flash-attn has no sparse attention"
     if attention.query_scaling:
         return "flash-attn takes no scale that depends on the position"
     return None

@@ -12,15 +12,30 @@ from trireme.config.errors import LoadError
 from trireme.kernels import latent as latent_ops
 from trireme.kernels import operations as ops
 from trireme.kernels import recurrent as recurrent_ops
-from trireme.kernels.cuda import attention, experts, flash, latent, matmul, recurrent, route, rows
+from trireme.kernels import streams as stream_ops
+from trireme.kernels.cuda import (
+    attention,
+    experts,
+    flash,
+    latent,
+    matmul,
+    ngrams,
+    recurrent,
+    route,
+    rows,
+    sparse,
+    streams,
+)
 from trireme.kernels.cuda.pending import PendingSum, computed
 from trireme.kernels.experts import Experts, Route
 from trireme.kernels.interface import Batch, Stack
+from trireme.kernels.ngrams import NGramEmbedding
 from trireme.kernels.packed import Packed
 from trireme.kernels.reference import attention as reference_attention
 from trireme.kernels.reference import linear as reference_linear
 from trireme.kernels.reference import rows as reference_rows
 from trireme.kernels.reference.kernels import ReferenceKernels
+from trireme.kernels.sparse import GroupIndexer
 
 log = logging.getLogger(__name__)
 
@@ -71,9 +86,12 @@ class PagedAttention(reference_attention.PagedAttention):
     def _rotate_and_cache(self, qkv: Tensor, batch: Batch, mean_squares: Tensor | None) -> Tensor:
         return rows.rotate_and_cache(qkv, self, batch, mean_squares)
 
-    def _attend(self, queries: Tensor, batch: Batch) -> Tensor:
+    def _attend(self, queries: Tensor, batch: Batch, chosen: Tensor | None) -> Tensor:
         if self._choice == "reference":
-            return super()._attend(queries, batch)
+            return super()._attend(queries, batch, chosen)
+        # While every group is chosen, attention is dense, and a prompt's tokens can share their keys.
+        if chosen is not None and batch.max_length // self.settings.group_size > chosen.shape[1]:
+            return attention.attend(queries, self, batch, chosen)
         # flash-attn splits a decode step's keys by the block table's width, which a graph pads to the whole context.
         padded = self._choice == "auto" and batch.max_query == 1 and batch.max_length > _FLASH_DECODE_CONTEXT
         attend = flash.attend if self._can_use_flash and not padded else attention.attend
@@ -95,7 +113,12 @@ class CudaKernels(ReferenceKernels):
         recurrent_ops.DeltaRule: recurrent.DeltaRule,
         recurrent_ops.Mamba2Scan: recurrent.Mamba2Scan,
         recurrent_ops.SelectiveScan: recurrent.SelectiveScan,
+        stream_ops.SpreadOverStreams: streams.SpreadOverStreams,
+        stream_ops.StreamGates: streams.StreamGates,
+        stream_ops.SumStreams: streams.SumStreams,
         Experts: experts.Experts,
+        GroupIndexer: sparse.GroupIndexer,
+        NGramEmbedding: ngrams.NGramEmbedding,
         Route: route.Route,
     }
 

@@ -5,48 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trireme.kernels.cuda.indexing import MOST_SPLITS, key_splits, list_best, load_rotated, locate_token, padded
 from trireme.kernels.interface import Batch
 from trireme.kernels.reference import latent as reference
 
-_BUSY_PROGRAMS = 512  # About what keeps a large GPU's memory busy. With fewer, a step splits each token's keys.
-_MOST_SPLITS = 64
-_KEYS_PER_SPLIT = 128  # At the least.
 # The queries in a tile, which share each read of the keys. Each has a sum as wide as the latent in registers.
 _DECODE_ROWS = 16
 _PREFILL_ROWS = 32
 _INDEX_KEYS = 64
 _INDEX_SCORES = 1 << 26  # The indexer scores so many keys at a time, to bound their memory.
-
-
-@triton.jit
-def _locate_token(token: tl.tensor, query_starts: tl.tensor, lengths: tl.tensor, sequences: tl.tensor) -> tl.tensor:
-    """The token's sequence, and its position in that."""
-    sequence = token * 0
-    after = sequence + sequences
-    while after - sequence > 1:
-        middle = (sequence + after) // 2
-        begun = tl.load(query_starts + middle) <= token
-        sequence = tl.where(begun, middle, sequence)
-        after = tl.where(begun, after, middle)
-    return sequence, (tl.load(lengths + sequence) - tl.load(query_starts + sequence + 1) + token).to(tl.int32)
-
-
-@triton.jit
-def _load_rotated(
-    x: tl.tensor, d: tl.tensor, held: tl.tensor, cos: tl.tensor, sin: tl.tensor, PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """x[d] in float32, with the first dimensions turned. Each pair comes out as i and i + PAIRS."""
-    turned, is_second, pair = d < 2 * PAIRS, d >= PAIRS, d % PAIRS
-    if INTERLEAVED:
-        own = tl.where(turned, 2 * pair + is_second.to(tl.int32), d)
-        partner = own ^ 1
-    else:
-        own = d
-        partner = tl.where(is_second, pair, pair + PAIRS)
-    values = tl.load(x + own, mask=held, other=0.0).to(tl.float32) * tl.load(cos + pair, mask=turned, other=1.0)
-    others = tl.load(x + partner, mask=held & turned, other=0.0).to(tl.float32)
-    return values + tl.where(is_second, others, -others) * tl.load(sin + pair, mask=turned, other=0.0)
 
 
 @triton.jit
@@ -65,7 +32,7 @@ def _cache_row(
         latent *= tl.rsqrt(tl.sum(latent * latent, 0) / NORMED + eps) * tl.load(norm + d, mask=d < NORMED, other=0.0)
         tl.store(target + d, latent, mask=d < NORMED)
     held = d < SIZE - NORMED
-    key = _load_rotated(source + NORMED, d, held, cos + token * PAIRS, sin + token * PAIRS, PAIRS, INTERLEAVED)
+    key = load_rotated(source + NORMED, d, held, cos + token * PAIRS, sin + token * PAIRS, PAIRS, INTERLEAVED)
     tl.store(target + NORMED + d, key, mask=held)
 
 
@@ -80,7 +47,7 @@ def _attend_latents(
 ) -> None:  # fmt: skip
     """Some heads of up to TOKENS neighbours in a sequence, over one split of their keys."""
     token, split = tl.program_id(0).to(tl.int64), tl.program_id(2)
-    sequence, position = _locate_token(token, query_starts, lengths, sequences)
+    sequence, position = locate_token(token, query_starts, lengths, sequences)
     if (token - tl.load(query_starts + sequence)) % TOKENS != 0:  # It is in an earlier token's tile.
         return
     tokens = tl.minimum(tl.load(lengths + sequence) - position, TOKENS)
@@ -91,7 +58,7 @@ def _attend_latents(
     row, angles = (token + offset) * HEADS + head, (token + offset)[:, None] * (ROPE // 2)
     d, r = tl.arange(0, WIDTH)[None, :], tl.arange(0, ROPE_WIDTH)[None, :]
     q = tl.load(absorbed + row[:, None] * LATENT + d, mask=real[:, None] & (d < LATENT), other=0.0)
-    rope_q = _load_rotated(
+    rope_q = load_rotated(
         queries + (row[:, None] + 1) * HEAD_SIZE - ROPE, r, real[:, None] & (r < ROPE), cos + angles, sin + angles,
         ROPE // 2, INTERLEAVED,
     ).to(q.dtype)  # fmt: skip
@@ -159,11 +126,11 @@ def _score_keys(
     """One split of one token's keys. Each score is stored as an int32 that sorts as it does."""
     row = tl.program_id(0).to(tl.int64)
     token = first_token + row
-    sequence, position = _locate_token(token, query_starts, lengths, sequences)
+    sequence, position = locate_token(token, query_starts, lengths, sequences)
     if position < TOP_K:  # All its keys are chosen.
         return
     head, d = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    q = _load_rotated(
+    q = load_rotated(
         queries + (token * HEADS + head) * SIZE, d, (head < HEADS) & (d < SIZE), cos + token * PAIRS,
         sin + token * PAIRS, PAIRS, INTERLEAVED,
     ).to(cache.dtype.element_ty)  # fmt: skip
@@ -179,47 +146,6 @@ def _score_keys(
         tl.store(scores + row * longest + key, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), mask=there)
 
 
-@triton.jit(do_not_specialize=["first_token", "sequences", "longest"])
-def _list_best_keys(
-    scores: tl.tensor, chosen: tl.tensor, query_starts: tl.tensor, lengths: tl.tensor, first_token: tl.tensor,
-    sequences: tl.tensor, longest: tl.tensor, TOP_K: tl.constexpr, KEYS: tl.constexpr,
-) -> None:  # fmt: skip
-    """For one token. It finds the lowest chosen score four bits at a time, and then lists the keys in order."""
-    row = tl.program_id(0).to(tl.int64)
-    token = first_token + row
-    _, position = _locate_token(token, query_starts, lengths, sequences)
-    own, listed, offsets = scores + row * longest, chosen + token * TOP_K, tl.arange(0, KEYS)
-    if position < TOP_K:
-        for first in range(0, TOP_K, KEYS):
-            key = first + offsets
-            tl.store(listed + key, tl.where(key <= position, key, -1), mask=key < TOP_K)
-        return
-
-    lowest = row * 0 - (1 << 31)
-    step = row * 0 + (1 << 28)
-    higher = position * 0  # How many scores are too high for the bits still to be found to reach.
-    for _digit in range(8):
-        bounds = (lowest + tl.arange(0, 16) * step).to(tl.int32)
-        counts = tl.zeros([16], tl.int32)
-        for first in range(0, position + 1, KEYS):
-            there = first + offsets <= position
-            reached = tl.load(own + first + offsets, mask=there, other=0)[None, :] >= bounds[:, None]
-            counts += tl.sum((reached & there[None, :]).to(tl.int32), 1)
-        lowest += (tl.sum((counts >= TOP_K).to(tl.int32), 0) - 1) * step
-        higher = tl.maximum(higher, tl.max(tl.where(counts < TOP_K, counts, 0), 0))
-        step = step // 16
-
-    ties_left = TOP_K - higher
-    for first in range(0, position + 1, KEYS):
-        key = first + offsets
-        score = tl.load(own + key, mask=key <= position, other=0)
-        tied = (score == lowest) & (key <= position)
-        taken = ((score > lowest) & (key <= position)) | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= ties_left))
-        tl.store(listed + tl.cumsum(taken.to(tl.int32), 0) - 1, key, mask=taken)
-        listed += tl.sum(taken.to(tl.int32), 0)
-        ties_left -= tl.sum(tied.to(tl.int32), 0)
-
-
 class LatentAttention(reference.LatentAttention):
     def __call__(self, absorbed: Tensor, queries: Tensor, kv: Tensor, chosen: Tensor | None, batch: Batch, /) -> Tensor:
         settings = self.settings
@@ -228,18 +154,18 @@ class LatentAttention(reference.LatentAttention):
         _cache(kv, self.cache, batch, settings.interleaved, self.norm, settings.norm_eps)
         tokens, heads, latent_size = len(kv), settings.heads, settings.latent_size
         top_k = 0 if chosen is None else chosen.shape[1]
-        splits = _splits(tokens * triton.cdiv(heads, _DECODE_ROWS), min(batch.max_length, top_k or batch.max_length))
+        splits = key_splits(tokens * triton.cdiv(heads, _DECODE_ROWS), min(batch.max_length, top_k or batch.max_length))
         rows, tile_tokens = _DECODE_ROWS, 1
         if splits == 1 and batch.max_query > 1 and absorbed.element_size() == 2:
             tile_heads = min(int(triton.next_power_of_2(heads)), _PREFILL_ROWS)
             # With an indexer, each token has keys of its own.
-            rows, tile_tokens = (_padded(tile_heads), 1) if top_k else (_PREFILL_ROWS, _PREFILL_ROWS // tile_heads)
+            rows, tile_tokens = (padded(tile_heads), 1) if top_k else (_PREFILL_ROWS, _PREFILL_ROWS // tile_heads)
         output = parts = torch.empty_like(absorbed)
         totals = None
         if splits > 1:
             parts = absorbed.new_empty((tokens, heads, splits, latent_size), dtype=torch.float32)
             totals = parts.new_empty(parts.shape[:3])
-        width = _padded(latent_size)
+        width = padded(latent_size)
         # Sized to fit the 99 KB of on-chip memory that the smallest Ampere cards have.
         keys = min(max(32768 // (width * absorbed.element_size()), 16), 64)
         _attend_latents[tokens, triton.cdiv(heads, rows // tile_tokens), splits](
@@ -248,12 +174,12 @@ class LatentAttention(reference.LatentAttention):
             self.cache.stride(0), float(settings.scale), float(scaling.beta), PERIOD=scaling.period,
             OFFSET=scaling.offset, TOP_K=top_k, HEADS=heads, HEAD_SIZE=queries.shape[1] // heads, LATENT=latent_size,
             ROPE=settings.rope_size, PAGE=self.cache.shape[1], INTERLEAVED=settings.interleaved, TOKENS=tile_tokens,
-            ROWS=rows, KEYS=keys, WIDTH=width, ROPE_WIDTH=_padded(settings.rope_size), num_stages=2,
+            ROWS=rows, KEYS=keys, WIDTH=width, ROPE_WIDTH=padded(settings.rope_size), num_stages=2,
             num_warps=rows // 4,
         )  # fmt: skip
         if splits > 1:
             _merge_latents[tokens * heads, triton.cdiv(latent_size, 128)](
-                parts, totals, output, splits, LATENT=latent_size, SPLITS=_MOST_SPLITS, COLUMNS=128
+                parts, totals, output, splits, LATENT=latent_size, SPLITS=MOST_SPLITS, COLUMNS=128
             )
         return output
 
@@ -269,17 +195,14 @@ class Indexer(reference.Indexer):
         scores = chosen.new_empty((min(max(_INDEX_SCORES // longest, 1), tokens), longest))
         for first in range(0, tokens, len(scores)):
             count = min(len(scores), tokens - first)
-            _score_keys[count, _splits(count, longest)](
+            _score_keys[count, key_splits(count, longest)](
                 queries, weights, indexer.cache, scores, batch.block_tables, batch.query_starts, batch.lengths,
                 batch.rotation.cos, batch.rotation.sin, first, sequences, batch.block_tables.stride(0), longest,
                 indexer.cache.stride(0), TOP_K=indexer.top_k, HEADS=indexer.heads, SIZE=size,
                 PAGE=indexer.cache.shape[1], PAIRS=batch.rotation.cos.shape[1], INTERLEAVED=indexer.interleaved,
-                ROWS=_padded(indexer.heads), KEYS=_INDEX_KEYS, WIDTH=_padded(size), num_stages=2,
+                ROWS=padded(indexer.heads), KEYS=_INDEX_KEYS, WIDTH=padded(size), num_stages=2,
             )  # fmt: skip
-            _list_best_keys[count,](
-                scores, chosen, batch.query_starts, batch.lengths, first, sequences, longest, TOP_K=indexer.top_k,
-                KEYS=min(16 * _padded(indexer.top_k), 1024), num_warps=8,
-            )  # fmt: skip
+            list_best(scores[:count], chosen, first, batch)
         return chosen
 
 
@@ -291,14 +214,5 @@ def _cache(
     _cache_row[len(rows),](
         rows, cache, batch.slots, norm, batch.rotation.cos, batch.rotation.sin, cache.stride(0), float(eps),
         NORMED=0 if norm is None else len(norm), SIZE=rows.shape[1], PAGE=cache.shape[1],
-        PAIRS=batch.rotation.cos.shape[1], INTERLEAVED=interleaved, WIDTH=_padded(rows.shape[1]),
+        PAIRS=batch.rotation.cos.shape[1], INTERLEAVED=interleaved, WIDTH=padded(rows.shape[1]),
     )  # fmt: skip
-
-
-def _splits(programs: int, keys: int) -> int:
-    return max(min(_BUSY_PROGRAMS // programs, -(-keys // _KEYS_PER_SPLIT), _MOST_SPLITS), 1)
-
-
-def _padded(size: int) -> int:
-    """A tile's side is a power of two, and at least 16 in a product."""
-    return max(int(triton.next_power_of_2(size)), 16)

@@ -23,9 +23,11 @@ class PagedAttention:
         self._wide = at_least_float32(kernels.dtype)
         self.norm_weight, self.norm_bias = norm_tables(operation.settings, kernels.device)
 
-    def __call__(self, qkv: Tensor, batch: Batch, mean_squares: Tensor | None = None, /) -> Tensor:
+    def __call__(
+        self, qkv: Tensor, batch: Batch, mean_squares: Tensor | None = None, chosen: Tensor | None = None, /
+    ) -> Tensor:
         queries = self._rotate_and_cache(qkv.to(self._dtype), batch, mean_squares)
-        return (self._attend(queries, batch) if self.settings.heads.query else queries).flatten(1)
+        return (self._attend(queries, batch, chosen) if self.settings.heads.query else queries).flatten(1)
 
     def _rotate_and_cache(self, qkv: Tensor, batch: Batch, mean_squares: Tensor | None) -> Tensor:
         """Returns the queries, as [tokens, heads, head_dim]."""
@@ -43,7 +45,7 @@ class PagedAttention:
         if settings.clip:
             x = x.clamp(-settings.clip, settings.clip)
         if batch.rotation:
-            turned = _rotate(x[:, :first_value], batch.rotation, settings.interleaved_rope)
+            turned = rotate(x[:, :first_value], batch.rotation, settings.interleaved_rope)
             x = torch.cat([turned, x[:, first_value:]], dim=1)
         if norms and norms.after_rope:
             x = self._norm(x, mean_squares)
@@ -70,13 +72,14 @@ class PagedAttention:
             normed = normed + self.norm_bias
         return torch.cat([normed, x[:, norms.heads :]], dim=1)
 
-    def _attend(self, queries: Tensor, batch: Batch) -> Tensor:
+    def _attend(self, queries: Tensor, batch: Batch, chosen: Tensor | None) -> Tensor:
         """Takes [tokens, heads, head_dim], and returns [tokens, heads, value_dim]."""
-        by_sequence = queries.split(batch.query_starts.diff().tolist())
-        sequences = zip(by_sequence, batch.block_tables, batch.lengths.tolist(), strict=True)
+        counts = batch.query_starts.diff().tolist()
+        choices = [None] * len(counts) if chosen is None else chosen.split(counts)
+        sequences = zip(queries.split(counts), choices, batch.block_tables, batch.lengths.tolist(), strict=True)
         return torch.cat([self._attend_one(*sequence) for sequence in sequences]).to(queries.dtype)
 
-    def _attend_one(self, queries: Tensor, block_table: Tensor, length: int) -> Tensor:
+    def _attend_one(self, queries: Tensor, chosen: Tensor | None, block_table: Tensor, length: int) -> Tensor:
         settings = self.settings
         block_size = self.keys.shape[1]
         first_query = length - len(queries)
@@ -92,6 +95,9 @@ class PagedAttention:
         for some, positions in zip(queries.split(tile), query_positions.split(tile), strict=True):
             grouped = some.to(self._wide).unflatten(1, (settings.heads.kv, -1))
             scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * settings.scale
+            if chosen is not None:
+                listed = _listed_keys(chosen[positions - first_query], positions, key_positions, settings.group_size)
+                scores = scores.masked_fill(~listed, -math.inf)
             weights = _softmax(_adjust(scores.flatten(0, 1), settings, positions, key_positions), settings.sinks)
             outputs.append(torch.einsum("hgqk,khd->qhgd", weights.view_as(scores), values).flatten(1, 2))
         return torch.cat(outputs)
@@ -129,6 +135,15 @@ def norm_tables(settings: ops.AttentionSettings, device: torch.device) -> tuple[
     return table(norms.weights, 1.0), table(norms.biases, 0.0) if norms.biases else None
 
 
+def _listed_keys(chosen: Tensor, query_positions: Tensor, key_positions: Tensor, group_size: int) -> Tensor:
+    """[queries, keys]: whether the key's group was chosen for the query, or is not complete by then."""
+    groups = key_positions // group_size
+    # The last column is no key's group, and takes the padding of -1.
+    is_chosen = chosen.new_zeros((len(chosen), len(groups) // group_size + 2), dtype=torch.bool)
+    is_chosen[torch.arange(len(chosen), device=chosen.device)[:, None], chosen.long()] = True
+    return is_chosen[:, groups] | (groups >= (query_positions[:, None] + 1) // group_size)
+
+
 def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
     """Takes [heads, queries, keys]."""
     if sinks is None:
@@ -156,7 +171,7 @@ def _adjust(scores: Tensor, settings: ops.AttentionSettings, query_positions: Te
     return scores
 
 
-def _rotate(x: Tensor, rotation: Rotation, interleaved: bool = False) -> Tensor:
+def rotate(x: Tensor, rotation: Rotation, interleaved: bool = False) -> Tensor:
     pairs = rotation.cos.shape[1]
     cos, sin = rotation.cos[:, None], rotation.sin[:, None]
     axis = -1 if interleaved else -2  # Along which the two of a pair lie.

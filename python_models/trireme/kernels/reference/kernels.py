@@ -6,10 +6,13 @@ from torch import Tensor
 from trireme.kernels import latent as latent_ops
 from trireme.kernels import operations as ops
 from trireme.kernels import recurrent as recurrent_ops
+from trireme.kernels import streams as stream_ops
 from trireme.kernels.experts import Experts, Route
 from trireme.kernels.interface import Implementations, Kernels, Stack
 from trireme.kernels.memory import lazy_zeros
-from trireme.kernels.reference import attention, experts, latent, linear, recurrent, rows
+from trireme.kernels.ngrams import NGramEmbedding
+from trireme.kernels.reference import attention, experts, latent, linear, ngrams, recurrent, rows, sparse, streams
+from trireme.kernels.sparse import GroupIndexer
 
 IMPLEMENTATIONS: Implementations = {
     latent_ops.HeadwiseLinear: latent.HeadwiseLinear,
@@ -32,7 +35,12 @@ IMPLEMENTATIONS: Implementations = {
     recurrent_ops.DeltaRule: recurrent.DeltaRule,
     recurrent_ops.Mamba2Scan: recurrent.Mamba2Scan,
     recurrent_ops.SelectiveScan: recurrent.SelectiveScan,
+    stream_ops.SpreadOverStreams: streams.SpreadOverStreams,
+    stream_ops.StreamGates: streams.StreamGates,
+    stream_ops.SumStreams: streams.SumStreams,
     Experts: experts.Experts,
+    GroupIndexer: sparse.GroupIndexer,
+    NGramEmbedding: ngrams.NGramEmbedding,
     Route: experts.Route,
 }
 

@@ -5,11 +5,12 @@ weight_scale  one number, one for each output, or [blocks of outputs, blocks of 
               partial. Floats, or powers of two in a byte (ue8m0). As weight_scale_inv, it still multiplies
 
 A stack of experts has one more dimension in both, first. The other two may then be swapped. ModelOpt has one
-scale for a whole stack.
+scale for a whole stack. The shards of a table, such as Qwen4's n-grams, may share the table's one scale.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 _CODE_DTYPES = ("F8_E4M3", "F8_E5M2")
 _EXPONENT_DTYPES = ("F8_E8M0", "U8")
+_SHARD = re.compile(r"\.shard_\d+$")
 # The tensors that hold all of a layer's experts: their gate and up projections, and their down projections.
 _STACKS = ((".experts.gate_up_proj", ".experts.down_proj"), (".input_linear.weight", ".output_linear.weight"))
 
@@ -131,7 +133,8 @@ def read_blocks(config: Config, key: str) -> tuple[Block, ...]:
 def _scale_names(weight: str) -> tuple[str, ...]:
     module = weight.removesuffix(".weight")
     by_weight = (f"{weight}_{ending}" for ending in ("scale_inv", "scale", "weight_scale"))
-    return *by_weight, f"{module}.scale", f"{module}.qscale_weight"
+    table = _SHARD.sub("", module)
+    return *by_weight, f"{module}.scale", f"{module}.qscale_weight", f"{table}.weight_scale"
 
 
 def _are_transposed(gate_up: Stored | None, down: Stored | None) -> bool:

@@ -3,8 +3,12 @@
 // Keys are cut into spans at fixed absolute positions. A query takes a softmax of each span alone
 // and merges these in order. So its bits are the same in a prompt's chunk or in a decode step, and
 // whether one thread walks the spans or several share them.
+//
+// In sparse attention a token has a list of keys: those of its chosen groups, and then those of its
+// unfinished group. Spans are then cut from that list, and no other key is read.
 #pragma once
 #include "cache.h"
+#include "rows.h"
 
 namespace trireme {
 namespace {
@@ -91,6 +95,21 @@ INLINE void sum_values(const float* weights, const T* const* blocks, int64_t cou
     UNROLL for (int v = 0; v < V; ++v) store(partials + r * Partial::floats(width) + d + v * LANES, sums[r][v]);
 }
 
+// As sum_values, for values that lie anywhere.
+template <int R, int V, class T>
+INLINE void sum_listed_values(const float* weights, const T* const* listed, int64_t count, int64_t d, int64_t width,
+                              float* partials) {
+  Vec sums[R][V] = {};
+  for (int64_t t = 0; t < count; ++t) {
+    Vec values[V];
+    UNROLL for (int v = 0; v < V; ++v) values[v] = load(listed[t] + d + v * LANES);
+    UNROLL for (int r = 0; r < R; ++r)
+      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(splat(weights[r * SPAN + t]), values[v], sums[r][v]);
+  }
+  UNROLL for (int r = 0; r < R; ++r)
+    UNROLL for (int v = 0; v < V; ++v) store(partials + r * Partial::floats(width) + d + v * LANES, sums[r][v]);
+}
+
 INLINE void merge(Partial into, Partial next) {
   const float highest = into.highest() > next.highest() ? into.highest() : next.highest();
   const Vec keep = exp(splat(into.highest() - highest)), add = exp(splat(next.highest() - highest));
@@ -105,6 +124,8 @@ struct Attending {
   const Batch& b;
   const float* qkv;
   float* y;
+  const float* chosen;  // [tokens][top_k] groups, if attention is sparse.
+  int64_t top_k;
   const int64_t group = c.heads / c.kv_heads, width = value_width(c), floats = Partial::floats(width);
 
   int64_t token(const Queries& q, int r) const { return b.query_starts[q.sequence] + (q.first + r) / group; }
@@ -114,8 +135,14 @@ struct Attending {
     return b.lengths[q.sequence] - (b.query_starts[q.sequence + 1] - token(q, r));
   }
 
-  // Query r sees the keys in [from, to).
-  int32_t to(const Queries& q, int r) const { return c.causal ? position(q, r) + 1 : b.lengths[q.sequence]; }
+  // How many keys at the start of a token's list are those of chosen groups.
+  int32_t chosen_keys(int32_t position) const { return least((position + 1) / c.group_size, top_k) * c.group_size; }
+
+  // Query r sees the keys in [from, to). In sparse attention these are places in its list.
+  int32_t to(const Queries& q, int r) const {
+    if (chosen) return chosen_keys(position(q, r)) + (position(q, r) + 1) % c.group_size;
+    return c.causal ? position(q, r) + 1 : b.lengths[q.sequence];
+  }
   int32_t from(const Queries& q, int r) const {
     if (c.chunked) return position(q, r) / c.window * c.window;
     return c.window ? most(to(q, r) - c.window, 0) : 0;
@@ -140,11 +167,15 @@ struct Attending {
     return static_cast<float*>(scratch(Scratch::rows, ROWS * (width + 2 * floats) * sizeof(float)));
   }
 
+  // As [head_dim][queries], or for sparse attention as [queries][width].
   void pack(const Queries& q, float* packed) const {
     for (int r = 0; r < q.count; ++r) {
       const float* query = qkv + token(q, r) * qkv_width(c) + head(q, r) * c.head_dim;
       const float factor = scale(q, r);
-      for (int64_t d = 0; d < c.head_dim; ++d) packed[d * q.count + r] = query[d] * factor;
+      if (chosen)
+        for (int64_t d = 0; d < width; d += LANES) store(packed + r * width + d, load(query + d, c.head_dim - d) * factor);
+      else
+        for (int64_t d = 0; d < c.head_dim; ++d) packed[d * q.count + r] = query[d] * factor;
     }
   }
 
@@ -173,9 +204,43 @@ struct Attending {
     for (; d < width; d += LANES) sum_values<R, 1>(scores, values, count, d, width, partials);
   }
 
+  // Finds `count` of the keys and values in the list of these queries' one token, from place `start` on.
+  template <class T>
+  NOINLINE void find_listed(const Queries& q, int32_t start, int32_t count, const T** keys, const T** values) const {
+    const int32_t size = c.group_size, own = position(q, 0), in_groups = chosen_keys(own);
+    const int32_t* table = b.block_tables + q.sequence * b.table_width;
+    const float* groups = chosen + token(q, 0) * top_k;
+    for (int32_t t = 0; t < count; ++t) {
+      const int32_t place = start + t, group = place < in_groups ? int32_t(groups[place / size]) : own / size;
+      const int32_t key = group * size + place % size;
+      keys[t] = keys_of<T>(c, table[key / BLOCK], q.kv_head) + key % BLOCK * c.head_dim;
+      values[t] = values_of<T>(c, table[key / BLOCK], q.kv_head) + key % BLOCK * width;
+    }
+  }
+
+  template <int R, class T>
+  NOINLINE void attend_listed_as(const Queries& q, const float* packed, int32_t span, float* partials) const {
+    const int32_t start = span * SPAN, count = least(SPAN, to(q, 0) - start);
+    const T *keys[SPAN], *values[SPAN];
+    find_listed(q, start, count, keys, values);
+    alignas(64) float scores[R * SPAN] = {};
+    for (int32_t t = 0; t < count; ++t) {
+      prefetch_row(keys[least(t + 4, count - 1)], c.head_dim);
+      prefetch_row(values[t], width);
+      dot_row<R>(packed, width, keys[t], c.head_dim, scores + t, SPAN);
+    }
+    for (int r = 0; r < R; ++r) weigh(scores + r * SPAN, 0, count, count, c.softcap, nullptr, {partials + r * floats, width});
+    int64_t d = 0;
+    for (; d + 2 * LANES <= width; d += 2 * LANES) sum_listed_values<R, 2>(scores, values, count, d, width, partials);
+    if (d < width) sum_listed_values<R, 1>(scores, values, count, d, width, partials);
+  }
+
   void attend_span(const Queries& q, const float* packed, int32_t span, float* partials) const {
     with_dtype(c.dtype, [&](auto t) {
-      with_count<ROWS>(q.count, [&](auto r) { attend_span_as<r.value, decltype(t)>(q, packed, span, partials); });
+      with_count<ROWS>(q.count, [&](auto r) {
+        if (chosen) return attend_listed_as<r.value, decltype(t)>(q, packed, span, partials);
+        attend_span_as<r.value, decltype(t)>(q, packed, span, partials);
+      });
     });
   }
 
@@ -232,14 +297,16 @@ struct Attending {
   }
 
   void run() const {
-    const int64_t bound = c.kv_heads * (b.query_starts[b.sequences] * group / ROWS + b.sequences);
+    const int64_t tokens = b.query_starts[b.sequences];
+    const int64_t bound = c.kv_heads * (tokens * group / ROWS + (chosen ? tokens : b.sequences));
     Queries* all = static_cast<Queries*>(scratch(Scratch::tasks, bound * sizeof(Queries)));
     int64_t count = 0, partial_floats = 0;
     for (int32_t sequence = 0; sequence < b.sequences; ++sequence) {
       const int32_t queries = (b.query_starts[sequence + 1] - b.query_starts[sequence]) * group;
       for (int32_t kv_head = 0; kv_head < c.kv_heads; ++kv_head) {
-        for (int32_t first = 0; first < queries; first += ROWS) {
-          Queries q{sequence, kv_head, first, int32_t(least(ROWS, queries - first)), 0, 0, partial_floats};
+        for (int32_t first = 0, size; first < queries; first += size) {
+          size = least(ROWS, chosen ? group - first % group : queries - first);  // Tokens share no list of keys.
+          Queries q{sequence, kv_head, first, size, 0, 0, partial_floats};
           q.first_span = from(q, 0) / SPAN;
           q.spans = ceil_div(to(q, q.count - 1), SPAN) - q.first_span;
           partial_floats += q.spans * q.count * floats;
@@ -256,7 +323,7 @@ void PagedAttention::run(const Call& call) const {
   float* qkv = call.inputs[0];
   if (writes_cache || normed_heads || clip || call.batch->pairs)
     rotate_and_cache(*this, *call.batch, qkv, call.inputs[1]);
-  if (heads) Attending{*this, *call.batch, qkv, call.output}.run();
+  if (heads) Attending{*this, *call.batch, qkv, call.output, call.inputs[2], call.input_widths[2]}.run();
 }
 
 }  // namespace

@@ -6,7 +6,8 @@ namespace trireme {
 namespace {
 
 // One layer's attention and its cache. A block holds, for each KV head, keys as [head_dim][BLOCK]
-// and then values as [BLOCK][padded head_dim].
+// and then values as [BLOCK][padded head_dim]. Sparse attention reads keys one by one, so its
+// keys are [BLOCK][head_dim].
 struct PagedAttention {
   void* cache;
   int64_t block_stride;  // In elements.
@@ -31,11 +32,14 @@ struct PagedAttention {
   bool norm_centered, norm_after_rope;
   float clip;  // 0 is no limit.
   bool interleaved_rope;
+  int64_t group_size;  // Of the groups of keys that an indexer chooses. 0 if attention is not sparse.
   OPERANDS(cache, block_stride, dtype, heads, kv_heads, head_dim, value_dim, writes_cache, causal, scale, softcap,
            window, chunked, bias, bias_width, bias_origin, sinks, scaling_beta, scaling_period, scaling_offset,
-           normed_heads, norm_weight, norm_bias, norm_eps, norm_centered, norm_after_rope, clip, interleaved_rope)
+           normed_heads, norm_weight, norm_bias, norm_eps, norm_centered, norm_after_rope, clip, interleaved_rope,
+           group_size)
 
-  // Takes Q, K and V side by side, a batch, and perhaps the mean squares of Q and K. See attention.h.
+  // Takes Q, K and V side by side, a batch, and perhaps the mean squares of Q and K and the chosen groups.
+  // See attention.h.
   void run(const Call& call) const;
 };
 
@@ -102,16 +106,17 @@ INLINE void norm_head(const PagedAttention& c, int64_t head, const float* mean_s
 
 template <class T>
 void cache_token(const PagedAttention& c, const float* qkv, int64_t slot) {
+  const int64_t token_stride = c.group_size ? c.head_dim : 1, dimension_stride = c.group_size ? 1 : BLOCK;  // Of keys.
   for (int64_t head = 0; head < c.kv_heads; ++head) {
     const float* key = qkv + (c.heads + head) * c.head_dim;
     const float* value = qkv + (c.heads + c.kv_heads) * c.head_dim + head * c.value_dim;
-    T* keys = keys_of<T>(c, slot / BLOCK, head) + slot % BLOCK;
+    T* keys = keys_of<T>(c, slot / BLOCK, head) + slot % BLOCK * token_stride;
     T* values = values_of<T>(c, slot / BLOCK, head) + slot % BLOCK * value_width(c);
     for (int64_t d = 0; d < value_width(c); d += LANES) {
       const int64_t left = c.head_dim - d;
       T narrowed[LANES];
       store(narrowed, load(key + d, left));
-      for (int64_t i = 0; i < least(LANES, left); ++i) keys[(d + i) * BLOCK] = narrowed[i];
+      for (int64_t i = 0; i < least(LANES, left); ++i) keys[(d + i) * dimension_stride] = narrowed[i];
       store(values + d, load(value + d, c.value_dim - d));
     }
   }

@@ -6,6 +6,7 @@
 #include "delta_rule.h"
 #include "embed.h"
 #include "experts.h"
+#include "group_indexer.h"
 #include "grouped_norm.h"
 #include "headwise.h"
 #include "indexer.h"
@@ -15,7 +16,9 @@
 #include "mamba.h"
 #include "mamba2.h"
 #include "multiply.h"
+#include "ngrams.h"
 #include "norm.h"
+#include "streams.h"
 #include "zero_experts.h"
 
 #define QUOTE(name) #name
@@ -34,6 +37,7 @@ constexpr Operation OPERATIONS[] = {
     KERNEL(Embedding),
     KERNEL(Experts),
     KERNEL(GroupedNorm),
+    KERNEL(GroupIndexer),
     KERNEL(GroupMeanSquares),
     KERNEL(HeadwiseLinear),
     KERNEL(Indexer),
@@ -42,11 +46,15 @@ constexpr Operation OPERATIONS[] = {
     KERNEL(LoraDelta),
     KERNEL(Mamba2Scan),
     KERNEL(Multiply),
+    KERNEL(NGramEmbedding),
     KERNEL(Norm),
     KERNEL(PagedAttention),
     KERNEL(QKMeanSquares),
     KERNEL(Route),
     KERNEL(SelectiveScan),
+    KERNEL(SpreadOverStreams),
+    KERNEL(StreamGates),
+    KERNEL(SumStreams),
     KERNEL(ZeroExperts),
 };
 

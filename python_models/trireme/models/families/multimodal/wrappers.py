@@ -22,6 +22,7 @@ Wrapper(_GEMMA4, adjusts_logits_of=("gemma4_text", "gemma4_unified_text")).regis
 Wrapper(("vision_model", "multi_modal_projector")).register("llama4")
 Wrapper(("visual",), flat=True).register("qwen2_vl", "qwen2_5_vl")
 Wrapper(("visual",)).register("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "llava_onevision1_5")
+Wrapper(("visual",)).register("qwen4", "qwen4_moe", "qwen4_exp")
 Wrapper(("visual",)).register("glm4v", "glm4v_moe", "glm46v", "glm_ocr")
 Wrapper(("vision_model", "connector")).register("idefics2", "idefics3", "smolvlm")
 Wrapper(_DEEPSEEK_VL).register("deepseek_vl")

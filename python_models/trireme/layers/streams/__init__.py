@@ -1,0 +1,1 @@
+"""Several residual streams (hyper-connections), and the layers that read and write them."""
