@@ -33,6 +33,9 @@ _SIZES: dict[Any, str] = {
 # These are set even if they are None by default.
 _NEEDED = {"head_dim", "num_key_value_heads", "moe_intermediate_size", "num_experts_per_tok", "num_experts"}
 _NEEDED |= {"n_routed_experts", "n_shared_experts"}
+_QWEN4 = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_compress_ratio": 2}
+_QWEN4 |= {"indexer_budget": 8}
+_QWEN4_NGRAMS = {"ple_layer_ids": [2], "ngram_vocab_size_base": 50, "split_ngram_parts": 4, "eos_token_id": 1}
 # What no rule below derives.
 _PARTICULAR: dict[str, dict[str, Any]] = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_theta": 1e4, "mrope_section": [4, 2, 2]}}},
@@ -40,6 +43,9 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "attention_layers": ["global", "local"] * 2},
     "mimo_v2_flash": {"head_dim": 24},  # It rotates a third.
     "mistral4": {"head_dim": 16},
+    "qwen4_exp_text": _QWEN4 | _QWEN4_NGRAMS,
+    "qwen4_moe_text": _QWEN4 | _QWEN4_NGRAMS,
+    "qwen4_text": _QWEN4,
 }
 _SIZE_OF = {key: size for size, keys in _SIZES.items() for key in keys.split()}
 

@@ -23,6 +23,7 @@ MODELS = {
     "mamba": family("mamba"),
     "qwen3_5": family("qwen3_5_text"),
     "granite 4": family("granitemoehybrid", num_local_experts=0),
+    "qwen4": family("qwen4_text"),
     "bloom": family("bloom"),
     "gemma2": family("gemma2"),  # Two cache groups, of which one slides.
 }

@@ -21,6 +21,7 @@ if not INTERPRETED:
     FAMILIES += ["mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma3_text", "gpt2", "gpt_bigcode", "gpt_neox", "opt"]
     FAMILIES += ["gemma4_text", "gpt_oss", "llama4_text", "minimax_m2", "mimo_v2_flash"]
     FAMILIES += ["qwen3_next", "lfm2", "granitemoehybrid", "nemotron_h"]
+    FAMILIES += ["qwen4_moe_text"]
     FAMILIES += ["falcon", "deepseek_v32", "apertus"]  # transformers runs the last.
 PROMPTS = tiny.prompts(1, 9, 20) if INTERPRETED else tiny.prompts(1, 70, 200)
 FIELDS = {"max_tokens": 4 if INTERPRETED else 24, "ignore_eos": True}

@@ -12,6 +12,9 @@ from trireme.models.families.registry import FAMILIES, with_defaults
 NEEDED = {"deepseek_v2": {"num_experts_per_tok": 6}, "glm4_moe": {"head_dim": 128}}
 NEEDED["dots1"] = {"n_routed_experts": 8, "num_experts_per_tok": 2}
 NEEDED["cohere_compass_text"] = {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 5e4}}}
+NEEDED["qwen4_exp_text"] = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+NEEDED["qwen4_exp_text"] |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
+NEEDED["qwen4_exp"] = {"text_config": NEEDED["qwen4_exp_text"]}
 NEEDED["glm4v_moe_text"] = NEEDED["glm4_moe"]
 NEEDED |= {wrapper: {"text_config": NEEDED[f"{wrapper}_text"]} for wrapper in ("glm4v_moe", "cohere_compass")}
 

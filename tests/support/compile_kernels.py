@@ -8,7 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.support import experts, recurrent
+from tests.support import experts, qwen4, recurrent
 from tests.support.attention import batches, features, qkv_width
 from tests.support.codes import random_codes
 from tests.support.latent import Layer
@@ -53,6 +53,11 @@ def launch_all(kernels):
     steps = batches(kernels, [301, 2], [(300, 1), (1, 1)], pairs=32)
     for layer, (batch, _) in zip((replace(deepseek, top_k=0), deepseek), steps, strict=True):
         layer.prepare(kernels, blocks=20)(empty(len(batch.slots), sum(layer.widths)), batch)
+    [(long, _)] = batches(kernels, [2100], [(2100,)], pairs=qwen4.FULL_SIZE.pairs)
+    qwen4.FULL_SIZE.prepare(kernels, blocks=2)(empty(2100, sum(qwen4.FULL_SIZE.widths)), long)
+    qwen4.run_streams(kernels, streams=4, size=2048)
+    for quantized in (False, True):
+        qwen4.run_ngrams(kernels, quantized, width=128)
     x = empty(70, 4096)
     rows.add_and_norm(x, x, kernels.prepare(Norm(x[0], x[0], 1e-5, True)), x)
     for activation in ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "softplus"):

@@ -41,6 +41,12 @@ QWEN_EXPERTS = {
     "moe_intermediate_size": 37,
     "shared_expert_intermediate_size": 51,
 }
+# A token sees two groups of four keys. The indexer has heads enough that no two groups both score zero.
+QWEN4 = DELTA_NET | {"indexer_budget": 8, "indexer_compress_ratio": 4, "hc_count": 3, "hc_lowrank": 11}
+QWEN4 |= {"indexer_n_heads": 14, "indexer_kv_heads": 1, "indexer_head_dim": 10}
+QWEN4 |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}}
+QWEN4_MOE = QWEN4 | QWEN_EXPERTS | {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "heads_per_ngram": 2}
+QWEN4_MOE |= {"split_ngram_parts": 4}
 MAMBA2 = GATED | {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 7, "mamba_chunk_size": 16}
 SIZES = {
     **{family: {} for family in ("bloom", "falcon", "gpt2", "gpt_bigcode", "mamba")},
@@ -61,6 +67,9 @@ SIZES = {
     "qwen3_5_text": DELTA_NET,
     "qwen3_5_moe_text": DELTA_NET | QWEN_EXPERTS,
     "qwen3_next": DELTA_NET | QWEN_EXPERTS,
+    "qwen4_text": QWEN4,
+    "qwen4_moe_text": QWEN4_MOE,
+    "qwen4_exp_text": QWEN4_MOE,
     "lfm2": GATED | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 7},
     "granitemoehybrid": MAMBA2
     | {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]}
