@@ -90,12 +90,21 @@ void pack_rows(const float* x, int64_t rows, int64_t inputs, int64_t depth, X* p
         store(packed, load(x + r * inputs + k, inputs - k));
 }
 
+// How few rows read their weights. On Zen 4, more streams or prefetching into L1 cost a fifth of the bandwidth.
+#if defined(__AVX512BF16__)
+constexpr int MOST_STREAMS = 2;
+constexpr bool STREAMS_INTO_L1 = false;
+#else
+constexpr int MOST_STREAMS = 4;
+constexpr bool STREAMS_INTO_L1 = true;
+#endif
+
 // A format, as Product in linear.h wants it.
 template <class W>
 struct Dense {
   using X = typename Operand<W>::type;
   static constexpr int TILE = ROWS, FEW = ROWS / 2, STEP_LINES = LINES<W>;
-  static constexpr int streams(int rows) { return least(4, ROWS / rows); }
+  static constexpr int streams(int rows) { return least(MOST_STREAMS, ROWS / rows); }
 
   const Linear& m;
   const int64_t depth = round_up(m.inputs, CHUNK), steps = depth / 2;
@@ -103,7 +112,7 @@ struct Dense {
 
   void pack(const float* x, int64_t rows, void* to) const { pack_rows(x, rows, m.inputs, depth, static_cast<X*>(to)); }
 
-  template <int R, int P, bool NEAR = true>
+  template <int R, int P, bool NEAR = STREAMS_INTO_L1>
   void multiply(const void* x, int64_t panel, int64_t apart, Prefetch ahead, Vec* out) const {
     const W* w = static_cast<const W*>(m.weight) + panel * depth * PANEL;
     multiply_tile<R, P, NEAR>(static_cast<const X*>(x), w, depth, apart, ahead, out);
