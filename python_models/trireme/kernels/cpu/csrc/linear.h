@@ -80,6 +80,17 @@ struct Product {
     });
   }
 
+  // A tile's rows lie too far apart for the processor to foresee, so finish_tile would wait for each.
+  INLINE void prefetch_outputs(int64_t panel, int64_t at, int64_t height) const {
+    const int64_t width = m.gated ? LANES : PANEL;
+    for (int64_t r = 0; r < height; ++r, at += stride) {
+      for (int64_t column = panel * width; column < (panel + 1) * width; column += LINE / sizeof(float)) {
+        __builtin_prefetch(y + at + column, 1, 2);
+        if (residual) __builtin_prefetch(residual + at + column, 0, 2);
+      }
+    }
+  }
+
   // Many rows wait on arithmetic. A panel's tiles share out the fetching of the next panel.
   void reuse_panels() const {
     const int64_t blocks = ceil_div(tiles, most(4, ROW_BLOCK_BYTES / (F::TILE * f.row_bytes)));
@@ -91,6 +102,7 @@ struct Product {
       const auto multiply = f.hold(panel);
       for (int64_t tile = begin; tile < begin + count; ++tile, ahead.from += ahead.step * f.steps) {
         const int64_t row = first_row(tile), height = first_row(tile + 1) - row, at = row * stride;
+        prefetch_outputs(panel, at, height);
         Vec sums[2 * F::TILE];
         with_count<F::TILE>(height, [&](auto r) { multiply(r, packed + row * f.row_bytes, ahead, sums); });
         finish_tile(m, panel, sums, height, residual ? residual + at : nullptr, y + at, stride);
