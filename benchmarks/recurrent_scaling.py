@@ -1,13 +1,13 @@
 """Measures a token's time and a request's memory in each kind of recurrent layer, at one context and at ten times that.
 
 Each model is random, and has six layers of one kind at a published model's sizes. Attention is there for comparison.
-Every measurement has a fresh engine without a prefix cache. Times are medians, and the contexts take turns.
+Each context has an engine of its own, without a prefix cache. The engines take turns step by step, and times are medians.
 """
 
 import statistics
 import tempfile
 import time
-from dataclasses import astuple, dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,10 @@ from trireme.runtime.messages import Launch
 from trireme.runtime.startup import make_engine, start_rank
 
 CONTEXTS = (1024, 10240)
-CHUNK, NEW_TOKENS, LAYERS, REPEATS = 256, 128, 6, 5
+LAYERS = 6
+CHUNK = 32
+TIMED_CHUNKS = 16  # The prompt's last.
+NEW_TOKENS = 256
 _QWEN = MODELS["qwen3_5_text"]
 _GRANITE = {"hidden_size": 768, "num_attention_heads": 12, "mamba_n_heads": 48, "mamba_d_state": 128}
 KINDS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -36,13 +39,6 @@ KINDS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-@dataclass(frozen=True)
-class Figures:
-    prefill_ms: float  # For a token of the prompt's last chunk.
-    decode_ms: float
-    memory_mb: float  # What the request added to the resident memory.
-
-
 def save(model_type: str, settings: dict[str, Any], folder: Path) -> None:
     common = {"vocab_size": 1024, "num_hidden_layers": LAYERS, "max_position_embeddings": 16384}
     torch.manual_seed(0)
@@ -51,27 +47,40 @@ def save(model_type: str, settings: dict[str, Any], folder: Path) -> None:
     save_tokenizer(folder, config.vocab_size)
 
 
-def measure(folder: Path, context: int) -> Figures:
-    launch = Launch.of(fetch(ModelOptions(str(folder), prefix_cache_tokens=0, max_batch_prefill_tokens=CHUNK)), 1)
-    rank = start_rank(launch, 0)
-    engine = make_engine(launch, rank, rank.runner.run)
+class Run:
+    """One request, computed up to the chunks that are timed."""
 
-    def step_times(length: int, new_tokens: int) -> list[float]:
+    def __init__(self, folder: Path, context: int) -> None:
+        options = ModelOptions(str(folder), prefix_cache_tokens=0, max_batch_prefill_tokens=CHUNK)
+        launch = Launch.of(fetch(options), 1)
+        rank = start_rank(launch, 0)
+        self._engine = make_engine(launch, rank, rank.runner.run)
+        self._submit(CHUNK, 2)  # Allocates the activations.
+        while not self._engine.idle:
+            self._engine.step()
+        rank.model.allocate_cache(rank.blocks, rank.limits.max_total_tokens)  # An untouched one.
+        self.grown_bytes = 0  # What the request's steps have added to the resident memory.
+        self._submit(context, 1 + NEW_TOKENS)
+        for _ in range(context // CHUNK - TIMED_CHUNKS):
+            self.step()
+
+    def step(self) -> float:
+        """Returns its milliseconds."""
+        resident = psutil.Process().memory_info().rss
+        began = time.perf_counter()
+        self._engine.step()
+        took = time.perf_counter() - began
+        self.grown_bytes += psutil.Process().memory_info().rss - resident
+        return 1e3 * took
+
+    def _submit(self, length: int, new_tokens: int) -> None:
         prompt = torch.randint(1024, (length,)).tolist()
-        engine.submit(Submit("", Request(prompt, SamplingParams(max_tokens=new_tokens, ignore_eos=True), [])))
-        times = []
-        while not engine.idle:
-            began = time.perf_counter()
-            engine.step()
-            times.append(time.perf_counter() - began)
-        return times
+        self._engine.submit(Submit("", Request(prompt, SamplingParams(max_tokens=new_tokens, ignore_eos=True), [])))
 
-    step_times(CHUNK, 2)  # Allocates the activations.
-    rank.model.allocate_cache(rank.blocks, rank.limits.max_total_tokens)  # An untouched one.
-    before = psutil.Process().memory_info().rss
-    times = step_times(context, 1 + NEW_TOKENS)
-    grown = psutil.Process().memory_info().rss - before
-    return Figures(1e3 * times[-NEW_TOKENS - 1] / CHUNK, 1e3 * statistics.median(times[-NEW_TOKENS:]), grown / 1e6)
+
+def median_steps(runs: Sequence[Run], steps: int) -> list[float]:
+    turns = [[run.step() for run in runs] for _ in range(steps)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def main() -> None:
@@ -80,10 +89,13 @@ def main() -> None:
     for kind, (model_type, settings) in KINDS.items():
         with tempfile.TemporaryDirectory() as name:
             save(model_type, settings, Path(name))
-            rounds = [[measure(Path(name), context) for context in CONTEXTS] for _ in range(REPEATS)]
-        for context, runs in zip(CONTEXTS, zip(*rounds, strict=True), strict=True):
-            prefill, decode, memory = map(statistics.median, zip(*map(astuple, runs), strict=True))
-            print(f"{kind:18} {context:7} {prefill:11.3f} {decode:10.2f} {memory:10.1f}", flush=True)
+            runs = [Run(Path(name), context) for context in CONTEXTS]
+        chunks = median_steps(runs, TIMED_CHUNKS)
+        tokens = median_steps(runs, NEW_TOKENS)
+        for context, run, chunk, token in zip(CONTEXTS, runs, chunks, tokens, strict=True):
+            print(
+                f"{kind:18} {context:7} {chunk / CHUNK:11.3f} {token:10.2f} {run.grown_bytes / 1e6:10.1f}", flush=True
+            )
 
 
 if __name__ == "__main__":
