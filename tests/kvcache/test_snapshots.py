@@ -92,6 +92,24 @@ def test_the_least_recently_used_snapshot_goes_first(model, limit):
     assert [*map(server.computed, (first, third, second))] == [18, 18, 50]
 
 
+@every_model
+def test_a_system_prompt_s_snapshot_outlasts_those_of_the_requests_that_use_it(model):
+    server = Server(model, retained=16384)
+    prefix = server.text(100)
+    bursts = [server.answer([prefix + server.text(60 + n) for n in range(8)], 70)[1] for _ in range(4)]
+    assert bursts[1:] == [[64 + n for n in range(8)]] * 3
+
+
+@every_model
+def test_snapshots_that_were_once_popular_keep_only_a_quarter_of_the_budget(model):
+    server = Server(model, snapshots=4)
+    old = [server.text(50) for _ in range(4)]
+    for text in old:
+        assert [server.computed(text) for _ in range(3)] == [50, 18, 18]
+    new = [server.text(50) for _ in range(3)]
+    assert [*map(server.computed, new * 2 + old[3:])] == [50, 50, 50, 18, 18, 18, 18]
+
+
 def test_a_snapshot_is_evicted_with_its_blocks():
     server = Server(retained=128)
     for _ in range(5):

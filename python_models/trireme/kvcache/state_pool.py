@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
+from itertools import chain
 
 from trireme.kvcache.prefix_cache import Key
 
@@ -11,6 +12,9 @@ class StatePool:
 
     A snapshot is the state at the end of a block of tokens, and has that block's key. It is never written again.
     Snapshots that no sequence is about to read count as free, and the least recently used is evicted first.
+
+    Every request brings new snapshots, most of which serve once or never. They would push out a system prompt's
+    between two bursts. So those that have served twice are evicted last, up to a quarter of the budget.
     """
 
     def __init__(self, blocks: int, most_snapshots: int = 0) -> None:
@@ -19,6 +23,8 @@ class StatePool:
         self._holders: Counter[int] = Counter()
         self._snapshots: OrderedDict[Key, int] = OrderedDict()  # In the order of eviction.
         self._published: set[int] = set()  # Their blocks.
+        self._served: set[Key] = set()  # Those that a sequence has resumed from.
+        self._popular: OrderedDict[Key, None] = OrderedDict()  # Those that several have, the latest last.
         self._budgeted: set[int] = set()  # All that were taken for snapshots, written or not.
         self._emptied: list[int] = []
         self._touched = 0  # Blocks from this one on have never been handed out, and take no memory on a CPU.
@@ -73,6 +79,7 @@ class StatePool:
     def hold(self, key: Key) -> int:
         """A snapshot's block, which stays as it is until it is released."""
         self.touch(key)
+        self._note_use(key)
         self._holders[self._snapshots[key]] += 1
         return self._snapshots[key]
 
@@ -91,10 +98,21 @@ class StatePool:
         """Drops the snapshot, if there is one. A sequence that holds it can still read it."""
         if (block := self._snapshots.pop(key, None)) is not None:
             self._published.remove(block)
+            self._served.discard(key)
+            self._popular.pop(key, None)
             self._empty_if_unused(block)
 
+    def _note_use(self, key: Key) -> None:
+        if key in self._served:
+            self._popular[key] = None
+            self._popular.move_to_end(key)
+            if len(self._popular) > self._most_snapshots // 4:
+                self._popular.popitem(last=False)
+        self._served.add(key)
+
     def _evict(self) -> bool:
-        key = next((key for key, block in self._snapshots.items() if block not in self._holders), None)
+        ordinary = (key for key in self._snapshots if key not in self._popular)
+        key = next((key for key in chain(ordinary, self._popular) if self._snapshots[key] not in self._holders), None)
         if key:
             self.discard(key)
         return key is not None
