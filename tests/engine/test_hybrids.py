@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -162,3 +163,25 @@ def test_in_short_memory_the_states_take_half_or_what_keys_and_values_leave(tmp_
     monkeypatch.setattr(rank.model.kernels, "device", torch.device("cuda"))
     monkeypatch.setattr("trireme.preflight.sizing.gpu_room", lambda *_: room * state)
     assert size_cache(rank.model, ModelOptions(**flags), rank.limits, 1).blocks == blocks
+
+
+def sized(folder, monkeypatch, free, **flags):
+    """The engine's rank and its cache's bytes, on a host with so many bytes free."""
+    monkeypatch.setattr("trireme.preflight.sizing.host", SimpleNamespace(available_memory=lambda: free))
+    rank = LocalEngine(folder, **flags).rank
+    return rank, cache_bytes(rank.model.cache_layout, rank.blocks, rank.model.kernels, rank.model.group)
+
+
+def test_a_small_kv_cache_does_not_let_the_states_take_all_of_the_host_s_memory(tmp_path, monkeypatch):
+    free = 1_000_000  # A hundred states.
+    _, size = sized(tiny.model(tmp_path, "qwen3_5_text").folder, monkeypatch, free, max_batch_total_tokens=256)
+    assert 0.45 * free < size <= 0.5 * free
+
+
+@pytest.mark.parametrize(("flag", "times"), [("max_total_tokens", 2.8), ("max_batch_total_tokens", 1.4)])
+def test_tokens_that_a_flag_asks_for_come_before_the_states(tmp_path, monkeypatch, caplog, flag, times):
+    model = LocalEngine(tiny.model(tmp_path, "qwen3_5_text", **LONG).folder).rank.model
+    one_request = cache_bytes(model.cache_layout, [0, 2048 // 32], model.kernels, model.group)
+    rank, _ = sized(tmp_path, monkeypatch, int(one_request * times), **{flag: 2048})
+    assert rank.limits.max_total_tokens == 2048
+    assert f"recurrent states fit for {rank.blocks[0]} requests at once" in caplog.text

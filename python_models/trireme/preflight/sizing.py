@@ -47,11 +47,18 @@ def size_cache(model: Model, options: ModelOptions, limits: Limits, local_ranks:
     if model.kernels.device.type == "cuda":
         sampler = DeviceSampler(set(), [], model.kernels.device)
         room = gpu_room(model, sampler, limits, budget, demand.sequences, options.cuda_memory_fraction)
+        usual_room = room
     else:
-        room = host_room(model, (1 if asked else HOST_SHARE) / local_ranks)
+        free = host_room(model, 1 / local_ranks)
+        usual_room = int(free * HOST_SHARE)
+        room = free if asked else usual_room
     fillable = demand.sequences * (demand.length + 2 * block_size)
     if layout.holds_states:
-        demand = replace(demand, states=_states_that_fit(model, room, demand, asked or fillable))
+        # States may take half of the usual room, and any more that keys and values cannot fill. But flags come first.
+        promised = asked or (limits.max_total_tokens if options.max_total_tokens else 0)
+        share = max(usual_room // 2, usual_room - _token_bytes(model, demand, asked or fillable))
+        share = min(share, room - _token_bytes(model, demand, promised))
+        demand = replace(demand, states=_states_that_fit(model, share, demand))
     # First comes room for one request of full length, which takes little of a window's pool. Then all pools grow.
     length = 0 if asked else _largest(model, room, demand.length, lambda n: layout.blocks(0, demand, block_size, n))
     fitting = _largest(model, room, fillable, lambda n: layout.blocks(n, demand, block_size, length))
@@ -68,6 +75,12 @@ def size_cache(model: Model, options: ModelOptions, limits: Limits, local_ranks:
         limits = replace(limits, max_input_tokens=min(limits.max_input_tokens, longest - 1), max_total_tokens=longest)
     elif limits.max_total_tokens > (context := model.spec.context):
         log.warning("--max-total-tokens is past the model's context of %d; answers may degrade there.", context)
+    if layout.holds_states and demand.states < demand.sequences:
+        log.warning(
+            "Memory is short: recurrent states fit for %d requests at once, and others will wait. "
+            "A lower --max-total-tokens or --max-batch-total-tokens leaves more for them.",
+            demand.states,
+        )
     _warn_of_slow_prefill(model, blocks, limits.max_total_tokens, budget)
     size = gigabytes(cache_bytes(layout, blocks, model.kernels, model.group))
     log.info("Cache: %s, %s a shard when full", _describe(model, blocks), size)
@@ -88,12 +101,14 @@ def _demand(model: Model, options: ModelOptions, limits: Limits) -> Demand:
     return Demand(limits.max_total_tokens, sequences, budget, None if retained < 0 else retained, states)
 
 
-def _states_that_fit(model: Model, room: int, demand: Demand, tokens: int) -> int:
-    """Recurrent states may take half of the room, and any more that a KV cache of so many tokens leaves."""
-    layout = model.cache_layout
-    blocks = layout.blocks(tokens, replace(demand, states=0), model.kernels.block_size)
-    share = max(room // 2, room - cache_bytes(layout, blocks, model.kernels, model.group))
-    fitting = share // max(layout.state_bytes(model.group.rank, model.group.size), 1)
+def _token_bytes(model: Model, demand: Demand, tokens: int) -> int:
+    """What the keys and values of so many tokens take."""
+    blocks = model.cache_layout.blocks(tokens, replace(demand, states=0), model.kernels.block_size)
+    return cache_bytes(model.cache_layout, blocks, model.kernels, model.group)
+
+
+def _states_that_fit(model: Model, room: int, demand: Demand) -> int:
+    fitting = room // max(model.cache_layout.state_bytes(model.group.rank, model.group.size), 1)
     return model.group.least(max(min(fitting, demand.states), 1), model.kernels.device)
 
 
