@@ -65,9 +65,10 @@ class Adapter:
         tables = (tensor for name, tensor in self._saved.items() if _VOCABULARY.fullmatch(name) and tensor.shape)
         return next((table.shape[0] for table in tables), None)
 
-    def module_like(self, pattern: str) -> str | None:
-        """The first module with a LoRA whose name matches."""
-        return next((module for module in self._loras if re.fullmatch(pattern, module)), None)
+    def module_like(self, pattern: str, with_bias: bool = False) -> str | None:
+        """The first module with a LoRA whose name matches, and if asked, whose LoRA has a bias."""
+        modules = (module for module, tensors in self._loras.items() if "B.bias" in tensors or not with_bias)
+        return next((module for module in modules if re.fullmatch(pattern, module)), None)
 
     def saved(self, names: Sequence[str], shape: tuple[int, ...], tied: Sequence[str] = ()) -> Stored | None:
         """The adapter's replacement for a tensor of the base, which goes by `names` and is tied to the `tied` ones.

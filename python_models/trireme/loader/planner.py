@@ -137,6 +137,15 @@ class Planner:
         scoped._finders = [replace(finder, prefix=prefix, stored_loras=stored_loras) for finder in self._finders]
         return scoped
 
+    def refuse_lora_bias(self, pattern: str) -> None:
+        """For the modules whose names match, if their layer is right only without a bias."""
+        for adapter in filter(None, (finder.adapter for finder in self._finders)):
+            if module := adapter.module_like(re.escape(self._finders[0].prefix) + pattern, with_bias=True):
+                raise LoadError(
+                    f"The adapter {adapter.place} gives {module} a bias, which that module cannot have in this model. "
+                    "Train it without lora_bias, or on the other modules."
+                )
+
     def first_stored(self, names: Sequence[str], suffix: str = "") -> str:
         """The first of these names that the checkpoint has, with the suffix after it. Otherwise the first."""
         base = self._finders[0]

@@ -167,6 +167,20 @@ def test_a_lora_on_zamba2_s_shared_block_is_refused(tmp_path):
         LocalEngine(adapted.folder)
 
 
+@pytest.mark.parametrize("module", ["in_proj", "gate_proj", "up_proj", "down_proj"])
+def test_a_lora_s_bias_is_refused_where_falcon_h1_s_multipliers_would_miss_it(tmp_path, module):
+    adapted = adapt(
+        model(tmp_path / "base", "falcon_h1"), tmp_path / "adapter", target_modules=[module], lora_bias=True
+    )
+    with pytest.raises(LoadError, match=f"{module} a bias.*without lora_bias"):
+        LocalEngine(adapted.folder)
+
+
+def test_a_lora_s_bias_on_falcon_h1_s_attention_is_served(tmp_path):
+    modules = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    assert_agrees(adapt(model(tmp_path / "base", "falcon_h1"), tmp_path / "a", target_modules=modules, lora_bias=True))
+
+
 def test_kimi_linear_s_config_as_published(tmp_path):
     checkpoint = model(tmp_path, "kimi_linear", linear_conv_kernel_dim=3, norm_topk_prob=False)
     recurrent = {"num_heads": 5, "head_dim": 11, "short_conv_kernel_size": 3}

@@ -61,6 +61,7 @@ class SecondMixerSpec(BlockSpec):
 class SecondMixer(BlockWithMLP):
     def __init__(self, spec: SecondMixerSpec, planner: Planner, hidden_size: int) -> None:
         super().__init__(spec, planner, hidden_size)
+        planner.refuse_lora_bias(r"(mamba\.in_proj|feed_forward\..*)")  # Their multipliers are folded into others.
         self.mixer.output.reduces = False
         self._mixer_branch = _Branch(spec.mixer_multipliers, planner)
         self._mlp_branch = _Branch(spec.mlp_multipliers, planner)
