@@ -1,7 +1,7 @@
 """Measures a token's time and a request's memory in each kind of recurrent layer, at one context and at ten times that.
 
 Each model is random, and has six layers of one kind at a published model's sizes. Attention is there for comparison.
-Each context has an engine of its own, without a prefix cache. The engines take turns step by step, and times are medians.
+Each context has an engine of its own, without a prefix cache. They take turns step by step, and times are medians.
 """
 
 import statistics

@@ -86,7 +86,7 @@ def test_streams_of_a_mixture_with_latent_attention_outlive_a_shard(tmp_path):
 
 
 def test_streams_of_a_hybrid_outlive_a_shard_and_resume_from_snapshots(tmp_path):
-    checkpoint = tiny.model(tmp_path / "model", "qwen3_next")
+    checkpoint = tiny.model(tmp_path / "model", "qwen4_moe_text")  # It has two pools of states, and an indexer.
     faults = Faults(tmp_path)
     flags = ["--model-id", checkpoint.folder, "--num-shard", 2, "--speculate", 3]
     with Server.serve(*flags, env=os.environ | faults.environment) as server:

@@ -1,5 +1,7 @@
 """What every native family must do, for a tiny checkpoint whose `.model` is the oracle."""
 
+from unittest.mock import patch
+
 from tests.support import tiny
 from tests.support.engine import FIELDS, PROMPTS, LocalEngine, assert_agree, expected_of
 from tests.support.same_bits import draft_from
@@ -27,7 +29,7 @@ def assert_keeps_every_promise(checkpoint, monkeypatch, **flags):
 def assert_same_bits(folder, monkeypatch, **flags):
     """Alone, batched, from the prefix cache, chunked, preempted and speculated, in bfloat16."""
     [prefix] = tiny.prompts(70, seed=1)
-    prompts = [prefix, [*prefix[:66], 5, 6], prefix[:20]]
+    prompts = [prefix, prefix[:30], [*prefix[:66], 5, 6]]
     flags = {"dtype": "bfloat16"} | flags
     plain = LocalEngine(folder, prefix_cache_tokens=0, **flags)
     alone = [plain.generate([prompt], **FIELDS)[0] for prompt in prompts]
@@ -37,4 +39,8 @@ def assert_same_bits(folder, monkeypatch, **flags):
     again = sharing.generate(prompts, **FIELDS)
     assert again == alone and again[0].cached_tokens == 64
     tight = LocalEngine(folder, max_batch_prefill_tokens=7, max_batch_total_tokens=128, **flags)
-    assert tight.generate(prompts, **FIELDS) == alone
+    scheduler = tight.engine.scheduler
+    with patch.object(scheduler, "_preempt_youngest", wraps=scheduler._preempt_youngest) as preempt:
+        assert tight.generate(prompts, **FIELDS) == alone
+    # The second prompt outgrows its block while the first holds the rest. Windows and states do not grow.
+    assert preempt.called or not tight.rank.model.cache_layout.longest_sequence(tight.rank.blocks, 32)
