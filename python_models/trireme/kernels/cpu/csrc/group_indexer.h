@@ -88,11 +88,6 @@ struct GroupIndexer {
     }
   }
 
-  void choose(int64_t groups, const uint32_t* scores, float* chosen) const {
-    if (groups > top_k) return list_best(scores, groups, top_k, chosen);
-    for (int64_t i = 0; i < top_k; ++i) chosen[i] = i < groups ? i : -1;
-  }
-
   void run(const Call& call) const {
     const Batch& b = *call.batch;
     parallel_for(call.rows, [&](int64_t row) { cache_token(call, row); });
@@ -101,23 +96,10 @@ struct GroupIndexer {
       if ((token.position + 1) % group_size == 0) with_dtype(dtype, [&](auto t) { compress<decltype(t)>(token, b.pairs); });
     });
 
-    int64_t longest = 1;  // In groups.
-    for (int64_t sequence = 0; sequence < b.sequences; ++sequence) longest = most(longest, b.lengths[sequence] / group_size);
-    // Some tokens at a time, to bound their scores' memory.
-    const int64_t round = least(call.rows, 8 * threads()), parts = ceil_div(longest, GROUPS_PER_TASK);
-    uint32_t* scores = scratch_of<uint32_t>(Scratch::partials, round * longest);
-    for (int64_t first_row = 0; first_row < call.rows; first_row += round) {
-      const int64_t rows = least(round, call.rows - first_row);
-      parallel_for(rows * parts, [&](int64_t task) {
-        const int64_t i = task / parts, first = task % parts * GROUPS_PER_TASK;
-        const Token token(b, first_row + i);
-        if (complete_groups(token) <= most(top_k, first)) return;
-        with_dtype(dtype, [&](auto t) { score<decltype(t)>(call, first_row + i, token, first, scores + i * longest); });
-      });
-      parallel_for(rows, [&](int64_t i) {
-        choose(complete_groups(Token(b, first_row + i)), scores + i * longest, call.output + (first_row + i) * top_k);
-      });
-    }
+    const auto score_some = [&](int64_t row, const Token& token, int64_t first, uint32_t* scores) {
+      with_dtype(dtype, [&](auto t) { score<decltype(t)>(call, row, token, first, scores); });
+    };
+    choose_best(call, top_k, group_size, GROUPS_PER_TASK, score_some);
   }
 };
 

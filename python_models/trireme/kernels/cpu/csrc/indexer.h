@@ -30,6 +30,33 @@ void list_best(const uint32_t* scores, int64_t count, int64_t top_k, float* posi
     if (scores[i] > lowest || (scores[i] == lowest && ties-- > 0)) *positions++ = i;
 }
 
+// Lists each token's top_k best groups of keys in the output, and then -1 if it has fewer. A group may be one key.
+// score(row, token, first, scores) scores up to `per_task` of a token's complete groups, from `first` on.
+template <class F>
+void choose_best(const Call& call, int64_t top_k, int64_t group_size, int64_t per_task, const F& score) {
+  const Batch& b = *call.batch;
+  const auto groups_of = [&](const Token& token) { return (token.position + 1) / group_size; };
+  int64_t longest = 1;  // In groups.
+  for (int64_t sequence = 0; sequence < b.sequences; ++sequence) longest = most(longest, b.lengths[sequence] / group_size);
+  // Some tokens at a time, to bound their scores' memory.
+  const int64_t round = least(call.rows, 8 * threads()), parts = ceil_div(longest, per_task);
+  uint32_t* scores = scratch_of<uint32_t>(Scratch::partials, round * longest);
+  for (int64_t first_row = 0; first_row < call.rows; first_row += round) {
+    const int64_t rows = least(round, call.rows - first_row);
+    parallel_for(rows * parts, [&](int64_t task) {
+      const int64_t i = task / parts, first = task % parts * per_task;
+      const Token token(b, first_row + i);
+      if (groups_of(token) > most(top_k, first)) score(first_row + i, token, first, scores + i * longest);
+    });
+    parallel_for(rows, [&](int64_t i) {
+      const int64_t groups = groups_of(Token(b, first_row + i));
+      float* const chosen = call.output + (first_row + i) * top_k;
+      if (groups > top_k) return list_best(scores + i * longest, groups, top_k, chosen);
+      for (int64_t place = 0; place < top_k; ++place) chosen[place] = place < groups ? place : -1;
+    });
+  }
+}
+
 // Takes the queries, the keys, the heads' weights and a batch.
 struct Indexer {
   RowCache cache;
@@ -67,11 +94,6 @@ struct Indexer {
     }
   }
 
-  void choose(const Token& token, const uint32_t* scores, float* positions) const {
-    if (token.position >= top_k) return list_best(scores, token.position + 1, top_k, positions);
-    for (int64_t i = 0; i < top_k; ++i) positions[i] = i <= token.position ? i : -1;
-  }
-
   void run(const Call& call) const {
     const Batch& b = *call.batch;
     parallel_for(call.rows, [&](int64_t row) {
@@ -80,22 +102,9 @@ struct Indexer {
       cache.write(b.slots[row], key);
     });
 
-    int64_t longest = 0;
-    for (int64_t sequence = 0; sequence < b.sequences; ++sequence) longest = most(longest, b.lengths[sequence]);
-    // Some tokens at a time, to bound their scores' memory.
-    const int64_t group = least(call.rows, 8 * threads()), parts = ceil_div(longest, KEYS_PER_TASK);
-    uint32_t* scores = scratch_of<uint32_t>(Scratch::partials, group * longest);
-    for (int64_t first_row = 0; first_row < call.rows; first_row += group) {
-      const int64_t rows = least(group, call.rows - first_row);
-      parallel_for(rows * parts, [&](int64_t task) {
-        const int64_t i = task / parts, first = task % parts * KEYS_PER_TASK;
-        const Token token(b, first_row + i);
-        if (token.position >= most(top_k, first)) score(call, first_row + i, token, first, scores + i * longest);
-      });
-      parallel_for(rows, [&](int64_t i) {
-        choose(Token(b, first_row + i), scores + i * longest, call.output + (first_row + i) * top_k);
-      });
-    }
+    choose_best(call, top_k, 1, KEYS_PER_TASK, [&](int64_t row, const Token& token, int64_t first, uint32_t* scores) {
+      score(call, row, token, first, scores);
+    });
   }
 };
 
