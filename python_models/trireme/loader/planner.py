@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
+from trireme.checkpoint.adapter import Adapter
 from trireme.checkpoint.bundle import Inventory
 from trireme.config.errors import LoadError
 from trireme.distributed.partition import share
@@ -126,12 +127,11 @@ class Planner:
         `loras` has, for a module's name, that of the two linear modules in sequence whose product is added to it.
         """
         in_any_layer = re.sub(r"\d+", r"\\d+", re.escape(prefix))
-        for adapter in filter(None, (finder.adapter for finder in self._finders)):
-            if module := adapter.module_like(f"{in_any_layer}.*"):
-                raise LoadError(
-                    f"The adapter {adapter.place} adapts {module}, and a block that layers share cannot take a LoRA. "
-                    "Train it on the other modules."
-                )
+        for adapter, module in self._adapted(f"{in_any_layer}.*"):
+            raise LoadError(
+                f"The adapter {adapter.place} adapts {module}, and a block that layers share cannot take a LoRA. "
+                "Train it on the other modules."
+            )
         stored_loras = {prefix + module: prefix + pair for module, pair in loras.items()}
         scoped = copy(self)
         scoped._finders = [replace(finder, prefix=prefix, stored_loras=stored_loras) for finder in self._finders]
@@ -139,12 +139,11 @@ class Planner:
 
     def refuse_lora_bias(self, pattern: str) -> None:
         """For the modules whose names match, if their layer is right only without a bias."""
-        for adapter in filter(None, (finder.adapter for finder in self._finders)):
-            if module := adapter.module_like(re.escape(self._finders[0].prefix) + pattern, with_bias=True):
-                raise LoadError(
-                    f"The adapter {adapter.place} gives {module} a bias, which that module cannot have in this model. "
-                    "Train it without lora_bias, or on the other modules."
-                )
+        for adapter, module in self._adapted(re.escape(self._finders[0].prefix) + pattern, with_bias=True):
+            raise LoadError(
+                f"The adapter {adapter.place} gives {module} a bias, which that module cannot have in this model. "
+                "Train it without lora_bias, or on the other modules."
+            )
 
     def first_stored(self, names: Sequence[str], suffix: str = "") -> str:
         """The first of these names that the checkpoint has, with the suffix after it. Otherwise the first."""
@@ -176,17 +175,22 @@ class Planner:
     def experts(self, spec: ExpertsSpec, hidden_size: int) -> PlannedExperts:
         """Each rank has a slice of every expert, or under --enable-expert-parallel some whole experts."""
         base = self._finders[0]
-        for adapter in filter(None, (finder.adapter for finder in self._finders)):
-            if module := adapter.module_like(rf"{re.escape(base.prefix)}(experts|input_linear|output_linear)\b.*"):
-                raise LoadError(
-                    f"The adapter {adapter.place} adapts {module}, and experts cannot take a LoRA. Merge it with "
-                    "PEFT's merge_and_unload(), or train it on the attention and dense layers."
-                )
+        for adapter, module in self._adapted(rf"{re.escape(base.prefix)}(experts|input_linear|output_linear)\b.*"):
+            raise LoadError(
+                f"The adapter {adapter.place} adapts {module}, and experts cannot take a LoRA. Merge it with "
+                "PEFT's merge_and_unload(), or train it on the attention and dense layers."
+            )
         stored = find_experts(base.weights, base.prefix, spec, hidden_size)
         own_experts, own_features = self._share_of_experts(spec)
         handle = PlannedExperts(ExpertsPlan(spec, stored, own_experts, own_features, base.scheme))
         self.handles.append(handle)
         return handle
+
+    def _adapted(self, pattern: str, with_bias: bool = False) -> Iterator[tuple[Adapter, str]]:
+        """Each adapter that has a LoRA on a module whose name matches, with the first such module."""
+        for finder in self._finders:
+            if finder.adapter and (module := finder.adapter.module_like(pattern, with_bias)):
+                yield finder.adapter, module
 
     def _share_of_experts(self, spec: ExpertsSpec) -> tuple[range, range]:
         """This rank's experts, and its features of each."""
