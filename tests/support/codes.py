@@ -23,6 +23,8 @@ KINDS = {
     "8 bits with zeros": Kind(8, torch.bfloat16, offsets="zeros"),
     "4 bits": Kind(4, torch.float32),
     "4 bits with zeros": Kind(4, torch.float16, offsets="zeros"),
+    "8 bits in groups of one run": Kind(8, torch.float16, 32),
+    "4 bits in groups of one run": Kind(4, torch.float16, 32, "zeros"),
     "a book": Kind(4, torch.float32, levels={"book": torch.randn(16, generator=torch.Generator().manual_seed(0))}),
     "4 bits in short groups": Kind(4, torch.float16, 16, "minimums"),
     "Q4_K": Kind(4, torch.int8, 32, "minimums", super_groups=True),

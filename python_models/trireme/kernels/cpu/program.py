@@ -15,6 +15,7 @@ from torch import Tensor
 
 from trireme.kernels import _native
 from trireme.kernels.interface import Batch, Kernels, Stack
+from trireme.kernels.memory import lazy_zeros
 
 Argument = Tensor | Batch | None
 # What a call runs: a C++ kernel, or a function in torch, for which the replay has to return to Python.
@@ -77,7 +78,7 @@ class Recording:
     def __call__(self, x: Tensor, batches: Sequence[Batch]) -> Tensor:
         rows = x.shape[0]
         if self._workspace.shape[0] < rows * self._starts[-1]:
-            self._workspace = torch.empty(rows * self._starts[-1])
+            self._workspace = lazy_zeros((rows * self._starts[-1],), torch.float32, x.device)
         base = self._workspace.data_ptr()
         addresses = [0, x.data_ptr(), address(batches[0].layer_inputs) if batches else 0]
         addresses += [base + 4 * rows * start for start in self._starts[len(addresses) :]]

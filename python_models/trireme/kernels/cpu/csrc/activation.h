@@ -44,5 +44,16 @@ INLINE Vec activate(Activation activation, Vec x) {
   }
 }
 
+// Activates `count` vectors that lie `stride` apart. The commonest functions get a loop without branches, in which the
+// processor works on several vectors at once.
+INLINE void activate_all(Activation activation, Vec* x, int64_t count, int64_t stride) {
+  const auto all = [&](Activation known) __attribute__((always_inline)) {
+    for (int64_t i = 0; i < count; ++i) x[i * stride] = activate(known, x[i * stride]);
+  };
+  if (activation == Activation::silu) return all(Activation::silu);
+  if (activation == Activation::gelu_tanh) return all(Activation::gelu_tanh);
+  if (activation != Activation::none) all(activation);
+}
+
 }  // namespace
 }  // namespace trireme

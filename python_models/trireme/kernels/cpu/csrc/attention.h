@@ -7,116 +7,44 @@
 // In sparse attention a token has a list of keys: those of its chosen groups, and then those of its
 // unfinished group. Spans are then cut from that list, and no other key is read.
 #pragma once
+#include "attention_tiles.h"
 #include "cache.h"
 #include "rows.h"
 
 namespace trireme {
 namespace {
 
-constexpr int SPAN = 4 * BLOCK;
-
 // Up to ROWS queries of one sequence that read the same KV head. Query i of a sequence is head
 // i % group of that KV head's group, for the sequence's new token i / group.
 struct Queries {
   int32_t sequence, kv_head, first, count;
   int32_t first_span, spans;  // Those that any of them sees.
-  int64_t partials;  // Where its spans' results start, when threads share them.
+  // If threads share its spans: where their results start, and how many are yet to come.
+  int64_t partials;
+  int32_t spans_left;
 };
 
-// A softmax over some keys: their values' weighted sum, then the highest score and the weights' sum.
-struct Partial {
-  static int64_t floats(int64_t width) { return width + CHUNK; }
-  float* values;
-  int64_t width;
-  float& highest() const { return values[width]; }
-  float& total() const { return values[width + 1]; }
+// What a thread takes at a time: all the spans of some neighbouring tiles of queries, or one span of a shared tile.
+struct AttentionTask {
+  Queries* tiles;
+  int32_t tile_count;
+  int32_t span;  // The first.
+  bool is_shared;
 };
 
-// scores[r][t] = q[r] . keys[t] for N blocks, side by side so that they arrive from memory in N
-// streams; q is [head_dim][R].
-template <int R, int N, class T>
-INLINE void score_blocks(const float* q, const T* const* keys, int64_t head_dim, float* scores) {
-  for (int t = 0; t < BLOCK; t += 2 * LANES) {
-    Vec sums[N][R][2] = {};
-    for (int64_t d = 0; d < head_dim; ++d) {
-      UNROLL for (int n = 0; n < N; ++n) {
-        const T* row = keys[n] + d * BLOCK + t;
-        UNROLL for (size_t byte = 0; byte < 2 * LANES * sizeof(T); byte += 64) {
-          __builtin_prefetch(reinterpret_cast<const char*>(row) + byte + 512, 0, 3);
-          __builtin_prefetch(reinterpret_cast<const char*>(row + head_dim * BLOCK) + byte, 0, 2);  // The values.
-        }
-        const Vec k[2] = {load(row), load(row + LANES)};
-        UNROLL for (int r = 0; r < R; ++r)
-          UNROLL for (int v = 0; v < 2; ++v) sums[n][r][v] = fma(splat(q[d * R + r]), k[v], sums[n][r][v]);
-      }
-    }
-    UNROLL for (int n = 0; n < N; ++n)
-      UNROLL for (int r = 0; r < R; ++r)
-        UNROLL for (int v = 0; v < 2; ++v) store(scores + r * SPAN + n * BLOCK + t + v * LANES, sums[n][r][v]);
-  }
-}
+// A span of the keys that some queries read.
+struct SpanOf {
+  const Queries& q;
+  int32_t span;
+};
 
-// Turns one query's `count` scores into weights, which are zero outside [from, to).
-INLINE void weigh(float* scores, int32_t from, int32_t to, int32_t count, float softcap, const float* bias,
-                  Partial partial) {
-  Vec highest = splat(-INF), total{};
-  for (int32_t t = 0; t < count; t += LANES) {
-    Vec score = load(scores + t);
-    if (softcap) score = softcap * (1.f - 2.f / (exp(score * (2.f / softcap)) + 1.f));  // tanh
-    if (bias) score += load(bias + t, count - t);
-    score = (lane_numbers() >= from - t) & (lane_numbers() < to - t) ? score : splat(-INF);
-    store(scores + t, score);
-    highest = maximum(highest, score);
-  }
-  partial.highest() = max_lanes(highest);
-  for (int32_t t = 0; t < count; t += LANES) {
-    const Vec weight = exp(load(scores + t) - partial.highest());
-    store(scores + t, weight);
-    total += weight;
-  }
-  partial.total() = sum_lanes(total);
-}
-
-// V vectors of each query's weighted sum of values, from dimension d on.
-template <int R, int V, class T>
-INLINE void sum_values(const float* weights, const T* const* blocks, int64_t count, int64_t d, int64_t width,
-                       float* partials) {
-  Vec sums[R][V] = {};
-  for (int64_t first = 0; first < count; first += BLOCK) {
-    const T* value = blocks[first / BLOCK] + d;
-    for (int64_t t = first; t < least(count, first + BLOCK); ++t, value += width) {
-      Vec values[V];
-      UNROLL for (int v = 0; v < V; ++v) values[v] = load(value + v * LANES);
-      UNROLL for (int r = 0; r < R; ++r)
-        UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(splat(weights[r * SPAN + t]), values[v], sums[r][v]);
-    }
-  }
-  UNROLL for (int r = 0; r < R; ++r)
-    UNROLL for (int v = 0; v < V; ++v) store(partials + r * Partial::floats(width) + d + v * LANES, sums[r][v]);
-}
-
-// As sum_values, for values that lie anywhere.
-template <int R, int V, class T>
-INLINE void sum_listed_values(const float* weights, const T* const* listed, int64_t count, int64_t d, int64_t width,
-                              float* partials) {
-  Vec sums[R][V] = {};
-  for (int64_t t = 0; t < count; ++t) {
-    Vec values[V];
-    UNROLL for (int v = 0; v < V; ++v) values[v] = load(listed[t] + d + v * LANES);
-    UNROLL for (int r = 0; r < R; ++r)
-      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(splat(weights[r * SPAN + t]), values[v], sums[r][v]);
-  }
-  UNROLL for (int r = 0; r < R; ++r)
-    UNROLL for (int v = 0; v < V; ++v) store(partials + r * Partial::floats(width) + d + v * LANES, sums[r][v]);
-}
-
-INLINE void merge(Partial into, Partial next) {
-  const float highest = into.highest() > next.highest() ? into.highest() : next.highest();
-  const Vec keep = exp(splat(into.highest() - highest)), add = exp(splat(next.highest() - highest));
-  for (int64_t d = 0; d < into.width; d += LANES)
-    store(into.values + d, fma(load(next.values + d), add, load(into.values + d) * keep));
-  into.total() = into.total() * keep[0] + next.total() * add[0];
-  into.highest() = highest;
+// Calls f with a value of the struct in attention_tiles.h that reads this layer's cache.
+template <class F>
+INLINE void with_arithmetic(const PagedAttention& c, const F& f) {
+#if defined(__AVX512BF16__)
+  if (is_paired(c)) return f(Pairing{});
+#endif
+  with_dtype(c.dtype, [&](auto t) { f(Widening<decltype(t)>{}); });
 }
 
 struct Attending {
@@ -162,46 +90,65 @@ struct Attending {
     return c.scale * (1.f + c.scaling_beta * __builtin_log1pf(periods));
   }
 
-  // A thread's room for packed queries and two sets of partials.
-  float* room() const {
-    return static_cast<float*>(scratch(Scratch::rows, ROWS * (width + 2 * floats) * sizeof(float)));
-  }
-
-  // As [head_dim][queries], or for sparse attention as [queries][width].
+  // As score_blocks reads them, or for sparse attention as [queries][width].
   void pack(const Queries& q, float* packed) const {
     for (int r = 0; r < q.count; ++r) {
       const float* query = qkv + token(q, r) * qkv_width(c) + head(q, r) * c.head_dim;
       const float factor = scale(q, r);
       if (chosen)
         for (int64_t d = 0; d < width; d += LANES) store(packed + r * width + d, load(query + d, c.head_dim - d) * factor);
+      else if (is_paired(c))
+        scatter_pairs(query, factor, c.head_dim, packed + r, q.count);
       else
         for (int64_t d = 0; d < c.head_dim; ++d) packed[d * q.count + r] = query[d] * factor;
     }
   }
 
-  template <int R, class T>
-  NOINLINE void attend_span_as(const Queries& q, const float* packed, int32_t span, float* partials) const {
-    // Blocks before a sliding window may be another sequence's by now, and even a weight of 0 would let a NaN through.
-    const int32_t start = most(span * SPAN, from(q, 0) / BLOCK * BLOCK);
-    const int32_t count = least((span + 1) * SPAN, to(q, R - 1)) - start;
-    const int32_t* table = b.block_tables + q.sequence * b.table_width + start / BLOCK;
-    alignas(64) float scores[R * SPAN];
-    const T *keys[SPAN / BLOCK], *values[SPAN / BLOCK];
-    const int blocks = ceil_div(count, BLOCK);
-    for (int i = 0; i < blocks; ++i) {
-      keys[i] = keys_of<T>(c, table[i], q.kv_head);
-      values[i] = values_of<T>(c, table[i], q.kv_head);
+  // Blocks before a sliding window may be another sequence's by now, and even a weight of 0 would let a NaN through.
+  int32_t first_key(SpanOf at) const { return most(at.span * SPAN, from(at.q, 0) / BLOCK * BLOCK); }
+  int32_t end_key(SpanOf at) const { return least((at.span + 1) * SPAN, to(at.q, at.q.count - 1)); }
+
+  // A short span's last block is repeated.
+  template <class T>
+  void find_keys(SpanOf at, const T* (&keys)[SPAN / BLOCK]) const {
+    const int32_t* table = b.block_tables + at.q.sequence * b.table_width;
+    const int32_t first = first_key(at) / BLOCK, last = (end_key(at) - 1) / BLOCK;
+    for (int i = 0; i < SPAN / BLOCK; ++i) keys[i] = keys_of<T>(c, table[least(first + i, last)], at.q.kv_head);
+  }
+
+  template <class A>
+  NOINLINE void attend_span_as(SpanOf at, SpanOf next, const float* packed, float* partials) const {
+    using Operand = typename A::Operand;
+    const Queries& q = at.q;
+    const int32_t start = first_key(at), count = end_key(at) - start, padded = round_up(count, LANES * A::STEP);
+    SpanBlocks<typename A::Cached> span{{}, {}, c.head_dim, width};
+    find_keys(at, span.keys);
+    find_keys(next, span.next_keys);
+    alignas(64) float scores[ROWS * SPAN];
+    alignas(64) Operand weights[ROWS * SPAN];
+    with_count<ROWS>(q.count, [&](auto r) {
+      score_span<A, r.value>(reinterpret_cast<const Operand*>(packed), span, ceil_div(count, BLOCK), scores);
+    });
+    const bool all_see_all = count == SPAN && from(q, q.count - 1) <= start && to(q, 0) >= start + SPAN;
+    Vec by_query[LANES];
+    for (int r = 0; r < q.count; ++r) {
+      float* own = scores + r * SPAN;
+      if (c.softcap || c.bias) cap_and_bias(own, count, c.softcap, bias(q, r, start));
+      if (all_see_all)
+        by_query[r] = mask_scores(own, 0, SPAN, SPAN);
+      else
+        by_query[r] = mask_scores(own, from(q, r) - start, least(to(q, r) - start, count), padded);
     }
-    constexpr int N = least(SPAN / BLOCK, ROWS / R);
-    for (int i = 0; i < blocks; i += N)
-      with_count<N>(blocks - i, [&](auto n) { score_blocks<R, n.value>(packed, keys + i, c.head_dim, scores + i * BLOCK); });
-    for (int r = 0; r < R; ++r)
-      weigh(scores + r * SPAN, from(q, r) - start, to(q, r) - start, count, c.softcap, bias(q, r, start),
-            {partials + r * floats, width});
-    constexpr int V = 2 * R <= ROWS ? 4 : 2;
-    int64_t d = 0;
-    for (; d + V * LANES <= width; d += V * LANES) sum_values<R, V>(scores, values, count, d, width, partials);
-    for (; d < width; d += LANES) sum_values<R, 1>(scores, values, count, d, width, partials);
+    for (int r = q.count; r < LANES; ++r) by_query[r] = Vec{};
+    const Vec highest = max_each(by_query);
+    for (int r = 0; r < q.count; ++r) by_query[r] = weigh(scores + r * SPAN, highest[r], padded, weights + r * SPAN);
+    const Vec totals = sum_each(by_query);
+    for (int r = 0; r < q.count; ++r) {
+      const Partial partial{partials + r * floats, width};
+      partial.highest() = highest[r];
+      partial.total() = totals[r];
+    }
+    with_count<ROWS>(q.count, [&](auto r) { sum_span<A, r.value>(weights, span, count, partials); });
   }
 
   // Finds `count` of the keys and values in the list of these queries' one token, from place `start` on.
@@ -229,28 +176,34 @@ struct Attending {
       prefetch_row(values[t], width);
       dot_row<R>(packed, width, keys[t], c.head_dim, scores + t, SPAN);
     }
-    for (int r = 0; r < R; ++r) weigh(scores + r * SPAN, 0, count, count, c.softcap, nullptr, {partials + r * floats, width});
+    for (int r = 0; r < R; ++r) {
+      const Partial partial{partials + r * floats, width};
+      float* own = scores + r * SPAN;
+      if (c.softcap) cap_and_bias(own, count, c.softcap, nullptr);
+      partial.highest() = max_lanes(mask_scores(own, 0, count, count));
+      partial.total() = sum_lanes(weigh(own, partial.highest(), count, own));
+    }
     int64_t d = 0;
     for (; d + 2 * LANES <= width; d += 2 * LANES) sum_listed_values<R, 2>(scores, values, count, d, width, partials);
     if (d < width) sum_listed_values<R, 1>(scores, values, count, d, width, partials);
   }
 
-  void attend_span(const Queries& q, const float* packed, int32_t span, float* partials) const {
+  // `next` is the span that this thread will probably read afterwards.
+  void attend_span(SpanOf at, SpanOf next, const float* packed, float* partials) const {
+    if (!chosen) return with_arithmetic(c, [&](auto a) { attend_span_as<decltype(a)>(at, next, packed, partials); });
     with_dtype(c.dtype, [&](auto t) {
-      with_count<ROWS>(q.count, [&](auto r) {
-        if (chosen) return attend_listed_as<r.value, decltype(t)>(q, packed, span, partials);
-        attend_span_as<r.value, decltype(t)>(q, packed, span, partials);
-      });
+      with_count<ROWS>(at.q.count, [&](auto r) { attend_listed_as<r.value, decltype(t)>(at.q, packed, at.span, partials); });
     });
   }
 
   void merge_span(const Queries& q, int32_t span, float* into, float* next) const {
+    const Merger merger(into, next, q.count, width);
+    const bool all_go_on = from(q, q.count - 1) < span * SPAN && to(q, 0) > span * SPAN;
     for (int r = 0; r < q.count; ++r) {
-      if (!sees(q, r, span)) continue;
-      if (from(q, r) / SPAN == span)
-        std::memmove(into + r * floats, next + r * floats, floats * sizeof(float));
-      else
-        merge({into + r * floats, width}, {next + r * floats, width});
+      if (all_go_on)
+        merger.merge(r);
+      else if (sees(q, r, span))
+        from(q, r) / SPAN == span ? merger.replace(r) : merger.merge(r);
     }
   }
 
@@ -259,63 +212,101 @@ struct Attending {
       const Partial partial{partials + r * floats, width};
       if (c.sinks) partial.total() += exp(splat(c.sinks[head(q, r)] - partial.highest()))[0];
       float* out = y + (token(q, r) * c.heads + head(q, r)) * c.value_dim;
-      for (int64_t d = 0; d < c.value_dim; d += LANES)
-        store(out + d, load(partial.values + d) / partial.total(), c.value_dim - d);
+      const float factor = 1.f / partial.total();
+      for (int64_t d = 0; d < c.value_dim; d += LANES) store(out + d, load(partial.values + d) * factor, c.value_dim - d);
     }
   }
 
-  void walk_spans(const Queries& q) const {
-    float *packed = room(), *merged = packed + ROWS * width, *next = merged + ROWS * floats;
+  // All the tiles read a span before any reads the next, so that it comes from memory once.
+  void walk_spans(const AttentionTask& task, SpanOf afterwards) const {
+    const int64_t tile_floats = ROWS * (width + floats);
+    float* const room = static_cast<float*>(scratch(Scratch::rows, (task.tile_count + 1) * tile_floats * sizeof(float)));
+    const auto packed = [&](int i) { return room + (i + 1) * tile_floats; };
+    const auto merged = [&](int i) { return packed(i) + ROWS * width; };
+    const Queries& last = task.tiles[task.tile_count - 1];
+    const int32_t end = last.first_span + last.spans;
+    for (int32_t span = task.span; span < end; ++span) {
+      for (int i = 0; i < task.tile_count; ++i) {
+        const Queries& q = task.tiles[i];
+        if (span < q.first_span || span >= q.first_span + q.spans) continue;
+        const SpanOf at{q, span};
+        const SpanOf next = &q != &last ? at : span + 1 < end ? SpanOf{q, span + 1} : afterwards;
+        if (span == q.first_span) {
+          pack(q, packed(i));
+          attend_span(at, next, packed(i), merged(i));
+        } else {
+          attend_span(at, next, packed(i), room);
+          merge_span(q, span, merged(i), room);
+        }
+      }
+    }
+    for (int i = 0; i < task.tile_count; ++i) finish(task.tiles[i], merged(i));
+  }
+
+  // The thread that ends a tile's last span merges them all.
+  void share_span(Queries& q, int32_t span, SpanOf afterwards, float* partials) const {
+    const auto result = [&](int32_t span) { return partials + q.partials + (span - q.first_span) * q.count * floats; };
+    float* packed = static_cast<float*>(scratch(Scratch::rows, ROWS * width * sizeof(float)));
     pack(q, packed);
-    attend_span(q, packed, q.first_span, merged);
-    for (int32_t span = q.first_span + 1; span < q.first_span + q.spans; ++span) {
-      attend_span(q, packed, span, next);
-      merge_span(q, span, merged, next);
-    }
-    finish(q, merged);
+    attend_span({q, span}, afterwards, packed, result(span));
+    if (__atomic_sub_fetch(&q.spans_left, 1, __ATOMIC_ACQ_REL)) return;
+    for (span = q.first_span + 1; span < q.first_span + q.spans; ++span)
+      merge_span(q, span, result(q.first_span), result(span));
+    finish(q, result(q.first_span));
   }
 
-  // For too few queries to keep every thread busy, as when one client decodes.
-  void share_spans(const Queries* all, int64_t count, int64_t partial_floats) const {
-    float* partials = static_cast<float*>(scratch(Scratch::partials, partial_floats * sizeof(float)));
-    const auto result = [&](const Queries& q, int32_t span) { return partials + q.partials + span * q.count * floats; };
-    int64_t spans = 0;
-    for (int64_t i = 0; i < count; ++i) spans = most(spans, all[i].spans);
-    parallel_for(count * spans, [&](int64_t task) {
-      const Queries& q = all[task / spans];
-      const int32_t span = task % spans;
-      if (span >= q.spans) return;
-      float* packed = room();
-      pack(q, packed);
-      attend_span(q, packed, q.first_span + span, result(q, span));
-    });
-    parallel_for(count, [&](int64_t i) {
-      const Queries& q = all[i];
-      for (int32_t span = 1; span < q.spans; ++span) merge_span(q, q.first_span + span, result(q, 0), result(q, span));
-      finish(q, result(q, 0));
-    });
-  }
-
-  void run() const {
-    const int64_t tokens = b.query_starts[b.sequences];
-    const int64_t bound = c.kv_heads * (tokens * group / ROWS + (chosen ? tokens : b.sequences));
-    Queries* all = static_cast<Queries*>(scratch(Scratch::tasks, bound * sizeof(Queries)));
-    int64_t count = 0, partial_floats = 0;
+  // Cuts the batch's queries into tiles, and returns their number.
+  int64_t list_tiles(Queries* tiles) const {
+    int64_t count = 0;
     for (int32_t sequence = 0; sequence < b.sequences; ++sequence) {
       const int32_t queries = (b.query_starts[sequence + 1] - b.query_starts[sequence]) * group;
       for (int32_t kv_head = 0; kv_head < c.kv_heads; ++kv_head) {
         for (int32_t first = 0, size; first < queries; first += size) {
           size = least(ROWS, chosen ? group - first % group : queries - first);  // Tokens share no list of keys.
-          Queries q{sequence, kv_head, first, size, 0, 0, partial_floats};
+          Queries& q = tiles[count++] = {sequence, kv_head, first, size, 0, 0, 0, 0};
           q.first_span = from(q, 0) / SPAN;
           q.spans = ceil_div(to(q, q.count - 1), SPAN) - q.first_span;
-          partial_floats += q.spans * q.count * floats;
-          all[count++] = q;
         }
       }
     }
-    if (threads() > 1 && count < 4 * threads()) return share_spans(all, count, partial_floats);
-    parallel_for(count, [&](int64_t i) { walk_spans(all[i]); });
+    return count;
+  }
+
+  void run() const {
+    constexpr int64_t TASKS_PER_THREAD = 8, MOST_TILES = 8;
+    const int64_t tokens = b.query_starts[b.sequences];
+    const int64_t bound = c.kv_heads * (tokens * group / ROWS + (chosen ? tokens : b.sequences));
+    Queries* tiles = static_cast<Queries*>(scratch(Scratch::tiles, bound * sizeof(Queries)));
+    const int64_t tile_count = list_tiles(tiles);
+
+    // A tile with more spans than a task should have is shared, as when a long sequence decodes.
+    int64_t all_spans = 0, most_tasks = 0;
+    for (int64_t i = 0; i < tile_count; ++i) all_spans += tiles[i].spans;
+    const int64_t most_spans = threads() > 1 ? ceil_div(all_spans, TASKS_PER_THREAD * threads()) : all_spans;
+    for (int64_t i = 0; i < tile_count; ++i) most_tasks += tiles[i].spans > most_spans ? tiles[i].spans : 1;
+
+    AttentionTask* tasks = static_cast<AttentionTask*>(scratch(Scratch::tasks, most_tasks * sizeof(AttentionTask)));
+    int64_t count = 0, partial_floats = 0;
+    for (Queries* q = tiles; q < tiles + tile_count; ++q) {
+      AttentionTask* open = count && q->first && !chosen && !tasks[count - 1].is_shared ? tasks + count - 1 : nullptr;
+      if (q->spans > most_spans) {
+        q->partials = partial_floats;
+        q->spans_left = q->spans;
+        partial_floats += q->spans * q->count * floats;
+        for (int32_t span = 0; span < q->spans; ++span) tasks[count++] = {q, 1, q->first_span + span, true};
+      } else if (open && open->tile_count < least(MOST_TILES, most_spans / q->spans)) {
+        ++open->tile_count;
+      } else {
+        tasks[count++] = {q, 1, q->first_span, false};
+      }
+    }
+
+    float* partials = static_cast<float*>(scratch(Scratch::partials, partial_floats * sizeof(float)));
+    parallel_for(count, [&](int64_t i) {
+      const AttentionTask &task = tasks[i], &next = tasks[least(i + 1, count - 1)];
+      const SpanOf afterwards{*next.tiles, next.span};
+      task.is_shared ? share_span(*task.tiles, task.span, afterwards, partials) : walk_spans(task, afterwards);
+    });
   }
 };
 

@@ -7,7 +7,7 @@ namespace {
 
 // One layer's attention and its cache. A block holds, for each KV head, keys as [head_dim][BLOCK]
 // and then values as [BLOCK][padded head_dim]. Sparse attention reads keys one by one, so its
-// keys are [BLOCK][head_dim].
+// keys are [BLOCK][head_dim]. See also is_paired.
 struct PagedAttention {
   void* cache;
   int64_t block_stride;  // In elements.
@@ -60,6 +60,12 @@ struct QKMeanSquares {
 INLINE int64_t value_width(const PagedAttention& c) { return round_up(c.head_dim, CHUNK); }
 INLINE int64_t qkv_width(const PagedAttention& c) {
   return c.heads * c.head_dim + c.writes_cache * c.kv_heads * (c.head_dim + c.value_dim);
+}
+
+// Whether the cache is laid out for products of pairs of bfloat16. Keys are then [head_dim / 2][BLOCK][2], and
+// values [BLOCK / 2][padded head_dim][2].
+INLINE bool is_paired(const PagedAttention& c) {
+  return HAS_BFLOAT16_DOTS && c.dtype == Dtype::bfloat16 && !c.group_size && c.head_dim % 2 == 0;
 }
 
 template <class T>
@@ -122,10 +128,43 @@ void cache_token(const PagedAttention& c, const float* qkv, int64_t slot) {
   }
 }
 
+// Rounds `factor` times each number to bfloat16, and stores each two neighbours as one 32-bit word.
+INLINE void scatter_pairs(const float* numbers, float factor, int64_t count, void* words, int64_t stride) {
+  uint32_t* to = static_cast<uint32_t*>(words);
+  for (int64_t d = 0; d < count; d += LANES) {
+    BFloat16 narrowed[LANES];
+    store(narrowed, load(numbers + d, count - d) * factor);
+    for (int64_t i = 0; i < least(LANES, count - d); i += 2, to += stride) {
+      std::memcpy(to, narrowed + i, sizeof *to);
+      asm("" : "+r"(to));  // Or this becomes a slow scatter instruction.
+    }
+  }
+}
+
+#if defined(__AVX512BF16__)
+// A sequence's last value may be half of a pair. The other half is then cleared, as it could be a stale NaN.
+void cache_paired_token(const PagedAttention& c, const float* qkv, int64_t slot, bool next_slot_is_written) {
+  const int64_t block = slot / BLOCK, place = slot % BLOCK, is_odd = place % 2;
+  const __mmask32 halves = is_odd ? 0xaaaaaaaa : next_slot_is_written ? 0x55555555 : 0xffffffff;
+  for (int64_t head = 0; head < c.kv_heads; ++head) {
+    const float* key = qkv + (c.heads + head) * c.head_dim;
+    const float* value = qkv + (c.heads + c.kv_heads) * c.head_dim + head * c.value_dim;
+    scatter_pairs(key, 1, c.head_dim, keys_of<BFloat16>(c, block, head) + 2 * place, BLOCK);
+    BFloat16* pairs = values_of<BFloat16>(c, block, head) + (place - is_odd) * value_width(c);
+    for (int64_t d = 0; d < value_width(c); d += LANES) {
+      BFloat16 narrowed[LANES];
+      store(narrowed, load(value + d, c.value_dim - d));
+      _mm512_mask_storeu_epi16(pairs + 2 * d, halves, (__m512i)(widen(narrowed) << int(16 * is_odd)));
+    }
+  }
+}
+#endif
+
 void rotate_and_cache(const PagedAttention& c, const Batch& b, float* qkv, const float* mean_squares) {
   const int64_t rotated_heads = c.heads + c.kv_heads * c.writes_cache;
   const int64_t changed_heads = c.clip ? qkv_width(c) / c.head_dim : most(rotated_heads, c.normed_heads);
-  parallel_for(b.query_starts[b.sequences], [&](int64_t token) {
+  const int64_t tokens = b.query_starts[b.sequences];
+  parallel_for(tokens, [&](int64_t token) {
     float* row = qkv + token * qkv_width(c);
     const float *cos = b.cos + token * b.pairs, *sin = b.sin + token * b.pairs;
     const float* squares = mean_squares ? mean_squares + 2 * token : nullptr;
@@ -141,7 +180,12 @@ void rotate_and_cache(const PagedAttention& c, const Batch& b, float* qkv, const
         rotate(vector, cos, sin, pairs);
       if (is_normed && c.norm_after_rope) norm_head(c, head, squares, vector);
     }
-    if (c.writes_cache) with_dtype(c.dtype, [&](auto t) { cache_token<decltype(t)>(c, row, b.slots[token]); });
+    if (!c.writes_cache) return;
+    const int64_t slot = b.slots[token];
+#if defined(__AVX512BF16__)
+    if (is_paired(c)) return cache_paired_token(c, row, slot, token + 1 < tokens && b.slots[token + 1] == slot + 1);
+#endif
+    with_dtype(c.dtype, [&](auto t) { cache_token<decltype(t)>(c, row, slot); });
   });
 }
 

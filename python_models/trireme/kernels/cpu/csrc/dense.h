@@ -14,6 +14,9 @@ constexpr int64_t LINE = 64;
 struct Prefetch {
   const char* from;
   int64_t gap, step;
+
+  // Field by field, as one wide copy would wait for every store before it to end.
+  INLINE Prefetch moved(int64_t bytes) const { return {from + bytes, gap, step}; }
 };
 
 // The type that rows are packed in for weights of type W.
@@ -64,8 +67,9 @@ constexpr int LINES = ceil_div(2 * PANEL * sizeof(W), LINE);  // In a panel, for
 
 // R packed rows times P panels, which are so many `apart`. Prefetches into L1 if NEAR, else into L2.
 template <int R, int P, bool NEAR, class X, class W>
-NOINLINE void multiply_tile(const X* x, const W* w, int64_t depth, int64_t apart, Prefetch ahead, Vec* out) {
+NOINLINE void multiply_tile(const X* x, const W* w, int64_t depth, int64_t apart, const Prefetch& first, Vec* out) {
   const int64_t stride = apart * depth * PANEL;
+  Prefetch ahead = first.moved(0);
   Vec sums[P][R][2] = {};
   for (const W* end = w + depth * PANEL; w < end; x += R * CHUNK) {
     _Pragma("GCC unroll 1") for (int k = 0; k < CHUNK; k += 2, w += 2 * PANEL, ahead.from += ahead.step) {
@@ -113,13 +117,13 @@ struct Dense {
   void pack(const float* x, int64_t rows, void* to) const { pack_rows(x, rows, m.inputs, depth, static_cast<X*>(to)); }
 
   template <int R, int P, bool NEAR = STREAMS_INTO_L1>
-  void multiply(const void* x, int64_t panel, int64_t apart, Prefetch ahead, Vec* out) const {
+  void multiply(const void* x, int64_t panel, int64_t apart, const Prefetch& ahead, Vec* out) const {
     const W* w = static_cast<const W*>(m.weight) + panel * depth * PANEL;
     multiply_tile<R, P, NEAR>(static_cast<const X*>(x), w, depth, apart, ahead, out);
   }
 
   auto hold(int64_t panel) const {
-    return [this, panel](auto r, const void* x, Prefetch ahead, Vec* out) {
+    return [this, panel](auto r, const void* x, const Prefetch& ahead, Vec* out) {
       multiply<r.value, 1, false>(x, panel, 0, ahead, out);
     };
   }

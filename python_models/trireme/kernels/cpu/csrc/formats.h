@@ -1,6 +1,6 @@
 // Chooses the tiles that read a matrix, by the way in which it is stored.
 #pragma once
-#include "integer.h"
+#include "grouped_integer.h"
 
 namespace trireme {
 namespace {
@@ -20,6 +20,10 @@ INLINE void with_format(const Linear& m, const G& f) {
   if (q.integer && q.spans == 1) {
     if (q.book) return f(Format<Integer<Kind::e2m1, 4>>{});
     const bool plain = q.scale_type == Byte::none && !q.minimums && !q.super_scales;
+#if defined(__AVX512F__)
+    if (plain && q.groups < q.runs && q.bits == 4) return f(Format<GroupedInteger<4>>{});
+    if (plain && q.groups < q.runs && q.bits == 8) return f(Format<GroupedInteger<8>>{});
+#endif
     if (plain && q.bits == 4) return f(Format<Integer<Kind::plain, 4>>{});
     if (plain && q.bits == 8) return f(Format<Integer<Kind::plain, 8>>{});
     if (q.bits == 4) return f(Format<Integer<Kind::general, 4>>{});

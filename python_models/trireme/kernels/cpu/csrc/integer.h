@@ -30,31 +30,42 @@ INLINE void narrow(int8_t* to, Vec v) {
 
 // AVX2 adds each two neighbouring products in 16 bits. With 8-bit codes that holds only if the sizes of the two
 // inputs add up to at most 128. The scale takes their sum to TOP, and rounding adds at most 1.
+// The result is the bits of a float. As integers they compare alike, and a NaN is the largest.
 template <int BITS>
-INLINE Vec size_to_fit(Vec x) {
-  const Vec size = maximum(x, -x);
+INLINE Ints size_to_fit(Vec x) {
+  Vec size = (Vec)((Ints)x & 0x7fffffff);
 #if !defined(__AVX512F__)
-  if (BITS == 8) return size + _mm256_permute_ps(size, 0xb1);
+  if (BITS == 8) size += _mm256_permute_ps(size, 0xb1);
 #endif
-  return size;
+  return (Ints)size;
 }
 
-// The scale and the totals are multiplied by `unit`.
+// Rounds up to LANES runs, which share the work of finding their scales and totals.
+// The scales and the totals are multiplied by `unit`.
 template <int BITS, int SPANS>
-INLINE void round_run(const Vec (&inputs)[RUN / LANES], float unit, Run<SPANS>& run) {
-  constexpr float TOP = 126;  // Even, so that two equal neighbours are exact too.
-  Vec largest{}, totals[SPANS] = {};  // The first total becomes NaN if an input is not finite.
-  UNROLL for (const Vec& x : inputs)
-    largest = maximum(largest, size_to_fit<BITS>(x)), totals[0] = fma(x, Vec{}, totals[0]);
-  const float bound = max_lanes(largest), factor = bound > 1e-30f ? TOP / bound : 0;
-  UNROLL for (int v = 0; v < RUN / LANES; ++v) {
-    constexpr float SHIFT = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
-    const Vec shifted = fma(inputs[v], splat(factor), splat(SHIFT));
-    totals[v * LANES * SPANS / RUN] += shifted - SHIFT;
-    narrow(run.values + v * LANES, shifted);
+INLINE void round_runs(const Vec (&inputs)[LANES][RUN / LANES], int count, float unit, Run<SPANS>* runs) {
+  constexpr float TOP = 126;          // Even, so that two equal neighbours are exact too.
+  constexpr float SHIFT = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
+  Ints sizes[LANES];
+  UNROLL for (int i = 0; i < LANES; ++i) {
+    sizes[i] = Ints{};
+    UNROLL for (const Vec& x : inputs[i]) sizes[i] = size_to_fit<BITS>(x) > sizes[i] ? size_to_fit<BITS>(x) : sizes[i];
   }
-  run.scale = bound * (unit / TOP);
-  UNROLL for (int span = 0; span < SPANS; ++span) run.totals[span] = sum_lanes(totals[span]) * run.scale;
+  const Vec bounds = (Vec)max_each(sizes), factors = bounds > 1e-30f ? TOP / bounds : Vec{}, scales = bounds * (unit / TOP);
+  Vec sums[SPANS][LANES];
+  UNROLL for (int i = 0; i < LANES; ++i) {
+    UNROLL for (int span = 0; span < SPANS; ++span) sums[span][i] = Vec{};
+    UNROLL for (int v = 0; v < RUN / LANES; ++v) {
+      const Vec shifted = fma(inputs[i][v], splat(factors[i]), splat(SHIFT));
+      sums[v * LANES * SPANS / RUN][i] += shifted - SHIFT;
+      if (i < count) narrow(runs[i].values + v * LANES, shifted);
+    }
+  }
+  for (int i = 0; i < count; ++i) runs[i].scale = scales[i];
+  UNROLL for (int span = 0; span < SPANS; ++span) {
+    const Vec totals = sum_each(sums[span]) * scales;
+    for (int i = 0; i < count; ++i) runs[i].totals[span] = totals[i];
+  }
 }
 
 // Turns E2M1's codes, one in each byte, into the unsigned integers 2 * value + ZERO.
@@ -104,6 +115,14 @@ struct Dot {
   }
 };
 
+template <int VECTORS>
+INLINE void clear_sums(Vec* sums, int64_t panels) {
+  Vec zero{};
+  asm("" : "+x"(zero));  // Or this becomes a slow string instruction.
+  for (int p = 0; p < panels; ++p)
+    UNROLL for (int i = 0; i < VECTORS; ++i) sums[VECTORS * p + i] = zero;
+}
+
 // `plain` is integers with float scales and perhaps zeros. It spares the commonest matrices the branches that
 // `general` takes for every span. With `e2m1`, the codes are those 4-bit floats.
 enum class Kind { plain, general, e2m1 };
@@ -115,7 +134,7 @@ struct Integer : Codes {
   using Inputs = Run<SPANS>;
   static constexpr int TILE = LANES / 2, FEW = 4;
   static constexpr int QUADS = RUN / 4;
-  static constexpr int streams(int) { return 4; }
+  static constexpr int streams(int) { return MOST_STREAMS; }
 
   const int64_t row_bytes = q.runs * sizeof(Inputs);
 
@@ -123,18 +142,22 @@ struct Integer : Codes {
 
   // As [runs][rows].
   void pack(const float* x, int64_t rows, void* to) const {
-    for (int64_t run = 0; run < q.runs; ++run) {
-      for (int64_t r = 0; r < rows; ++r) {
-        Vec inputs[RUN / LANES];
-        gather(x + r * m.inputs, run, inputs);
-        round_run<BITS>(inputs, E2M1 ? 0.5f : 1.f, static_cast<Inputs*>(to)[run * rows + r]);
+    const int64_t all = q.runs * rows;
+    for (int64_t first = 0, run = 0, r = 0; first < all; first += LANES) {
+      const int count = least(LANES, all - first);
+      Vec inputs[LANES][RUN / LANES];
+      for (int i = 0; i < count; ++i) {
+        gather(x + r * m.inputs, run, inputs[i]);
+        if (++r == rows) r = 0, ++run;
       }
+      for (int i = count; i < LANES; ++i) std::memcpy(inputs[i], inputs[0], sizeof inputs[0]);
+      round_runs<BITS>(inputs, count, E2M1 ? 0.5f : 1.f, static_cast<Inputs*>(to) + first);
     }
   }
 
   // `w` is the start of the span's run.
   template <int R, bool NEAR>
-  INLINE void multiply_span(const Inputs* x, const uint32_t* w, int span, Prefetch ahead, Ints (&sums)[R][2]) const {
+  INLINE void multiply_span(const Inputs* x, const uint32_t* w, int span, const Prefetch& ahead, Ints (&sums)[R][2]) const {
     UNROLL for (int i = 0; i < QUADS / SPANS; ++i) {
       // The run's words are prefetched one at a time, spread evenly over its turns.
       const int turn = span * QUADS / SPANS + i, word = turn * BITS / QUADS;
@@ -167,20 +190,17 @@ struct Integer : Codes {
     }
   }
 
-  // Prefetches into L1 if NEAR. Otherwise there is one panel, and it prefetches into L2.
+  // Prefetches into L1 if NEAR, else into L2.
   template <int R, bool NEAR>
-  NOINLINE void multiply_panels(const Inputs* x, int64_t panel, int64_t panels, int64_t apart, Prefetch ahead,
+  NOINLINE void multiply_panels(const Inputs* x, int64_t panel, int64_t panels, int64_t apart, const Prefetch& first,
                                 Vec* __restrict out) const {
-    if (!NEAR) panels = 1;
+    Prefetch ahead = first.moved(0);
     const uint32_t* w = words(panel, 0);
-    Vec zero{};
-    asm("" : "+x"(zero));  // Or this becomes a slow string instruction.
-    for (int p = 0; p < panels; ++p)
-      UNROLL for (int i = 0; i < 2 * R; ++i) out[2 * R * p + i] = zero;
+    clear_sums<2 * R>(out, panels);
     for (int64_t run = 0; run < q.runs; ++run, x += R, w += BITS * PANEL, ahead.from += BITS * ahead.step) {
       _Pragma("GCC unroll 1") for (int p = 0; p < panels; ++p) {
         const int64_t on = p * apart;
-        const Prefetch own{ahead.from + on * panel_bytes, ahead.gap, ahead.step};
+        const Prefetch own = ahead.moved(on * panel_bytes);
         UNROLL for (int span = 0; span < SPANS; ++span) {
           Ints sums[R][2] = {};
           multiply_span<R, NEAR>(x, w + on * steps * PANEL, span, own, sums);
@@ -194,12 +214,12 @@ struct Integer : Codes {
   }
 
   template <int R, int P>
-  void multiply(const void* x, int64_t panel, int64_t apart, Prefetch ahead, Vec* out) const {
-    multiply_panels<R, true>(static_cast<const Inputs*>(x), panel, P, apart, ahead, out);
+  void multiply(const void* x, int64_t panel, int64_t apart, const Prefetch& ahead, Vec* out) const {
+    multiply_panels<R, STREAMS_INTO_L1>(static_cast<const Inputs*>(x), panel, P, apart, ahead, out);
   }
 
   auto hold(int64_t panel) const {
-    return [this, panel](auto r, const void* x, Prefetch ahead, Vec* out) {
+    return [this, panel](auto r, const void* x, const Prefetch& ahead, Vec* out) {
       multiply_panels<r.value, false>(static_cast<const Inputs*>(x), panel, 1, 0, ahead, out);
     };
   }

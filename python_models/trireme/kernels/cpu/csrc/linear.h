@@ -12,23 +12,22 @@ namespace {
 constexpr int64_t ROW_BLOCK_BYTES = 384 << 10;  // Of packed rows, kept in L2 while the weights stream by.
 constexpr int64_t PREFETCH_BYTES = 1024;
 
-NOINLINE void finish_tile(const Linear& m, int64_t panel, const Vec* sums, int64_t rows,
-                          const float* residual, float* y, int64_t stride) {
-  Vec bias[2] = {};
+// Overwrites the sums, which are [rows][2].
+NOINLINE void finish_tile(const Linear& m, int64_t panel, Vec* sums, int64_t rows, const float* residual, float* y,
+                          int64_t stride) {
   if (m.bias)
-    for (int v = 0; v < 2; ++v) bias[v] = load(m.bias + panel * PANEL + v * LANES);
-  const auto put = [&](int64_t row, int64_t column, Vec value) {
-    const int64_t at = row * stride + column, left = m.outputs - column;
-    store(y + at, residual ? value + load(residual + at, left) : value, left);
+    for (int64_t i = 0; i < 2 * rows; ++i) sums[i] += load(m.bias + panel * PANEL + i % 2 * LANES);
+  const auto put = [&](int64_t column, const auto& value_of_row) __attribute__((always_inline)) {
+    const int64_t left = m.outputs - column;
+    for (int64_t r = 0, at = column; r < rows; ++r, at += stride)
+      store(y + at, residual ? value_of_row(r) + load(residual + at, left) : value_of_row(r), left);
   };
-  for (int64_t r = 0; r < rows; ++r) {
-    const Vec first = activate(m.activation, sums[2 * r] + bias[0]), second = sums[2 * r + 1] + bias[1];
-    if (m.gated) {
-      put(r, panel * LANES, first * second);
-    } else {
-      put(r, panel * PANEL, first);
-      put(r, panel * PANEL + LANES, activate(m.activation, second));
-    }
+  if (m.gated) {
+    activate_all(m.activation, sums, rows, 2);
+    put(panel * LANES, [&](int64_t r) { return sums[2 * r] * sums[2 * r + 1]; });
+  } else {
+    activate_all(m.activation, sums, 2 * rows, 1);
+    for (int v = 0; v < 2; ++v) put(panel * PANEL + v * LANES, [&](int64_t r) { return sums[2 * r + v]; });
   }
 }
 
@@ -60,7 +59,9 @@ struct Product {
     (slice.count ? run_tasks_alone : run_tasks)(count, call, &task);
   }
 
-  int64_t first_row(int64_t tile) const { return rows * tile / tiles; }
+  // The first tiles have one row more than the others.
+  const int64_t least_height = rows / tiles, taller_tiles = rows % tiles;
+  int64_t first_row(int64_t tile) const { return tile * least_height + least(tile, taller_tiles); }
   const char* weights(int64_t panel) const { return static_cast<const char*>(m.weight) + panel * f.panel_bytes; }
 
   // Few rows wait on memory, which serves a core faster in several streams than in one. A task's panels lie

@@ -20,7 +20,7 @@ void parallel_for(int64_t count, const F& f) {
 }
 
 // Aligned memory of the calling thread, valid until it asks for the same kind again.
-enum class Scratch { rows, panel, sums, low_rank, extra, tasks, partials, expert_rows, expert_hidden, count };
+enum class Scratch { rows, panel, sums, low_rank, extra, tiles, tasks, partials, expert_rows, expert_hidden, count };
 void* scratch(Scratch kind, size_t bytes);
 
 }  // namespace trireme

@@ -262,7 +262,8 @@ struct Widened : Codes {
   }
 
   template <int R, int P, Levels LEVELS>
-  NOINLINE void multiply_as(const float* x, int64_t panel, int64_t apart, Prefetch ahead, Vec* out) const {
+  NOINLINE void multiply_as(const float* x, int64_t panel, int64_t apart, const Prefetch& first, Vec* out) const {
+    Prefetch ahead = first.moved(0);
     Vec sums[P][R][2] = {};
     for (int64_t run = 0; run < q.runs; ++run, x += R * RUN, ahead.from += q.bits * ahead.step) {
       UNROLL for (int p = 0; p < P; ++p) {
@@ -278,7 +279,7 @@ struct Widened : Codes {
   }
 
   template <int R, int P>
-  void multiply(const void* x, int64_t panel, int64_t apart, Prefetch ahead, Vec* out) const {
+  void multiply(const void* x, int64_t panel, int64_t apart, const Prefetch& ahead, Vec* out) const {
     with_levels([&](auto levels) {
       multiply_as<R, P, Levels(levels.value)>(static_cast<const float*>(x), panel, apart, ahead, out);
     });
@@ -297,9 +298,9 @@ struct Widened : Codes {
   }
 
   auto hold(int64_t panel) const {
-    return [this, weights = widen_panel(panel)](auto r, const void* x, Prefetch ahead, Vec* out) {
-      ahead.step = ahead.step * steps / (depth / 2);
-      multiply_tile<r.value, 1, false>(static_cast<const float*>(x), weights, depth, 0, ahead, out);
+    return [this, weights = widen_panel(panel)](auto r, const void* x, const Prefetch& ahead, Vec* out) {
+      const Prefetch slower{ahead.from, ahead.gap, ahead.step * steps / (depth / 2)};
+      multiply_tile<r.value, 1, false>(static_cast<const float*>(x), weights, depth, 0, slower, out);
     };
   }
 };

@@ -27,6 +27,12 @@ constexpr int LANES = 8, ROWS = 6;
 constexpr int LANES = 4, ROWS = 4;
 #endif
 
+#if defined(__AVX512BF16__)
+constexpr bool HAS_BFLOAT16_DOTS = true;
+#else
+constexpr bool HAS_BFLOAT16_DOTS = false;
+#endif
+
 typedef float Vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
 typedef uint32_t Bits __attribute__((vector_size(LANES * 4)));
@@ -89,6 +95,37 @@ INLINE float max_lanes(Vec v) {
   return fold(v, [](auto a, auto b) { return a > b ? a : b; });
 }
 
+// Every other lane of a, from lane FIRST on, and then of b.
+template <int FIRST>
+INLINE Vec every_other(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_permutex2var_ps(a, (__m512i)(2 * lane_numbers() + FIRST), b);
+#elif defined(__AVX2__)
+  return (Vec)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(a, b, FIRST ? 0xdd : 0x88), 0xd8);
+#else
+  return Vec{a[FIRST], a[FIRST + 2], b[FIRST], b[FIRST + 2]};
+#endif
+}
+
+// Folds LANES vectors at once, which is far cheaper than one by one. Lane i of the result is that of vector i, and owes
+// nothing to the other vectors or to i.
+template <int COUNT = LANES, class V, class F>
+INLINE V fold_each(const V* vectors, const F& combine) {
+  if constexpr (COUNT == 1) {
+    return *vectors;
+  } else {
+    const Vec a = (Vec)fold_each<COUNT / 2>(vectors, combine), b = (Vec)fold_each<COUNT / 2>(vectors + COUNT / 2, combine);
+    return combine((V)every_other<0>(a, b), (V)every_other<1>(a, b));
+  }
+}
+INLINE Vec sum_each(const Vec (&vectors)[LANES]) {
+  return fold_each(vectors, [](Vec a, Vec b) { return a + b; });
+}
+template <class V>
+INLINE V max_each(const V (&vectors)[LANES]) {
+  return fold_each(vectors, [](V a, V b) { return a > b ? a : b; });
+}
+
 INLINE Bits widen(const void* halves) {
 #if defined(__AVX512F__)
   return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, read<__m256i>(halves));
@@ -121,8 +158,13 @@ INLINE void store_halves(void* to, Bits bits) {
 // Narrowing rounds to the nearest value, and ties to even.
 INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 INLINE void store(BFloat16* to, Vec v) {
+#if defined(__AVX512BF16__)
+  const __m256bh halves = _mm512_cvtneps_pbh(v);  // Subnormals become 0, as the dot products would make them.
+  std::memcpy(static_cast<void*>(to), &halves, sizeof halves);
+#else
   const Bits bits = (Bits)v;
   store_halves(to, v == v ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Bits{} + 0x7fc0);
+#endif
 }
 INLINE void store(Float16* to, Vec v) {
 #if defined(__AVX512F__)
