@@ -55,7 +55,7 @@ class Peer(BaseHTTPRequestHandler):
 
 
 def test_bench_runs_every_workload_on_every_side(tmp_path):
-    tiny.llama(tmp_path, max_position_embeddings=2048)
+    tiny.llama(tmp_path, max_position_embeddings=7128)
     with Server.serve("--model-id", tmp_path) as server, ThreadingHTTPServer(("127.0.0.1", 0), Peer) as peer:
         peer.prompts, peer.shortfall = [], 0
         peer.socket.listen(64)
@@ -70,16 +70,17 @@ def test_bench_runs_every_workload_on_every_side(tmp_path):
         ]
         result = run("bench", *flags, "--json", tmp_path / "bench.json", "--plot", tmp_path / "bench.svg")
         assert result.returncode == 0, result.stderr
-        warm_up = 4 * (1 + 16 + 1 + 8)
-        assert server.metric("generated_tokens_total") == warm_up + 2 * 128 + 32 * 128 + 2 * 1 + 16 * 32
-        assert len({tuple(prompt[:1024]) for prompt in peer.prompts[-16:]}) == 1
+        warm_up = 4 * (1 + 16 + 1 + 8 + 1)
+        assert server.metric("generated_tokens_total") == warm_up + 2 * 128 + 32 * 128 + 2 * 1 + 16 * 32 + 128
+        assert len({tuple(prompt[:1024]) for prompt in peer.prompts if len(prompt) == 1056}) == 1
+        assert len(peer.prompts[-1]) == 7000
         peer.shortfall = 1
         cheated = run("bench", *flags, "--workloads", "W1", "--baseline", "none")
         assert (cheated.returncode, "other gave 127 tokens where 128" in cheated.stderr) == (1, True)
         peer.shutdown()
     rows = json.loads((tmp_path / "bench.json").read_text())["results"]
     targets = ("trireme", "other", "transformers bfloat16")
-    assert [(row["workload"], row["target"]) for row in rows] == [(f"W{n}", name) for n in "1234" for name in targets]
+    assert [(row["workload"], row["target"]) for row in rows] == [(f"W{n}", name) for n in "12345" for name in targets]
     assert all(row["first_token_p99_ms"] >= row["first_token_ms"] > 0 and row["peak_bytes"] for row in rows)
     assert "W4 shared prefix" in result.stdout
     assert len(ElementTree.parse(tmp_path / "bench.svg").findall("{*}rect")) == 1 + len(rows)

@@ -1,7 +1,6 @@
 """trireme bench."""
 
 import json
-import logging
 import os
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -20,8 +19,6 @@ from trireme.repository.address import Address
 if TYPE_CHECKING:
     from trireme.cli.bench.run import Figures
 
-log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class BenchReport:
@@ -33,7 +30,7 @@ class BenchReport:
 
 
 def bench(
-    workloads: Annotated[str, typer.Option(help="Which to run, with commas between.")] = "W1,W2,W3,W4",
+    workloads: Annotated[str, typer.Option(help="Which to run, with commas between.")] = "W1,W2,W3,W4,W5",
     baseline: Annotated[
         str, typer.Option(help="The dtypes to run transformers' generate in, with commas between, or none.")
     ] = "bfloat16",
@@ -52,7 +49,7 @@ def bench(
     from trireme.cli.bench.plot import plot
     from trireme.cli.bench.run import measure
     from trireme.cli.bench.targets import ServerTarget, Target, TransformersTarget, ordinary_ids
-    from trireme.cli.bench.workloads import WORKLOADS
+    from trireme.cli.bench.workloads import WORKLOADS, those_that_fit
     from trireme.client import Client
     from trireme.preflight.setup import prepare
 
@@ -73,15 +70,7 @@ def bench(
     targets += [TransformersTarget(setup, dtype) for dtype in dtypes]
     ids = ordinary_ids(setup)
     figures = []
-    for workload in chosen:
-        if workload.total_tokens > setup.limits.max_total_tokens:
-            log.warning(
-                "Skipping %s: it needs %d tokens, and the server allows %d.",
-                workload.name,
-                workload.total_tokens,
-                setup.limits.max_total_tokens,
-            )
-            continue
+    for workload in those_that_fit(chosen, setup.limits):
         figures += measure(workload, targets, ids, repeats)
     Console(width=130).print(table(options.model_id, figures))
     if image:

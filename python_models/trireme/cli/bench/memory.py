@@ -1,4 +1,4 @@
-"""Measures the memory of a server on this machine, with all of its processes."""
+"""Measures the memory and the CPU time of a server on this machine, with all of its processes."""
 
 from contextlib import suppress
 
@@ -23,6 +23,16 @@ def resident_bytes(processes: list[int]) -> int:
     for process in processes:
         with suppress(psutil.Error):
             total += psutil.Process(process).memory_full_info().pss
+    return total
+
+
+def cpu_seconds(processes: list[int]) -> float:
+    """That they have used since they started."""
+    total = 0.0
+    for process in processes:
+        with suppress(psutil.Error):
+            times = psutil.Process(process).cpu_times()
+            total += times.user + times.system
     return total
 
 

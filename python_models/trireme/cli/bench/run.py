@@ -3,19 +3,23 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median
 
 import numpy as np
 
-from trireme.cli.bench.memory import resident_bytes
+from trireme.cli.bench.memory import cpu_seconds, resident_bytes
 from trireme.cli.bench.targets import Target
 from trireme.cli.bench.workloads import Timing, Workload
-from trireme.config.errors import EngineError
+from trireme.config.errors import EngineError, RequestError
 
 log = logging.getLogger(__name__)
 
 _SAMPLING_SECONDS = 3  # Reading a process's memory use stalls it for milliseconds.
+_IDLE_SECONDS = 0.1  # A server is idle once it has used under a quarter of a core for so long.
+_IDLE_CHECKS = 20
 
 
 @dataclass(frozen=True)
@@ -41,18 +45,50 @@ class _Runs:
     memory: list[int] = field(default_factory=list)
 
 
-def measure(workload: Workload, targets: list[Target], ids: list[int], repeats: int) -> list[Figures]:
-    """Prompts are drawn from the token `ids`. In each repeat, all targets get the same ones."""
+def measure(
+    workload: Workload, targets: list[Target], ids: list[int], repeats: int, *, keep_going: bool = False
+) -> list[Figures]:
+    """Prompts are drawn from the token `ids`. In each repeat, all targets get the same ones.
+
+    With `keep_going`, a target that fails is logged and has no figures, and the others go on.
+    """
     runs = {target.name: _Runs() for target in targets}
-    for target in targets:
-        target.run([ids[:16]] * workload.clients, 4, workload.clients)  # Warms up.
+
+    def take_turns(turn: Callable[[Target], object]) -> None:
+        for target in [target for target in targets if target.name in runs]:
+            try:
+                turn(target)
+            except (EngineError, RequestError) as error:
+                if not keep_going:
+                    raise
+                log.error("%s is left out of %s: %s", target.name, workload.name, error)
+                del runs[target.name]
+
+    def warm_up(target: Target) -> None:
+        target.run([ids[:16]] * workload.clients, 4, workload.clients)
+
+    def timed_run(repeat: int, prompts: list[list[int]], target: Target) -> None:
+        _wait_until_idle(targets)
+        own = runs[target.name]
+        _run(workload, target, prompts, own)
+        log.info("%s, run %d, %s: %.1f tokens/s", workload.name, repeat, target.name, own.rates[-1])
+
+    take_turns(warm_up)
     for repeat in range(1, repeats + 1):
-        prompts = workload.prompts(ids, seed=time.time_ns())
-        for target in targets:
-            own = runs[target.name]
-            _run(workload, target, prompts, own)
-            log.info("%s, run %d, %s: %.1f tokens/s", workload.name, repeat, target.name, own.rates[-1])
+        take_turns(partial(timed_run, repeat, workload.prompts(ids, seed=time.time_ns())))
     return [_figures(workload, name, own) for name, own in runs.items()]
+
+
+def _wait_until_idle(targets: list[Target]) -> None:
+    """Some servers spin for a while after their last request, which would slow the next target's run."""
+    for _ in range(_IDLE_CHECKS):
+        before = {target.name: cpu_seconds(target.processes) for target in targets}
+        time.sleep(_IDLE_SECONDS)
+        used = {target.name: cpu_seconds(target.processes) - before[target.name] for target in targets}
+        busy = [name for name, seconds in used.items() if seconds > _IDLE_SECONDS / 4]
+        if not busy:
+            return
+    log.warning("Busy between runs, which slows the others: %s.", ", ".join(busy))
 
 
 def _figures(workload: Workload, target: str, runs: _Runs) -> Figures:
