@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import peers
+from comparison import llama_cpp_peer, perplexity
 
 from trireme.config.options import DEFAULT_MODEL, ModelOptions
 from trireme.preflight.check import check, fetch
@@ -19,13 +19,12 @@ def converted(tree: Path, model_id: str, folder: str) -> Path:
     return target
 
 
-def row(tree: Path, file: str) -> str:
+def row(tree: Path, file: Path) -> str:
     """The file's size and its weights' in memory, and both perplexities."""
-    memory = check(fetch(ModelOptions(file))).memory
+    memory = check(fetch(ModelOptions(str(file)))).memory
     assert memory
-    settings = argparse.Namespace(model_id=file, gguf=Path(file), llama_cpp=tree)
-    ours, theirs = peers.perplexity("trireme", settings), peers.perplexity("llama.cpp", settings)
-    sizes = f"file {Path(file).stat().st_size / 1e6:.0f} MB, weights {memory.weights / 1e6:.0f} MB"
+    ours, theirs = perplexity.of_trireme(str(file)), perplexity.of_llama_cpp(tree, file)
+    sizes = f"file {file.stat().st_size / 1e6:.0f} MB, weights {memory.weights / 1e6:.0f} MB"
     return f"{sizes}, perplexity {ours:.3f}, llama.cpp's {theirs:.3f} ({ours / theirs - 1:+.2%})"
 
 
@@ -38,7 +37,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         whole = converted(arguments.llama_cpp, arguments.model_id, folder)
         for kind in arguments.types:
-            file = peers.quantized(arguments.llama_cpp, whole, kind, folder)
+            file = llama_cpp_peer.quantized(arguments.llama_cpp, whole, kind, Path(folder))
             print(f"{kind}: {row(arguments.llama_cpp, file)}", flush=True)
 
 

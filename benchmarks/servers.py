@@ -1,12 +1,14 @@
 """Starts servers for the benchmark scripts, each on free loopback ports."""
 
+import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +45,19 @@ def running(
         finally:
             process.terminate()
             process.wait()
+
+
+def peer(command: Sequence[str], **environment: str) -> AbstractContextManager[Running]:
+    """Runs a server that takes --host and --port, and is ready once /health answers."""
+    [port] = free_ports(1)
+
+    def ready(_: str) -> bool:
+        time.sleep(0.2)
+        with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5):
+            return True
+        return False
+
+    return running([*command, "--host", "127.0.0.1", "--port", str(port)], port, ready, os.environ | environment)
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""The parts of peers.py: how each side starts, and what is worked out from its figures."""
