@@ -121,7 +121,7 @@ def run_workloads(arguments: argparse.Namespace, runs: dict[Workload, list[Side]
     """Prints and saves each workload's results as it ends. Returns whether every side finished."""
     console = Console(width=140)
     ids = ordinary_ids(fetch(ModelOptions(arguments.model_id)))
-    title = f"{arguments.model_id} on {machine_limits.processor()}"
+    title = f"{Path(arguments.model_id).name} on {machine_limits.processor()}"
     figures: list[Figures] = []
     findings = [describe_machine()]
     print(findings[0], flush=True)

@@ -10,6 +10,7 @@ from trireme.cli.bench.workloads import WORKLOADS
 _LABEL_WIDTH = 200
 _BAR_WIDTH = 380
 _ROW_HEIGHT = 22
+_TITLE_LETTER_WIDTH = 9
 
 
 def plot(title: str, figures: list[Figures]) -> str:
@@ -32,6 +33,7 @@ def plot(title: str, figures: list[Figures]) -> str:
                 f'<rect x="{_LABEL_WIDTH}" y="{y - 13}" width="{width:.1f}" height="17" fill="{colour}"/>',
                 f'<text x="{_LABEL_WIDTH + width + 6:.1f}" y="{y}">{value:.0f}</text>',
             ]
-    size = f'width="{_LABEL_WIDTH + _BAR_WIDTH + 60}" height="{y + 16}"'
+    whole_width = max(_LABEL_WIDTH + _BAR_WIDTH + 60, _TITLE_LETTER_WIDTH * len(title))
+    size = f'width="{whole_width}" height="{y + 16}"'
     start = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     return "\n".join([start, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
