@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _SAMPLING_SECONDS = 3  # Reading a process's memory use stalls it for milliseconds.
 _IDLE_SECONDS = 0.1  # A server is idle once it has used under a quarter of a core for so long.
-_IDLE_CHECKS = 20
+_IDLE_CHECKS = 30  # vLLM spins for a second.
 
 
 @dataclass(frozen=True)
