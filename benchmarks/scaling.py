@@ -56,7 +56,7 @@ def costs(tokenizer: Tokenizer, length: int, depth: int) -> tuple[float, float, 
     budget = 4 * length  # It grows with the prompts, so that as many requests decode in a step.
     blocks = BATCH * (length + NEW_TOKENS) // 32
     cache = KVCacheManager(CacheLayout([PagedKV(1, 1)]), [blocks], 32, retained=128)
-    sampler = Counting(set(), [], torch.device("cpu"))
+    sampler = Counting(set())
     limits = Limits(length, length + NEW_TOKENS, 49152)
     engine = Engine(Scheduler(cache, budget, depth), run, sampler, tokenizer, SequenceRules(), limits, False)
     began, steady = time.process_time(), []

@@ -9,10 +9,10 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from tests.support import tiny
 from tests.support.adapters import adapt
-from tests.support.engine import LocalEngine
+from tests.support.engine import LocalEngine, assert_agree
 from tests.support.forms import FORMS, family
 from trireme.config.request import SamplingParams
-from trireme.engine.cuda_graphs import CudaGraphs, batch_sizes
+from trireme.engine.cuda_graphs import Graph, batch_sizes, token_counts
 from trireme.engine.messages import Submit
 from trireme.kernels.cpu.kernels import CpuKernels
 
@@ -54,17 +54,31 @@ def test_padded_replayed_and_overlapped_steps_change_no_token(tmp_path, monkeypa
     expected = plain.generate(prompts, each)
 
     monkeypatch.setattr(CpuKernels, "queued", True)
-    replayed, call = [], CudaGraphs.replay
-    monkeypatch.setattr(
-        CudaGraphs, "replay", lambda self, inputs: replayed.append(len(inputs.ids)) or call(self, inputs)
-    )
-    queued = LocalEngine(base.folder, cuda_graphs="2,4", **flags)
+    replayed, call = [], Graph.replay
+    monkeypatch.setattr(Graph, "replay", lambda self: replayed.append(self.buffers.shape) or call(self))
+    queued = LocalEngine(base.folder, cuda_graphs="2,4,12", **flags)
     for ours, theirs in zip(queued.generate(prompts, each), expected, strict=True):
         assert (ours.token_ids, ours.finish_reason) == (theirs.token_ids, theirs.finish_reason)
         assert ours.logprobs + ours.prompt_logprobs == pytest.approx(theirs.logprobs + theirs.prompt_logprobs, abs=1e-5)
-    assert replayed and set(replayed) <= {2, 4}
+    assert {shape.tokens for shape in replayed} <= {2, 4, 12, 8, 16, 24}
+    assert {shape.tokens for shape in replayed} & {2, 4}, "no decode step was replayed"
+    assert name == "t5" or {shape.tokens for shape in replayed} & {8, 16, 24}, "no mixed step was replayed"
     assert any(len(step) in (1, 3) and all(count == 1 for _, count in step) for step in queued.steps), "none was padded"
     assert queued.engine.load().cache_usage == 0
+
+
+@pytest.mark.parametrize("name", ["llama", "t5", "qwen3_5", "gemma2"])
+def test_steps_with_draft_tokens_are_replayed_and_change_no_token(tmp_path, monkeypatch, name):
+    folder, prompts = MODELS[name](tmp_path).folder, tiny.prompts(4, 11, 30)
+    fields = {"max_tokens": 30, "ignore_eos": True, "logit_bias": '{"5": 50, "6": 50}', "frequency_penalty": 0.5}
+    expected = LocalEngine(folder).generate(prompts, **fields)
+    monkeypatch.setattr(CpuKernels, "queued", True)
+    replayed, call = [], Graph.replay
+    monkeypatch.setattr(Graph, "replay", lambda self: replayed.append(self) or call(self))
+    queued = LocalEngine(folder, speculate=3, cuda_graphs="4,32", max_total_tokens=80)
+    assert_agree(queued.generate(prompts, **fields), [(output.token_ids, output.logprobs) for output in expected])
+    assert any(count > 1 for step in queued.steps[1:] for _, count in step), "no draft was proposed"
+    assert len(replayed) == len(queued.steps) - (name == "t5"), "only a step that runs an encoder is eager"
 
 
 def submit(engine, id, prompt, **fields):
@@ -106,3 +120,8 @@ def test_a_step_reads_no_value_on_the_host_but_in_its_one_copy(tmp_path, monkeyp
 def test_batch_sizes():
     assert batch_sizes(None, 20) == [1, 2, 4, 8, 16, 20]
     assert (batch_sizes("8, 1", 128), batch_sizes("0", 128)) == ([1, 8], [])
+
+
+def test_token_counts():
+    assert token_counts(None, 100) == [8, 16, 32, 64, 96, 100]
+    assert (token_counts("1,10", 8192), token_counts("0", 8192)) == ([8, 16, 20], [])

@@ -11,7 +11,7 @@ from tests.support import fake_flash_attn, tiny
 from tests.support.engine import LocalEngine, assert_agree
 from tests.support.gpu import INTERPRETED
 from trireme import LLM
-from trireme.engine.cuda_graphs import CudaGraphs
+from trireme.engine.cuda_graphs import Graph
 from trireme.kernels.cuda import attention as own_attention
 from trireme.kernels.cuda import flash, matmul
 
@@ -95,13 +95,14 @@ def test_16_bits_are_as_near_float32_as_transformers(monkeypatch, tmp_path, fami
 
 def test_graphs_give_what_eager_steps_give(llama, monkeypatch):
     each = [{}, {"temperature": 0.8, "seed": 1, "top_p": 0.9}, {"repetition_penalty": 1.3}]
-    replays = count_calls(monkeypatch, CudaGraphs, "replay")
+    replays = count_calls(monkeypatch, Graph, "replay")
     eager = LocalEngine(llama.folder, dtype="float32", **FLAGS | {"cuda_graphs": 0}).generate(PROMPTS, each, **FIELDS)
     assert not replays
-    engine = LocalEngine(llama.folder, dtype="float32", **FLAGS)
+    sizes = f"4,{FLAGS['max_batch_prefill_tokens'] // 2}"  # So that there is a graph for every step.
+    engine = LocalEngine(llama.folder, dtype="float32", **FLAGS | {"cuda_graphs": sizes})
     replayed = engine.generate(PROMPTS, each, **FIELDS)
     assert_agree(replayed, [(output.token_ids, output.logprobs) for output in eager])
-    assert len(replays) == sum(all(count == 1 for _, count in step) for step in engine.steps) > 1
+    assert len(replays) == len(engine.steps)
 
 
 def test_a_step_never_makes_the_host_wait(llama):

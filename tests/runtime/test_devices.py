@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support import tiny
+from tests.support.adapters import adapt
 from tests.support.engine import LocalEngine
 from tests.support.forms import FORMS
 from trireme import LoadError, host
@@ -108,8 +109,16 @@ def test_the_profiling_pass_stays_within_the_model_s_limits(cuda, tmp_path, form
     peaks, gigabyte = iter([11, 12]), 1 << 30
     cuda(reset_peak_memory_stats=None, memory_allocated=10 * gigabyte, mem_get_info=(69 * gigabyte, 80 * gigabyte))
     cuda(max_memory_allocated=lambda _: next(peaks) * gigabyte)
-    room = gpu_room(rank.model, DeviceSampler(set(), [], torch.device("cpu")), rank.limits, 100, 8, 0.5)
+    room = gpu_room(rank.model, DeviceSampler(set(), [], rank.model.kernels), rank.limits, 100, 8, 0.5)
     assert room == (69 - 40 - 2 - 1 - 0.75) * gigabyte
+
+
+def test_the_profiling_pass_computes_every_adapter(llama, tmp_path):
+    adapters = {name: adapt(llama, tmp_path / name).folder for name in "ab"}
+    rank = LocalEngine(llama.folder, lora_adapters=adapters, max_total_tokens=32).rank
+    chunks = largest_step(rank.model, rank.limits, 40, 4)
+    assert {chunk.adapter for chunk in chunks} == {0, 1, 2}
+    assert largest_step(rank.model, rank.limits, 40, 1)[0].adapter
 
 
 @pytest.mark.parametrize("form", ["mistral", "gemma2", "flan", "mamba"])

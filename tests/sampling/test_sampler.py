@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 import transformers
@@ -5,9 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trireme.config.request import Request, SamplingParams
+from trireme.kernels.reference.kernels import ReferenceKernels
+from trireme.kernels.reference.sampling import filtered
 from trireme.sampling.context import SamplingContext
-from trireme.sampling.device_sampler import DeviceSampler, filtered
-from trireme.sampling.sampler import ModelOutput, Sampler, candidates
+from trireme.sampling.device_sampler import DeviceSampler, settings_of
+from trireme.sampling.host_sampler import HostSampler, candidates
+from trireme.sampling.sampler import ModelOutput
 
 WARPERS = {
     "temperature": transformers.TemperatureLogitsWarper,
@@ -17,9 +22,15 @@ WARPERS = {
     "typical_p": transformers.TypicalLogitsWarper,
 }
 SHARE = st.floats(0.01, 0.99)
+SAMPLERS = {
+    "host": lambda undecodable=(): HostSampler(set(), list(undecodable)),
+    "device": lambda undecodable=(): DeviceSampler(
+        set(), list(undecodable), ReferenceKernels(torch.device("cpu"), torch.float32)
+    ),
+}
 
 
-@pytest.fixture(params=[Sampler, DeviceSampler], scope="module")
+@pytest.fixture(params=SAMPLERS, scope="module")
 def sample(request):
     def sample(logits, generated=(), prompt=(0,), undecodable=(), **fields):
         """Between two neighbours with other settings."""
@@ -27,7 +38,7 @@ def sample(request):
         requests = [
             Request(list(prompt), SamplingParams.parse(own), []) for own in (others, fields, {"return_log_probs": True})
         ]
-        sampler = request.param(set(), list(undecodable), torch.device("cpu"))
+        sampler = SAMPLERS[request.param](undecodable)
         contexts = [SamplingContext(own, [*own.prompt, *generated], len(generated)) for own in requests]
         tokens, scores = sampler.sample(ModelOutput(torch.tensor([logits] * 3), torch.ones(2)), contexts).read()
         assert scores == [1, 1]
@@ -51,18 +62,23 @@ def test_filters_keep_what_transformers_keeps(seed, settings):
     ids, scores = candidates(logits - logits.max(), SamplingParams.parse(settings))
     assert sorted(ids.tolist()) == expected[0].isfinite().nonzero()[:, 0].tolist()
     torch.testing.assert_close(scores.softmax(0), expected[0].softmax(0)[ids])
-    both = filtered(
-        (logits - logits.max()).repeat(2, 1), [SamplingParams.parse(settings), SamplingParams(temperature=1)]
-    )
+    rows = [settings_of(SamplingParams.parse(own)) for own in (settings, {"temperature": 1})]
+    both = filtered((logits - logits.max()).repeat(2, 1), torch.tensor(rows, dtype=torch.float64))
     assert torch.equal(both[0].isfinite(), expected[0].isfinite()) and both[1].isfinite().all()
     torch.testing.assert_close(both[0].softmax(0), expected[0].softmax(0))
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])
-def test_draws_follow_the_distribution(sample, varied):
+@pytest.mark.parametrize("kind", SAMPLERS)
+def test_draws_follow_the_distribution(kind, varied):
     logits, draws = [2.0, 1.0, 0.0, -1.0, 1.5], 3000
-    cases = [{"seed": n} if varied == "seed" else {"seed": 7, "generated": [0] * n} for n in range(draws)]
-    counts = torch.tensor([sample(logits, temperature=1.5, **case).id for case in cases]).bincount()
+    cases = [(n, 0) if varied == "seed" else (7, n) for n in range(draws)]
+    contexts = [
+        SamplingContext(Request([0], SamplingParams(temperature=1.5, seed=seed), []), [0] * (1 + position), position)
+        for seed, position in cases
+    ]
+    tokens, _ = SAMPLERS[kind]().sample(ModelOutput(torch.tensor([logits] * draws)), contexts).read()
+    counts = torch.tensor([token.id for token in tokens]).bincount()
     expected = (torch.tensor(logits) / 1.5).softmax(0) * draws
     assert ((counts - expected) ** 2 / expected).sum() < 18.5  # Chi-squared, four degrees, p = 0.001.
 
@@ -96,6 +112,48 @@ def test_penalties(sample, fields, expected):
 )
 def test_extreme_settings_still_give_an_allowed_token(sample, fields):
     assert sample([9.0, -1.0, 2.0, 0.0], generated=[1, 2, 2], undecodable=[0], **fields).id in (1, 2, 3)
+
+
+@pytest.mark.parametrize("kind", SAMPLERS)
+@pytest.mark.parametrize("seed", range(5))
+def test_penalties_follow_sequences_that_come_go_pause_and_have_drafts(kind, seed):
+    """Against transformers' repetition penalty and OpenAI's formula, on each row's whole history."""
+    chance, sampler, live, size = random.Random(seed), SAMPLERS[kind](), [], 30
+    torch.manual_seed(seed)
+
+    def some_tokens(most):
+        return chance.choices(range(size), k=chance.randint(1, most))
+
+    for _ in range(40):
+        live = [context for context in live if chance.random() > 0.1]
+        for _ in range(chance.randint(not live, 2)):
+            fields = {"repetition_penalty": 1.5, "presence_penalty": 0.3, "frequency_penalty": -0.2}
+            params = SamplingParams(**{name: value for name, value in fields.items() if chance.random() < 0.6})
+            prompt, resumed = some_tokens(9), some_tokens(3)[1:]
+            live.append(SamplingContext(Request(prompt, params, []), prompt + resumed, len(resumed)))
+        stepping = chance.sample(live, max(len(live) - chance.randint(0, 1), 1))
+        contexts = []
+        for context in stepping:
+            drafts = some_tokens(3)[1:]
+            contexts += [context] + [
+                SamplingContext(context.request, context.history, context.generated + count, drafts=drafts[:count])
+                for count in range(1, len(drafts) + 1)
+            ]
+        logits = torch.randn(len(contexts), size)
+        expected = logits.clone()
+        for row, context in zip(expected, contexts, strict=True):
+            params, tokens = context.request.params, torch.tensor(context.history + context.drafts)
+            penalty = transformers.RepetitionPenaltyLogitsProcessor(float(params.repetition_penalty))
+            counts = tokens[len(context.request.prompt) :].bincount(minlength=size)
+            row[:] = penalty(tokens[None], row[None])[0]
+            row -= counts * params.frequency_penalty + (counts > 0) * params.presence_penalty
+        tokens, _ = sampler.sample(ModelOutput(logits), contexts).read()
+        torch.testing.assert_close(logits, expected)
+        assert [token.id for token in tokens] == expected.argmax(1).tolist()
+        for context in stepping:
+            accepted = some_tokens(2)
+            context.history += accepted
+            context.generated += len(accepted)
 
 
 def test_log_probabilities_are_the_model_s_own(sample):

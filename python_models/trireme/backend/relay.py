@@ -161,7 +161,7 @@ class Relay:
     def _submit(self, stream: _Stream) -> None:
         if reason := self._reason_to_refuse():
             return self._fail(stream, reason, "UNAVAILABLE")
-        capacity = self._setup.options.max_concurrent_requests
+        capacity = self._setup.max_concurrent_requests
         if len(self._streams) >= capacity:
             return self._fail(stream, overloaded(capacity), "UNAVAILABLE")
         try:
@@ -268,7 +268,7 @@ class Relay:
             trouble=self._reason_to_refuse() or ("The engine is restarting." if self._engine.restarting else ""),
             model_id=self._setup.options.model_id,
             model_sha=source.folder.name if source.repo else None,  # The Hub's cache names a snapshot by its commit.
-            max_concurrent_requests=self._setup.options.max_concurrent_requests,
+            max_concurrent_requests=self._setup.max_concurrent_requests,
             limits=self._engine.limits,
             sampling_defaults=self._setup.sampling_defaults,
             running=running,

@@ -91,7 +91,7 @@ class TritonPythonModel:
             self._limits = setup.limits
             self._defaults = setup.sampling_defaults
         self._threads = ThreadPoolExecutor(2)
-        self._capacity = setup.options.max_concurrent_requests
+        self._capacity = setup.max_concurrent_requests
         self._queue_slots = threading.Semaphore(self._capacity)  # Bounds the requests that wait for a thread.
 
     def execute(self, requests: list[pb_utils.InferenceRequest]) -> list[pb_utils.InferenceResponse | None]:

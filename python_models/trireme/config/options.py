@@ -111,7 +111,7 @@ class ModelOptions:
         None, "The most tokens in a prompt and its answer together. Default: the model's context."
     )
     max_batch_prefill_tokens: int | None = _flag(
-        None, "Tokens computed in one step; longer prompts go in chunks. Default: 256 on CPU, 4096 on GPUs."
+        None, "Tokens computed in one step; longer prompts go in chunks. Default: 256 on CPU, 8192 on GPUs."
     )
     max_batch_total_tokens: int | None = _flag(
         None, "The KV cache's size. Default: what half of the available memory holds, or a GPU's free memory."
@@ -126,11 +126,14 @@ class ModelOptions:
     speculate: int = _flag(
         0, "The most draft tokens to propose by n-gram lookup. It never changes an answer.", may_be_zero=True
     )
-    max_concurrent_requests: int = _flag(128, "Requests running or waiting; more are refused as overload.")
+    max_concurrent_requests: int | None = _flag(
+        None, "Requests running or waiting; more are refused as overload. Default: 128 on CPU, 512 on GPUs."
+    )
     cuda_memory_fraction: float = _flag(1.0, "The share of each GPU's memory to use.")
     cuda_graphs: str | None = _flag(
         None,
-        "Batch sizes to replay decode steps at, with commas between; 0 is none. Default: 1, 2, 4, 8, 16, 24, … 512.",
+        "Batch sizes to replay decode steps at, with commas between; 0 is none. Other steps are replayed up to twice "
+        "as many tokens as the largest. Default: 1, 2, 4, 8, 16, 24, … 512.",
     )
     attention: Literal["auto", "flash-attn", "triton", "reference"] = _flag(
         "auto",

@@ -32,11 +32,12 @@ _NO_CHOICE = (
 RunModel = Callable[[list[Chunk], Tensor | None], ModelOutput]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _PendingStep:
     """A step whose tokens the host has not yet read."""
 
-    chunks: list[tuple[Sequence, Chunk]]
+    sequences: list[Sequence]
+    chunks: list[Chunk]  # One for each of them.
     sampled: Sampled
 
 
@@ -79,6 +80,8 @@ class Engine:
         adapter = self._adapter_numbers[request.params.adapter_id]
         sequence = Sequence(message.id, request, self._rules, message.generated, adapter)
         sequence.grammar = grammar
+        eos_ids = () if request.params.ignore_eos else self._sampler.ending_ids(request.params)
+        sequence.ending_ids = {*eos_ids, *request.params.stop_token_ids}
         self._live[message.id] = sequence
         self.scheduler.add(sequence)
         self._probation.add(sequence, message.probation)
@@ -100,12 +103,13 @@ class Engine:
         """
         if self._probation and self._pending:  # A suspect's step must not overlap with another.
             return self._finish_step()
-        chunks = self._start_chunks(self._schedule(announce))
+        work = self._schedule(announce)
+        chunks = self._start_chunks(work)
         last_ids = self._pending.sampled.ids if self._pending else None
-        output = self._run_model([chunk for _, chunk in chunks], last_ids) if chunks else None
+        output = self._run_model(chunks, last_ids) if chunks else None
         updates = self._finish_step()  # Before sampling, as penalties need every earlier token.
         if output:
-            self._sample(chunks, output)
+            self._sample([sequence for sequence, _ in work], chunks, output)
         if not self._overlaps or self._probation:
             updates += self._finish_step()
         return updates
@@ -116,40 +120,50 @@ class Engine:
             work, suspect = self._probation.narrow(work)
             if suspect:
                 announce(suspect)
-        return sorted(work, key=lambda pair: pair[0].adapter)  # Neighbouring rows share the reading of an adapter.
+        if len(work) > 1:
+            work = _keeping_rows(work)
+        if len(self._adapter_numbers) > 1:
+            work.sort(key=lambda pair: pair[0].adapter)  # Neighbouring rows share the reading of an adapter.
+        return work
 
-    def _start_chunks(self, work: Work) -> list[tuple[Sequence, Chunk]]:
+    def _start_chunks(self, work: Work) -> list[Chunk]:
         """Describes the work for the model, and counts its tokens as computed."""
-        now = time.monotonic()
+        cache = self.scheduler.cache
         chunks = []
         for sequence, count in work:
-            params = sequence.request.params
             start = sequence.computed
             end = start + count
-            scores_prompt = params.return_prompt_log_probs and not sequence.generated
+            samples = int(end == len(sequence.tokens))
             chunk = Chunk(
-                tokens=sequence.tokens[start:end] + sequence.draft_tokens,
-                start=start,
-                prompt_length=sequence.prompt_length,
-                block_tables=self.scheduler.cache.block_tables(sequence),
-                samples=(end == len(sequence.tokens)) + len(sequence.draft_tokens),
-                targets=sequence.request.prompt[start + 1 : end + 1] if scores_prompt else [],
-                adapter=sequence.adapter,
-                top_logprobs=min(params.top_logprobs, self._vocab_size),
-                saved_states=self.scheduler.cache.saved_states(sequence),
+                sequence.tokens[start:end], start, sequence.prompt_length, cache.block_tables(sequence), samples
             )
-            chunks.append((sequence, chunk))
-            sequence.first_scheduled = sequence.first_scheduled or now
+            chunk.adapter = sequence.adapter
+            if sequence.draft_tokens:
+                chunk.tokens += sequence.draft_tokens
+                chunk.samples += len(sequence.draft_tokens)
+            if sequence.scores_prompt and not sequence.generated:
+                chunk.targets = sequence.request.prompt[start + 1 : end + 1]
+                chunk.top_logprobs = min(sequence.request.params.top_logprobs, self._vocab_size)
+            if cache.holds_states:
+                chunk.saved_states = cache.saved_states(sequence)
+            if sequence.first_scheduled is None:
+                sequence.first_scheduled = time.monotonic()
             sequence.advance(count)
+            chunks.append(chunk)
         return chunks
 
-    def _sample(self, chunks: list[tuple[Sequence, Chunk]], output: ModelOutput) -> None:
-        sampling = [sequence for sequence, chunk in chunks if chunk.samples]
-        contexts = [context for sequence in sampling for context in sequence.sampling_contexts()]
-        self._pending = _PendingStep(chunks, self._sampler.sample(output, contexts))
+    def _sample(self, sequences: list[Sequence], chunks: list[Chunk], output: ModelOutput) -> None:
+        sampling = [sequence for sequence, chunk in zip(sequences, chunks, strict=True) if chunk.samples]
+        contexts = []
+        for sequence in sampling:
+            if sequence.draft_tokens:
+                contexts += sequence.sampling_contexts()
+            else:
+                contexts.append(sequence.sampling_context())
+        self._pending = _PendingStep(sequences, chunks, self._sampler.sample(output, contexts))
         for row, sequence in enumerate(sampling):
             sequence.append(-1 - row)  # A placeholder, until the step is finished.
-            if sequence.generated == sequence.request.params.max_tokens:
+            if len(sequence.tokens) == sequence.max_length:
                 self.scheduler.remove(sequence.id)
 
     def _finish_step(self) -> list[Update]:
@@ -157,39 +171,43 @@ class Engine:
         pending, self._pending = self._pending, None
         if not pending:
             return []
-        all_tokens, all_scores = pending.sampled.read()
-        tokens, scores = iter(all_tokens), iter(all_scores)
+        tokens, all_scores = pending.sampled.read()
+        scores = iter(all_scores)
         updates: list[Update] = []
-        for sequence, chunk in pending.chunks:
+        row = 0
+        for sequence, chunk in zip(pending.sequences, pending.chunks, strict=True):
             if chunk.targets:  # These take the place of any from before a preemption.
                 sequence.prompt_logprobs[chunk.start :] = [
                     read_logprobs(id, list(islice(scores, 1 + 2 * chunk.top_logprobs)), chunk.top_logprobs)
                     for id in chunk.targets
                 ]
             if chunk.samples:
-                updates += self._accept(sequence, list(islice(tokens, chunk.samples)))
+                token = tokens[row]
+                sequence.tokens[-1] = token.id if token else 0  # In place of the placeholder.
+                if self._live.get(sequence.id) is sequence:  # Or it has ended while this step was queued.
+                    updates.append(self._update(sequence, token))
+                if chunk.samples > 1:
+                    updates += self._accept_drafts(sequence, tokens[row + 1 : row + chunk.samples])
+                row += chunk.samples
         return updates
 
-    def _accept(self, sequence: Sequence, sampled: list[Token | None]) -> Iterator[Update]:
-        """Takes the next token, and then the one after each draft token for as long as the drafts were right."""
-        for number, token in enumerate(sampled):
-            if number:
-                if sequence.tokens[-1] != sequence.draft_tokens[number - 1] or sequence.is_masked:
-                    return
-                sequence.computed += 1
-                sequence.append(0)
-            sequence.tokens[-1] = token.id if token else 0
-            if self._live.get(sequence.id) is not sequence:  # It has ended, perhaps while this step was queued.
+    def _accept_drafts(self, sequence: Sequence, sampled: list[Token | None]) -> Iterator[Update]:
+        """Takes the token after each draft token, for as long as the drafts were right."""
+        for draft, token in zip(sequence.draft_tokens, sampled, strict=True):
+            if sequence.tokens[-1] != draft or sequence.is_masked or self._live.get(sequence.id) is not sequence:
                 return
+            sequence.computed += 1
+            sequence.append(token.id if token else 0)
             yield self._update(sequence, token)
 
     def _update(self, sequence: Sequence, token: Token | None) -> Update:
         """Reports a sequence's new token, and removes the sequence if that ends it."""
-        if token and sequence.grammar:
-            sequence.grammar.advance(token.id)
-        if cause := sequence.grammar and sequence.grammar.cause:
-            self.remove(sequence.id)
-            return Update(sequence.id, error=grammar_error(sequence.request, cause), mistake=True)
+        if grammar := sequence.grammar:
+            if token:
+                grammar.advance(token.id)
+            if grammar.cause:
+                self.remove(sequence.id)
+                return Update(sequence.id, error=grammar_error(sequence.request, grammar.cause), mistake=True)
         if token is None:
             self.remove(sequence.id)
             return Update(sequence.id, error=_NO_CHOICE)
@@ -203,11 +221,30 @@ class Engine:
         return update
 
     def _finish_reason(self, sequence: Sequence, token: int) -> str:
-        params = sequence.request.params
-        if params.stop_words and self._stop_watchers[sequence.id].push(token):
+        if (watcher := self._stop_watchers.get(sequence.id)) and watcher.push(token):
             return "stop_sequence"
-        if token in params.stop_token_ids or (not params.ignore_eos and token in self._sampler.ending_ids(params)):
+        if token in sequence.ending_ids or (sequence.grammar and sequence.grammar.complete):
             return "eos_token"
-        if sequence.grammar and sequence.grammar.complete:
-            return "eos_token"
-        return "length" if sequence.generated == params.max_tokens else ""
+        return "length" if len(sequence.tokens) == sequence.max_length else ""
+
+
+def _keeping_rows(work: Work) -> Work:
+    """Orders the work so that sequences keep their rows of the last step, where their block tables already are."""
+    rows = len(work)
+    ordered = work.copy()
+    is_taken = [False] * rows
+    moving = []
+    for pair in work:
+        row = pair[0].row
+        if row < rows and not is_taken[row]:
+            ordered[row] = pair
+            is_taken[row] = True
+        else:
+            moving.append(pair)
+    row = 0
+    for pair in moving:
+        row = is_taken.index(False, row)
+        ordered[row] = pair
+        is_taken[row] = True
+        pair[0].row = row
+    return ordered

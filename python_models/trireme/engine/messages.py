@@ -17,7 +17,7 @@ class Submit:
     probation: int = 0
 
 
-@dataclass
+@dataclass(slots=True)
 class Update:
     """One sequence's next token, or the error that ended it."""
 

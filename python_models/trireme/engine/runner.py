@@ -1,19 +1,21 @@
 """The model runner: computes one step on one rank. On a GPU it only queues the work, and reads nothing back."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from trireme.engine.cuda_graphs import CudaGraphs
+from trireme.engine.cuda_graphs import CudaGraphs, Graph, MemoryPool
 from trireme.kernels.transfer import upload
-from trireme.models.inputs import Inputs, adapters_of_rows, prepare_inputs
+from trireme.kvcache.specs import blocks_for
+from trireme.models.inputs import InputBuffers, InputBuilder, Inputs, StepShape, adapters_of_rows
 from trireme.models.model import Model
 from trireme.sampling.sampler import ModelOutput
 from trireme.scheduler.chunk import Chunk
 
 _SCORED_ROWS = 128  # A prompt's logits are made this many rows at a time, as they are large.
+PADDING_START = 2  # The position of a graph's padding. To an encoder-decoder, that is past a prompt of one token.
 
 
 class ModelRunner:
@@ -22,70 +24,121 @@ class ModelRunner:
         model: Model,
         blocks: Sequence[int],
         max_length: int,
-        graph_sizes: Sequence[int] = (),
+        max_sequences: int,
+        batch_sizes: Sequence[int] = (),
+        token_counts: Sequence[int] = (),
         has_adapters: bool = False,
     ) -> None:
-        """Allocates a cache with so many blocks in each pool, and captures a CUDA graph for each batch size."""
+        """Allocates a cache with so many blocks in each pool, and captures CUDA graphs.
+
+        There is one for decode steps of each of the `batch_sizes`, and one for other steps of each of `token_counts`.
+        """
         self._model = model
-        self._kernels = model.kernels
-        # A decode step is padded to a graph's size. The padding writes to one more block, which no sequence gets.
-        model.allocate_cache([count + bool(graph_sizes) for count in blocks], max_length)
-        spare_blocks = [[blocks[pool]] for pool in model.cache_layout.pool_of_group]
-        self._padding = Chunk([0], start=2, prompt_length=1, block_tables=spare_blocks, samples=1)
-        self._graphs = CudaGraphs(self._decode, model.kernels, max_length)
+        self._kernels = kernels = model.kernels
+        self._has_adapters = has_adapters
+        self._has_encoder = model.spec.sequence_rules.decoder_start is not None
+        # A step is padded to a graph's size. The padding writes to one more block, which no sequence gets.
+        self._has_graphs = bool(batch_sizes or token_counts)
+        model.allocate_cache([count + self._has_graphs for count in blocks], max_length)
+        self._spare_blocks = [blocks[pool] for pool in model.cache_layout.pool_of_group]
+        self._decode_padding = self._padding(1)
+        rows = max_sequences + 1  # One is for the padding.
+        self._inputs = InputBuilder(model.cache_layout, kernels, rows, max_length // kernels.block_size + 2)
+
+        pool = MemoryPool(kernels.device)
+        self._mixed_graphs = CudaGraphs(lambda inputs: self._forward(inputs, None), pool, max_length)
+        self._decode_graphs = CudaGraphs(self._decode, pool, max_length)
+        adapters = (0, 1) if has_adapters else (0,)
         with torch.inference_mode():
-            for size in sorted(graph_sizes, reverse=True):  # The smaller ones reuse the memory of the largest.
-                for adapter in (0, 1) if has_adapters else (0,):
-                    self._graphs.capture(self._prepare([replace(self._padding, adapter=adapter)] * size))
+            # The smaller ones reuse the memory of the largest.
+            for tokens, adapter in product(sorted(token_counts, reverse=True), adapters):
+                self._capture(self._mixed_graphs, [self._padding(tokens, adapter)], min(tokens, rows))
+            for size, adapter in product(sorted(batch_sizes, reverse=True), adapters):
+                self._capture(self._decode_graphs, [self._padding(1, adapter)] * size, size)
 
     @torch.inference_mode()
     def run(self, chunks: list[Chunk], sampled: Tensor | None = None) -> ModelOutput:
         """`sampled` has the last step's token ids, which the chunks may refer to. Only rank 0 has them."""
-        size = self._graphs.size_for(len(chunks))
-        if size and all(len(chunk.tokens) == 1 and chunk.samples and not chunk.targets for chunk in chunks):
-            padded = chunks + [self._padding] * (size - len(chunks))
-            return ModelOutput(self._graphs.replay(self._prepare(padded, sampled))[: len(chunks)])
-        return self._run_eagerly(chunks, self._prepare(chunks, sampled))
+        tokens = sum([len(chunk.tokens) for chunk in chunks])
+        # Whether every token is sampled after, as in a decode step, with or without draft tokens.
+        samples_all = tokens == sum([chunk.samples for chunk in chunks if not chunk.targets])
+        if self._has_graphs and not (self._has_encoder and any(chunk.start == 0 for chunk in chunks)):
+            has_adapters = self._has_adapters and any(chunk.adapter for chunk in chunks)
+            if samples_all and tokens == len(chunks) and (graph := self._decode_graphs.find(tokens, has_adapters)):
+                padding = [self._decode_padding] * (graph.buffers.shape.tokens - tokens)
+                return ModelOutput(self._replay(graph, chunks + padding, sampled)[:tokens])
+            if graph := self._mixed_graphs.find(tokens, has_adapters):
+                missing = graph.buffers.shape.tokens - tokens
+                hidden = self._replay(graph, [*chunks, self._padding(missing)] if missing else chunks, sampled)
+                rows = self._wanted_rows(chunks)
+                return self._output(chunks, hidden[:tokens] if rows is None else hidden[rows])
+        inputs = self._prepare(chunks, sampled)
+        if samples_all:
+            return ModelOutput(self._decode(inputs))
+        return self._output(chunks, self._forward(inputs, self._wanted_rows(chunks)))
 
-    def _run_eagerly(self, chunks: list[Chunk], inputs: Inputs) -> ModelOutput:
+    def _padding(self, tokens: int, adapter: int = 0) -> Chunk:
+        length = blocks_for(PADDING_START + tokens, self._kernels.block_size)
+        tables = [[block] * length for block in self._spare_blocks]
+        return Chunk([0] * tokens, PADDING_START, 1, tables, adapter=adapter)
+
+    def _capture(self, graphs: CudaGraphs, example: list[Chunk], sequences: int) -> None:
+        tokens = sum(len(chunk.tokens) for chunk in example)
+        buffers = self._inputs.buffers(StepShape(tokens, sequences, bool(example[0].adapter)))
+        graphs.capture(buffers, self._inputs.build(example, buffers))
+
+    def _replay(self, graph: Graph, chunks: list[Chunk], sampled: Tensor | None) -> Tensor:
+        self._prepare(chunks, sampled, graph.buffers)
+        return graph.replay()
+
+    def _prepare(self, chunks: list[Chunk], sampled: Tensor | None, buffers: InputBuffers | None = None) -> Inputs:
+        """Lays the chunks out, and fills in on the device the tokens that the host has not seen yet."""
+        inputs = self._inputs.build(chunks, buffers)
+        unseen = -min([chunk.tokens[-1] for chunk in chunks])
+        if unseen > 0:
+            ids = inputs.ids
+            sampled = self._model.group.broadcast(ids.new_empty(unseen) if sampled is None else sampled[:unseen])
+            torch.where(ids < 0, sampled[(~ids).clamp_(min=0)], ids, out=ids)
+        return inputs
+
+    def _wanted_rows(self, chunks: list[Chunk]) -> Tensor | None:
+        """Those to sample after, and then those to score. None is all of them, in their order."""
         sample_rows: list[int] = []
         score_rows: list[int] = []
         end = 0
-        for chunk, count in zip(chunks, inputs.counts, strict=True):
-            score_rows += range(end, end + len(chunk.targets))
-            end += count
+        for chunk in chunks:
+            if chunk.targets:
+                score_rows += range(end, end + len(chunk.targets))
+            end += len(chunk.tokens)
+            if self._has_encoder and chunk.start == 0:  # The prompt is not among the decoder's rows.
+                end -= chunk.prompt_length
             sample_rows += range(end - chunk.samples, end)
         rows = sample_rows + score_rows
-        hidden = self._forward(inputs, None if rows == list(range(end)) else upload(rows, self._kernels.device))
+        return None if rows == list(range(end)) else upload(rows, self._kernels.device)
 
+    def _output(self, chunks: list[Chunk], hidden: Tensor) -> ModelOutput:
+        """Takes the hidden states of the wanted rows."""
+        samples = [chunk.samples for chunk in chunks]
         scored = [chunk for chunk in chunks if chunk.targets]
         to_score: list[Tensor] = []
         if scored:
-            hidden, *to_score = hidden.split([len(sample_rows), *(len(chunk.targets) for chunk in scored)])
+            hidden, *to_score = hidden.split([sum(samples), *(len(chunk.targets) for chunk in scored)])
         logits = hidden  # No rows, if no chunk samples.
-        if sample_rows:
-            logits = self._logits(hidden, [chunk.adapter for chunk in chunks], [chunk.samples for chunk in chunks])
+        if any(samples):
+            logits = self._logits(hidden, [chunk.adapter for chunk in chunks], samples)
         scores = [score for part, chunk in zip(to_score, scored, strict=True) for score in self._score(part, chunk)]
         return ModelOutput(logits, torch.cat(scores) if scores else None)
-
-    def _prepare(self, chunks: list[Chunk], sampled: Tensor | None = None) -> Inputs:
-        """Lays the chunks out, and fills in on the device the tokens that the host has not seen yet."""
-        inputs = prepare_inputs(chunks, self._model.cache_layout, self._kernels)
-        unseen = -min(chunk.tokens[-1] for chunk in chunks)
-        if unseen <= 0:
-            return inputs
-        ids = inputs.ids
-        sampled = self._model.group.broadcast(ids.new_empty(unseen) if sampled is None else sampled[:unseen])
-        return replace(inputs, ids=ids.where(ids >= 0, sampled[(-1 - ids).clamp(min=0)]))
 
     def _forward(self, inputs: Inputs, rows: Tensor | None) -> Tensor:
         with self._kernels.using_adapters(inputs.adapters):
             return self._model.forward(inputs, rows)
 
     def _decode(self, inputs: Inputs) -> Tensor:
-        """What a CUDA graph captures: the forward pass and the logits of every row."""
+        """The forward pass, and the logits of every row."""
+        if inputs.adapters is None:
+            return self._model.decode(inputs)
         with self._kernels.using_adapters(inputs.adapters):
-            return self._model.logits(self._model.forward(inputs, None))
+            return self._model.decode(inputs)
 
     def _logits(self, hidden: Tensor, adapters: list[int], counts: list[int]) -> Tensor:
         with self._kernels.using_adapters(adapters_of_rows(adapters, counts, hidden.device)):

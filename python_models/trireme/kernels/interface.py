@@ -14,7 +14,7 @@ from trireme.kernels.operations import Operation
 Kernel = TypeVar("Kernel")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Rotation:
     """A rotary embedding's angles. It turns each head's first 2 * pairs dimensions."""
 
@@ -22,20 +22,25 @@ class Rotation:
     sin: Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Batch:
     """Where a step's new tokens, laid end to end, belong in their sequences and in one cache group's blocks."""
 
     # [tokens] int64: block * block_size + offset. For a recurrent state it is the block that gets the state after the
     # token, or -1 for none. Empty if the tokens have no slots.
     slots: Tensor
-    query_starts: Tensor  # [sequences + 1] int32
+    query_starts: Tensor  # [sequences + 1] int32. In a CUDA graph, the last sequences may have no tokens at all.
     lengths: Tensor  # [sequences] int32, the new tokens included
-    block_tables: Tensor  # [sequences, blocks] int32
-    max_query: int
+    block_tables: Tensor  # [sequences, blocks] int32. A row is read only as far as its sequence reaches.
+    max_query: int  # This and `max_length` are upper bounds.
     max_length: int
     rotation: Rotation | None = None
     layer_inputs: Tensor | None = None  # [tokens, features]: per-layer embeddings. The same in all of a step's batches.
+
+    def rotated(self, rotation: Rotation) -> "Batch":
+        """A copy with these angles."""
+        tensors = self.slots, self.query_starts, self.lengths, self.block_tables
+        return Batch(*tensors, self.max_query, self.max_length, rotation, self.layer_inputs)
 
 
 class Ranks(Protocol):
@@ -91,5 +96,6 @@ class Kernels(ABC):
     def record(self, stack: Stack, width: int, batches: int, layer_inputs: int = 0) -> Stack:
         """The same function, as cheap to call as it can be made. It may overwrite its input.
 
-        It takes [tokens, width] hidden states and so many batches, whose `layer_inputs` are so wide.
+        It takes [tokens, width] hidden states and so many batches, whose `layer_inputs` are so wide. With a width of
+        0 it takes token ids instead, and leaves them as they are.
         """

@@ -1,6 +1,6 @@
 """The scheduler's one door to the cache: how much of a sequence is cached, whether it can grow, and freeing it."""
 
-from collections import Counter
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar
@@ -10,7 +10,7 @@ from trireme.kvcache.block_table import BlockTable, CacheGroup
 from trireme.kvcache.layout import CacheLayout, Pool
 from trireme.kvcache.prefix_cache import Key, extend_keys
 from trireme.kvcache.snapshot_points import Forks
-from trireme.kvcache.specs import PagedKV, RecurrentState
+from trireme.kvcache.specs import CrossKV, PagedKV, RecurrentState
 from trireme.kvcache.state_pool import StatePool
 from trireme.kvcache.state_table import StateTable
 
@@ -22,9 +22,7 @@ class CachedSequence(Protocol):
     computed: int  # How many of them are in the cache. The manager raises it on a prefix hit.
     encoder_length: int  # How many of them are an encoder's input.
     prefix_salt: str | None  # Only sequences with the same salt share blocks. None shares none.
-
-    @property
-    def prompt_length(self) -> int: ...
+    prompt_length: int
 
 
 AnySequence = TypeVar("AnySequence", bound=CachedSequence)
@@ -38,12 +36,13 @@ class SavedState(NamedTuple):
     block: int
 
 
-@dataclass
+@dataclass(slots=True)
 class _Allocation:
     tables: list[BlockTable]  # One for each group of attention layers.
     states: dict[int, StateTable]  # One for each group of recurrent layers, by its number among all groups.
     keys: list[Key] = field(default_factory=list)  # Of the sequence's blocks that can be shared.
     published: int = 0  # How many of those have been marked as ready.
+    room: int = 0  # Its tables reach at least as far as a sequence of this length needs.
     fork: Key | None = None  # With recurrent layers: where it wants a snapshot, as its prompt parts from another's.
 
 
@@ -80,6 +79,8 @@ class KVCacheManager:
                 self._state_pools[number] = pool
             elif not isinstance(spec, RecurrentState):
                 self._groups.append(CacheGroup(spec, pool, block_size, retained or 0))
+        self.holds_states = layout.holds_states
+        self.slides = any(group.window_blocks for group in self._groups)
         self._forks = Forks()
         self._allocations: dict[CachedSequence, _Allocation] = {}
         self._refused: tuple[CachedSequence, list[int]] | None = None  # With each pool's free blocks at the time.
@@ -113,14 +114,28 @@ class KVCacheManager:
 
     def advance(self, running: Collection[CachedSequence]) -> None:
         """Takes note of the last step. Each sequence skips what others computed for it, and windows move on."""
-        for sequence in running:
-            self._publish(sequence)
+        size = self._block_size
+        allocations = self._allocations
+        if self.holds_states or self._shares:
+            for sequence in running:
+                if self.holds_states or sequence.computed // size > allocations[sequence].published:
+                    self._publish(sequence)
         if self._shares:
             for sequence in running:
-                self._skip_cached(sequence)
-        for sequence in running:  # Last, so that a sequence that waited for a block gets it before it is freed.
-            for table in self._allocations[sequence].tables:
-                table.slide(sequence.computed, sequence.prompt_length)
+                if len(sequence.tokens) - sequence.computed > 1:
+                    self._skip_cached(sequence)
+        if self.slides:  # Last, so that a sequence that waited for a block gets it before it is freed.
+            for sequence in running:
+                allocation = allocations[sequence]
+                for table in allocation.tables:
+                    table.slide(sequence.computed, sequence.prompt_length)
+                    if not table.blocks:
+                        allocation.room = 0
+
+    def outgrown(self, running: Iterable[AnySequence]) -> list[AnySequence]:
+        """Those that may need more blocks. The others can run without `reserve`."""
+        allocations = self._allocations
+        return [sequence for sequence in running if len(sequence.tokens) > allocations[sequence].room]
 
     def reserve(self, sequence: CachedSequence) -> bool:
         """Gives the sequence the blocks that it must have in order to run, or gives it none and returns False."""
@@ -128,15 +143,16 @@ class KVCacheManager:
         length = len(sequence.tokens)
         wanted = [(table, table.wanted_length(length, sequence.encoder_length)) for table in allocation.tables]
         short = [(table, places) for table, places in wanted if places > len(table.blocks)]
-        if not short:
-            return True
-        costs: Counter[BlockPool] = Counter()
+        costs: dict[BlockPool, int] = {}
         for table, places in short:
-            costs[table.group.pool] += table.group.pool.cost(len(table.blocks), places, allocation.keys)
+            pool = table.group.pool
+            costs[pool] = costs.get(pool, 0) + pool.cost(len(table.blocks), places, allocation.keys)
         if any(cost > pool.free for pool, cost in costs.items()):
             return False
         for table, places in short:
             table.group.pool.grow(table.blocks, places, allocation.keys)
+        growing = [len(table.blocks) for table in allocation.tables if not isinstance(table.group.spec, CrossKV)]
+        allocation.room = sequence.encoder_length + min(growing) * self._block_size if growing else sys.maxsize
         return True
 
     def grow(self, sequence: CachedSequence, tokens: int) -> int:
@@ -183,11 +199,17 @@ class KVCacheManager:
         return unblocked
 
     def block_tables(self, sequence: CachedSequence) -> list[list[int]]:
-        """One for each of the layout's groups. A recurrent group's has only the block that the next step reads."""
+        """One for each of the layout's groups. A recurrent group's has only the block that the next step reads.
+
+        Each is the same list from step to step for as long as it only grows, apart from places that are read no more.
+        """
         allocation = self._allocations[sequence]
-        tables = [table.blocks for table in allocation.tables]
-        for group, state in allocation.states.items():
-            tables.insert(group, [state.source])
+        tables = []
+        for table in allocation.tables:
+            tables.append(table.blocks)
+        if allocation.states:
+            for group, state in allocation.states.items():
+                tables.insert(group, [state.source])
         return tables
 
     def saved_states(self, sequence: CachedSequence) -> list[SavedState]:

@@ -26,12 +26,12 @@ class Rotary:
         self._frequencies = torch.stack([_frequencies(rope, length) for length in lengths]).to(device)
         # On a CPU one look-up is far cheaper than the arithmetic's several calls.
         tabled = device.type == "cpu" and len(lengths) == 1 and max_length * rope.dim <= _TABLE_FLOATS
-        self._table = self._computed(torch.arange(max_length), self._frequencies) if tabled else None
+        self._table = _Table(self._computed(torch.arange(max_length), self._frequencies)) if tabled else None
 
     def __call__(self, positions: Tensor, prompt_lengths: Tensor) -> Rotation:
-        """Both are [tokens]."""
+        """Both are [tokens]. The next call may overwrite the result."""
         if self._table:
-            return Rotation(self._table.cos.index_select(0, positions), self._table.sin.index_select(0, positions))
+            return self._table.look_up(positions)
         frequencies = self._frequencies
         if len(frequencies) > 1:
             beyond = torch.maximum(prompt_lengths, positions + 1) - self._rope.trained_context
@@ -43,6 +43,27 @@ class Rotary:
         if self._rope.backwards:
             angles = -angles
         return Rotation(angles.cos() * self._rope.magnitude, angles.sin() * self._rope.magnitude)
+
+
+class _Table:
+    """Every position's angles, on a CPU. Steps that reuse their tensor of positions need no call of torch."""
+
+    def __init__(self, rotation: Rotation) -> None:
+        self._angles = torch.stack([rotation.cos, rotation.sin]).numpy()  # [2, positions, pairs]
+        self._bind(torch.empty(0, dtype=torch.int64))
+
+    def look_up(self, positions: Tensor) -> Rotation:
+        if positions is not self._positions:
+            self._bind(positions)
+        self._angles.take(self._indices, 1, self._chosen)
+        return self._rotation
+
+    def _bind(self, positions: Tensor) -> None:
+        self._positions = positions
+        self._indices = positions.numpy()
+        chosen = torch.empty((2, len(positions), self._angles.shape[2]))
+        self._chosen = chosen.numpy()
+        self._rotation = Rotation(*chosen)
 
 
 def _frequencies(rope: Rope, length: int) -> Tensor:

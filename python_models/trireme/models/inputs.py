@@ -1,6 +1,6 @@
 """Turns a step's chunks into the tensors that a model reads.
 
-This is plain Python: after a step has emptied the processor's caches, each kind of NumPy call costs more.
+This is plain Python: after a step has emptied the processor's caches, each kind of NumPy or torch call costs more.
 """
 
 from collections.abc import Sequence
@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from trireme.kernels.interface import Batch, Kernels
-from trireme.kernels.transfer import upload
+from trireme.kernels.transfer import IntegerBuffers, upload
 from trireme.kvcache.layout import CacheLayout
 from trireme.kvcache.specs import CacheSpec, CrossKV, RecurrentState, TokenCache
+from trireme.models.block_tables import BlockTables
 from trireme.scheduler.chunk import Chunk
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Inputs:
     """A step's tokens, laid end to end."""
 
@@ -27,31 +28,145 @@ class Inputs:
     prompt_lengths: Tensor  # [tokens] int64: that of each token's sequence.
     adapters: Tensor | None  # [tokens] int32. None is adapter 0 for all.
     batches: list[Batch]  # One for each cache group.
-    counts: list[int]  # The tokens of each chunk.
     # For an encoder-decoder, the prompts that are new in this step. Their one batch is of cross-attention's blocks.
     encoder: "Inputs | None" = None
 
 
-def prepare_inputs(chunks: Sequence[Chunk], layout: CacheLayout, kernels: Kernels) -> Inputs:
-    cross = next((index for index, spec in enumerate(layout.groups) if isinstance(spec, CrossKV)), None)
-    if cross is None:
-        return _lay_out(chunks, layout.groups, kernels)
-    inputs = _lay_out([_decoder_part(chunk) for chunk in chunks], layout.groups, kernels)
-    prompts = [
-        replace(chunk, tokens=chunk.tokens[: chunk.prompt_length], block_tables=[chunk.block_tables[cross]])
-        for chunk in chunks
-        if chunk.start == 0
-    ]
-    if not prompts:
+@dataclass(frozen=True)
+class StepShape:
+    tokens: int
+    sequences: int
+    has_adapters: bool  # Whether any row's adapter is not the first.
+
+
+class InputBuilder:
+    """Lays out one step after another. A step's inputs are valid only until the next step's are built."""
+
+    def __init__(self, layout: CacheLayout, kernels: Kernels, max_sequences: int, max_blocks: int) -> None:
+        """`max_blocks` is the length of the longest block table."""
+        self._layout = layout
+        self._kernels = kernels
+        self._tables = [
+            None if isinstance(spec, RecurrentState) else BlockTables(max_sequences, max_blocks, kernels.device)
+            for spec in layout.groups
+        ]
+        self._cross = next((index for index, spec in enumerate(layout.groups) if isinstance(spec, CrossKV)), None)
+        self._last: InputBuffers | None = None
+
+    def buffers(self, shape: StepShape) -> "InputBuffers":
+        return InputBuffers(shape, self._layout.groups, self._tables, self._kernels)
+
+    def build(self, chunks: Sequence[Chunk], buffers: "InputBuffers | None" = None) -> Inputs:
+        """Without `buffers`, it uses the last step's if they have the right shape."""
+        own = chunks if self._cross is None else [_decoder_part(chunk) for chunk in chunks]
+        if buffers is None:
+            if self._last is None or not self._last.fit(own):
+                self._last = self.buffers(_shape_of(own))
+            buffers = self._last
+        inputs = buffers.fill(own)
+        if self._cross is not None:
+            inputs.encoder = self._encoder_inputs(chunks, self._cross)
         return inputs
-    # The encoder writes cross-attention's blocks as any attention writes its own, with a slot for each token.
-    written_as = layout.pools[layout.pool_of_group[cross]].spec
-    return replace(inputs, encoder=_lay_out(prompts, [written_as], kernels))
+
+    def _encoder_inputs(self, chunks: Sequence[Chunk], cross: int) -> Inputs | None:
+        prompts = [
+            replace(chunk, tokens=chunk.tokens[: chunk.prompt_length], block_tables=[chunk.block_tables[cross]])
+            for chunk in chunks
+            if chunk.start == 0
+        ]
+        # The encoder writes cross-attention's blocks as any attention writes its own, with a slot for each token.
+        written_as = self._layout.pools[self._layout.pool_of_group[cross]].spec
+        return prepare_inputs(prompts, CacheLayout([written_as]), self._kernels) if prompts else None
+
+
+class InputBuffers:
+    """The tensors for steps of one shape. They keep their addresses, so a CUDA graph can read them."""
+
+    def __init__(
+        self, shape: StepShape, groups: Sequence[CacheSpec], tables: Sequence[BlockTables | None], kernels: Kernels
+    ) -> None:
+        self.shape = shape
+        self._groups = list(zip(groups, tables, strict=True))
+        self._block_size = kernels.block_size
+        tokens, sequences = shape.tokens, shape.sequences
+        # These are in the order in which `fill` lists their values.
+        sizes = [(tokens, torch.int64)] * 3 + [(tokens * shape.has_adapters, torch.int32), (sequences + 1, torch.int32)]
+        for spec, table in self._groups:
+            slots = 0 if isinstance(spec, CrossKV) else tokens
+            sizes += [(slots, torch.int64), (sequences, torch.int32), (0 if table else sequences, torch.int32)]
+        self._buffers = IntegerBuffers(sizes, kernels.device)
+        self._ids, self._positions, self._prompt_lengths, adapters, self._query_starts, *rest = self._buffers.tensors
+        self._adapters = adapters if shape.has_adapters else None
+        # A recurrent group's table has only the block that the step reads, which goes with the other values.
+        self._group_tensors = [
+            (slots, lengths, table.tensor[:sequences] if table else sources[:, None])
+            for table, slots, lengths, sources in zip(tables, rest[::3], rest[1::3], rest[2::3], strict=True)
+        ]
+
+    def fit(self, chunks: Sequence[Chunk]) -> bool:
+        return len(chunks) == self.shape.sequences and _shape_of(chunks) == self.shape
+
+    def fill(self, chunks: Sequence[Chunk]) -> Inputs:
+        """The chunks must have the shape's tokens. If it has more sequences, the last ones are left empty."""
+        empty = [0] * (self.shape.sequences - len(chunks))
+        counts = [len(chunk.tokens) for chunk in chunks]
+        ends = [chunk.start + len(chunk.tokens) for chunk in chunks]
+        owners, positions = _tokens_of(chunks, self.shape.tokens)
+        values = [token for chunk in chunks for token in chunk.tokens]
+        values += positions
+        values += [chunk.prompt_length for chunk in owners]
+        if self._adapters is not None:
+            values += [chunk.adapter for chunk in owners]
+        values += accumulate(counts + empty, initial=0)
+
+        batches = []
+        size = self._block_size
+        for index, (spec, table) in enumerate(self._groups):
+            if isinstance(spec, TokenCache):
+                values += [
+                    chunk.block_tables[index][position // size] * size + position % size
+                    for chunk, position in zip(owners, positions, strict=True)
+                ]
+            elif isinstance(spec, RecurrentState):
+                values += [slot for chunk in chunks for slot in _state_slots(chunk, index)]
+            own_lengths = [chunk.prompt_length for chunk in chunks] if isinstance(spec, CrossKV) else ends
+            values += own_lengths + empty
+            if table:
+                table.update([chunk.block_tables[index] for chunk in chunks])
+            else:
+                values += [chunk.block_tables[index][0] for chunk in chunks] + empty
+            slots, lengths, block_tables = self._group_tensors[index]
+            batches.append(Batch(slots, self._query_starts, lengths, block_tables, max(counts), max(own_lengths)))
+        self._buffers.write(values)
+        return Inputs(self._ids, self._positions, self._prompt_lengths, self._adapters, batches)
+
+
+def prepare_inputs(chunks: Sequence[Chunk], layout: CacheLayout, kernels: Kernels) -> Inputs:
+    """For a step that stands alone."""
+    max_blocks = max(len(table) for chunk in chunks for table in chunk.block_tables)
+    return InputBuilder(layout, kernels, len(chunks), max_blocks).build(chunks)
 
 
 def adapters_of_rows(adapters: list[int], counts: list[int], device: torch.device) -> Tensor | None:
     """Takes each chunk's adapter and its number of rows."""
     return upload(np.repeat(adapters, counts), device, np.int32) if any(adapters) else None
+
+
+def _shape_of(chunks: Sequence[Chunk]) -> StepShape:
+    tokens = sum([len(chunk.tokens) for chunk in chunks])
+    return StepShape(tokens, len(chunks), any(chunk.adapter for chunk in chunks))
+
+
+def _tokens_of(chunks: Sequence[Chunk], count: int) -> tuple[Sequence[Chunk], list[int]]:
+    """The chunk and the position of each of the `count` tokens."""
+    if count == len(chunks):
+        return chunks, [chunk.start for chunk in chunks]
+    owners: list[Chunk] = []
+    positions: list[int] = []
+    for chunk in chunks:
+        owners += [chunk] * len(chunk.tokens)
+        positions += range(chunk.start, chunk.start + len(chunk.tokens))
+    return owners, positions
 
 
 def _decoder_part(chunk: Chunk) -> Chunk:
@@ -67,40 +182,3 @@ def _state_slots(chunk: Chunk, group: int) -> list[int]:
         return [-1] * (len(chunk.tokens) - 1) + chunk.block_tables[group][:1]
     blocks = {saved.position: saved.block for saved in chunk.saved_states if saved.group == group}
     return [blocks.get(chunk.start + count, -1) for count in range(1, len(chunk.tokens) + 1)]
-
-
-def _lay_out(chunks: Sequence[Chunk], groups: Sequence[CacheSpec], kernels: Kernels) -> Inputs:
-    device = kernels.device
-    size = kernels.block_size
-    counts = [len(chunk.tokens) for chunk in chunks]
-    spans = [range(chunk.start, chunk.start + len(chunk.tokens)) for chunk in chunks]
-    query_starts = upload([0, *accumulate(counts)], device, np.int32)
-
-    def batch(index: int, spec: CacheSpec) -> Batch:
-        tables = [chunk.block_tables[index] for chunk in chunks]
-        width = max(map(len, tables))
-        paged = zip(tables, spans, strict=True) if isinstance(spec, TokenCache) else ()
-        slots = [table[position // size] * size + position % size for table, span in paged for position in span]
-        if isinstance(spec, RecurrentState):
-            slots = [slot for chunk in chunks for slot in _state_slots(chunk, index)]
-        if isinstance(spec, CrossKV):
-            lengths = [chunk.prompt_length for chunk in chunks]
-        else:
-            lengths = [span.stop for span in spans]
-        return Batch(
-            slots=upload(slots, device),
-            query_starts=query_starts,
-            lengths=upload(lengths, device, np.int32),
-            block_tables=upload([table + [0] * (width - len(table)) for table in tables], device, np.int32),
-            max_query=max(counts),
-            max_length=max(lengths),
-        )
-
-    return Inputs(
-        ids=upload([token for chunk in chunks for token in chunk.tokens], device),
-        positions=upload([position for span in spans for position in span], device),
-        prompt_lengths=upload([chunk.prompt_length for chunk in chunks for _ in chunk.tokens], device),
-        adapters=adapters_of_rows([chunk.adapter for chunk in chunks], counts, device),
-        batches=[batch(index, spec) for index, spec in enumerate(groups)],
-        counts=counts,
-    )

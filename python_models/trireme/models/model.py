@@ -34,5 +34,8 @@ class Model(Protocol):
     def forward(self, inputs: Inputs, rows: Tensor | None) -> Tensor:
         """These rows of the last hidden states, or all of them. They are the same on every rank."""
 
+    def decode(self, inputs: Inputs) -> Tensor:
+        """The logits of all rows, as `forward` and `logits` give them."""
+
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary] in float32."""

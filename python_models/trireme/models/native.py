@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from trireme.checkpoint.bundle import Inventory
@@ -35,7 +36,7 @@ class NativeModel:
         for block, cache in zip(self._modules.blocks, caches, strict=True):
             index_cache = allocate_index_cache(self.cache_layout, block.spec.mixer.cache_spec, blocks, self.kernels)
             block.mixer.bind(CacheBinding(self.kernels, cache, biases, index_cache))
-        self._decode = _RecordedBlocks(self, self._modules, max_length)
+        self._blocks = _RecordedBlocks(self, self._modules, max_length)
         if encoder := self._modules.encoder:
             self._encode = self._record_encoder(encoder, caches, biases)
 
@@ -43,15 +44,32 @@ class NativeModel:
         if (encoder := self._modules.encoder) and (prompts := inputs.encoder):
             with self.kernels.using_adapters(prompts.adapters):
                 self._encode(encoder.embedding(prompts.ids, prompts.positions), prompts.batches)
+        hidden = self._blocks.run(*self._embed(inputs))
+        return hidden if rows is None else hidden[rows]
+
+    def decode(self, inputs: Inputs) -> Tensor:
+        if inputs.encoder or not self._blocks.records_head:
+            return self.logits(self.forward(inputs, None))
+        if self._blocks.records_embedding:
+            return self._whole_logits(self._blocks.run_to_head(inputs.ids, inputs))
+        return self._whole_logits(self._blocks.run_to_head(*self._embed(inputs)))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._whole_logits(self._modules.head(hidden))
+
+    def _embed(self, inputs: Inputs) -> tuple[Tensor, Inputs]:
+        """The first hidden states, and the inputs with any per-layer embeddings."""
         hidden = self._modules.embedding(inputs.ids, inputs.positions)
         if per_layer := self._modules.per_layer_embedding:
             layer_inputs = per_layer(inputs.ids, inputs.positions, hidden)
             inputs = replace(inputs, batches=[replace(batch, layer_inputs=layer_inputs) for batch in inputs.batches])
-        hidden = self._decode(hidden, inputs)
-        return hidden if rows is None else hidden[rows]
+        return hidden, inputs
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.group.join_columns(self._modules.head(hidden), self.spec.vocab_size).float()
+    def _whole_logits(self, columns: Tensor) -> Tensor:
+        """Takes what this rank's part of the head gave."""
+        logits = self.group.join_columns(columns, self.spec.vocab_size)
+        if logits.dtype is not torch.float32:
+            logits = logits.float()
         cap = self.spec.head.softcap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
@@ -79,7 +97,11 @@ class NativeModel:
 
 
 class _RecordedBlocks:
-    """Runs the blocks in order. Each gets the batch of its cache group, with the angles of its rope."""
+    """Runs the blocks in order. Each gets the batch of its cache group, with the angles of its rope.
+
+    For decode steps there is a second recording. It takes in the head, and the embedding too, if they call nothing but
+    kernels. Python then runs once in such a step, and not also between those parts.
+    """
 
     def __init__(self, model: NativeModel, modules: Transformer, max_length: int) -> None:
         blocks = modules.blocks
@@ -102,15 +124,36 @@ class _RecordedBlocks:
 
         per_layer = model.spec.per_layer_embedding
         layer_inputs = per_layer.total_width if per_layer else 0
-        self._stack = model.kernels.record(stack, model.spec.hidden_size, len(kinds), layer_inputs)
+        width = model.spec.hidden_size
+        self._stack = model.kernels.record(stack, width, len(kinds), layer_inputs)
 
-    def __call__(self, hidden: Tensor, inputs: Inputs) -> Tensor:
+        embedding = model.spec.embedding
+        is_look_up = embedding.scale == 1 and not embedding.positions and model.group.size == 1
+        self.records_embedding = is_look_up and not per_layer
+        self.records_head = model.spec.head.scale == 1
+
+        def to_head(first: Tensor, batches: Sequence[Batch]) -> Tensor:
+            hidden = modules.embedding(first, first) if self.records_embedding else first  # It reads no positions.
+            return modules.head(stack(hidden, batches))
+
+        if self.records_head:
+            self._to_head = model.kernels.record(
+                to_head, 0 if self.records_embedding else width, len(kinds), layer_inputs
+            )
+
+    def run(self, hidden: Tensor, inputs: Inputs) -> Tensor:
+        return self._stack(hidden, self._batches(inputs))
+
+    def run_to_head(self, first: Tensor, inputs: Inputs) -> Tensor:
+        """Takes the ids if `records_embedding`, and otherwise the first hidden states."""
+        return self._to_head(first, self._batches(inputs))
+
+    def _batches(self, inputs: Inputs) -> list[Batch]:
         rotations = [rotary(inputs.positions, inputs.prompt_lengths) for rotary in self._rotaries]
-        batches = [
-            inputs.batches[group] if rope is None else replace(inputs.batches[group], rotation=rotations[rope])
+        return [
+            inputs.batches[group] if rope is None else inputs.batches[group].rotated(rotations[rope])
             for group, rope in self._kinds
         ]
-        return self._stack(hidden, batches)
 
 
 def load_model(

@@ -21,6 +21,8 @@ from trireme.text.chat import read_template
 from trireme.text.parsers.detect import check_flags
 from trireme.text.tokenizer import Tokenizer, converted
 
+_FULL_SPEED_CHUNK = 4096  # Tokens of one prompt that keep a GPU busy.
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -56,6 +58,11 @@ class Setup:
     def gpus(self) -> int:
         """How many GPUs may be used."""
         return host.visible_gpus() if self.options.may_use_gpus else 0
+
+    @cached_property
+    def max_concurrent_requests(self) -> int:
+        """The flag, or its default on this machine."""
+        return self.options.max_concurrent_requests or max_requests(self.options, self.gpus() > 0)
 
     def shards(self) -> int:
         """How many shards to run here. A model repository leaves it open, as it may be built on another machine."""
@@ -136,7 +143,17 @@ def _anchored(place: str, revision: str | None = None) -> str:
 
 def token_budget(options: ModelOptions, on_gpu: bool) -> int:
     """The most tokens that one step computes."""
-    return options.max_batch_prefill_tokens or (4096 if on_gpu else 256)
+    return options.max_batch_prefill_tokens or (8192 if on_gpu else 256)
+
+
+def max_requests(options: ModelOptions, on_gpu: bool) -> int:
+    """The most requests that are running or waiting."""
+    return options.max_concurrent_requests or (512 if on_gpu else 128)
+
+
+def max_running(options: ModelOptions, on_gpu: bool) -> int:
+    """The most sequences in one step."""
+    return min(max_requests(options, on_gpu), token_budget(options, on_gpu))
 
 
 def retained_tokens(options: ModelOptions, on_gpu: bool) -> int | None:
@@ -153,7 +170,7 @@ def snapshot_budget(options: ModelOptions, on_gpu: bool) -> int:
         return 0
     if options.prefix_cache_snapshots is not None:
         return options.prefix_cache_snapshots
-    return max(2 * options.max_concurrent_requests if tokens is None else tokens // 256, 16)
+    return max(2 * max_requests(options, on_gpu) if tokens is None else tokens // 256, 16)
 
 
 def speculation(options: ModelOptions, on_gpu: bool) -> Speculation:
@@ -169,7 +186,7 @@ def _limits(options: ModelOptions, spec: ModelSpec) -> Limits:
         return not cache or spec.cache_layout.capacity_for_one(length, chunk) <= cache
 
     # The default is the whole context only if that prefills at full speed, on whichever machine serves it.
-    holds_context = cache_holds(spec.context, token_budget(options, on_gpu=True))
+    holds_context = cache_holds(spec.context, options.max_batch_prefill_tokens or _FULL_SPEED_CHUNK)
     total = options.max_total_tokens or (cache if cache and not holds_context else spec.context)
     if total > spec.context and spec.firm_context:
         raise LoadError(f"--max-total-tokens is {total}, but {spec.firm_context}. Use at most {spec.context}.")

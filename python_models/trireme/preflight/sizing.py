@@ -17,7 +17,7 @@ from trireme.kvcache.specs import PagedKV, RecurrentState, blocks_for
 from trireme.models.cache import cache_bytes
 from trireme.models.model import Model
 from trireme.preflight.memory import HOST_SHARE, gigabytes
-from trireme.preflight.setup import retained_tokens, snapshot_budget, speculation, token_budget
+from trireme.preflight.setup import max_requests, retained_tokens, snapshot_budget, speculation, token_budget
 from trireme.sampling.context import SamplingContext
 from trireme.sampling.device_sampler import DeviceSampler
 from trireme.sampling.sampler import Sampler
@@ -26,7 +26,7 @@ from trireme.scheduler.chunk import Chunk
 log = logging.getLogger(__name__)
 
 _SPARE_GPU_BYTES = 768 << 20  # For the graphs themselves, kernels that load later, and the allocator's waste.
-_COSTLIEST = SamplingParams(temperature=1, top_p=0.9, typical_p=0.9, return_log_probs=True)
+_COSTLIEST = SamplingParams(temperature=1, top_p=0.9, typical_p=0.9, repetition_penalty=1.1, return_log_probs=True)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def size_cache(model: Model, options: ModelOptions, limits: Limits, local_ranks:
     asked = options.max_batch_total_tokens if layout.holds_tokens else None
 
     if model.kernels.device.type == "cuda":
-        sampler = DeviceSampler(set(), [], model.kernels.device)
+        sampler = DeviceSampler(set(), [], model.kernels)
         room = gpu_room(model, sampler, limits, budget, demand.sequences, options.cuda_memory_fraction)
         usual_room = room
     else:
@@ -91,7 +91,7 @@ def _demand(model: Model, options: ModelOptions, limits: Limits) -> Demand:
     """Only rank 0 schedules, so its flags for the prefix cache and for speculation count on other hosts too."""
     device = model.kernels.device
     on_gpu = device.type != "cpu"
-    sequences = options.max_concurrent_requests
+    sequences = max_requests(options, on_gpu)
     drafts = speculation(options, on_gpu)
     draft_states = min(drafts.rows, sequences * (drafts.tokens + 1)) if drafts.tokens else 0
     states = model.group.first(sequences + snapshot_budget(options, on_gpu) + draft_states, device)
@@ -157,7 +157,7 @@ def gpu_room(model: Model, sampler: Sampler, limits: Limits, budget: int, most_r
     device = model.kernels.device
     chunks = largest_step(model, limits, budget, most_running)
     contexts = [SamplingContext(Request([0], _COSTLIEST, []), [0], 0) for _ in chunks]
-    runner = ModelRunner(model, [1] * len(model.cache_layout.pools), limits.max_total_tokens)
+    runner = ModelRunner(model, [1] * len(model.cache_layout.pools), limits.max_total_tokens, len(chunks))
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     output = runner.run(chunks)
@@ -174,17 +174,19 @@ def gpu_room(model: Model, sampler: Sampler, limits: Limits, budget: int, most_r
 def largest_step(model: Model, limits: Limits, budget: int, most_running: int) -> list[Chunk]:
     """As many sequences as can run, with as many tokens as they can bring, as late in their contexts as can be.
 
-    All use block 0, as only the sizes matter.
+    All use block 0, as only the sizes matter. They take the adapters in turn, as a mix of them needs the most memory.
     """
     longest = limits.max_total_tokens
     tables = [[0] * blocks_for(longest, model.kernels.block_size)] * len(model.cache_layout.groups)
     left = budget + (limits.max_input_tokens if limits.encoder else 0)  # An encoder's input can overdraw the budget.
-    chunks = []
+    chunks: list[Chunk] = []
     for later_sequences in reversed(range(min(most_running, budget))):
         tokens = min(longest, left - later_sequences)
         left -= tokens
+        adapter = (len(chunks) + 1) % (len(limits.adapters) + 1)
         if limits.encoder and tokens > 1:
-            chunks.append(Chunk([0] * tokens, 0, tokens - 1, tables, samples=1))
+            chunks.append(Chunk([0] * tokens, 0, tokens - 1, tables, samples=1, adapter=adapter))
         else:
-            chunks.append(Chunk([0] * tokens, longest - tokens, 1, tables, samples=1, targets=[0] * (tokens - 1)))
+            targets = [0] * (tokens - 1)
+            chunks.append(Chunk([0] * tokens, longest - tokens, 1, tables, samples=1, targets=targets, adapter=adapter))
     return chunks

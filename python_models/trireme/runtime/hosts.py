@@ -262,7 +262,7 @@ class Broadcast:
             start, prompt_length, samples, adapter, groups = islice(numbers, 5)
             tokens, targets, saved, *tables = (list(islice(numbers, next(numbers))) for _ in range(3 + groups))
             states = [SavedState(*saved[place : place + 3]) for place in range(0, len(saved), 3)]
-            chunks.append(Chunk(tokens, start, prompt_length, tables, samples, targets, adapter, saved_states=states))
+            chunks.append(Chunk(tokens, start, prompt_length, tables, samples, targets or (), adapter, 0, states or ()))
         return chunks
 
     def _share(self, numbers: torch.Tensor) -> torch.Tensor:

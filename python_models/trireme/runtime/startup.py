@@ -1,5 +1,6 @@
 """Brings one rank up: its device, kernels, weights and cache. Rank 0 also gets the engine."""
 
+import gc
 import logging
 import time
 from collections.abc import Callable
@@ -13,8 +14,8 @@ from trireme.config.options import ModelOptions
 from trireme.config.request import Limits
 from trireme.distributed.group import Group
 from trireme.engine.core import Engine, RunModel
-from trireme.engine.cuda_graphs import batch_sizes
-from trireme.engine.runner import ModelRunner
+from trireme.engine.cuda_graphs import batch_sizes, token_counts
+from trireme.engine.runner import PADDING_START, ModelRunner
 from trireme.kernels.choose import choose_kernels
 from trireme.kernels.reference.kernels import ReferenceKernels
 from trireme.kvcache.manager import KVCacheManager
@@ -24,12 +25,12 @@ from trireme.models.model import Model
 from trireme.models.native import load_model
 from trireme.models.transformer import TransformerSpec
 from trireme.preflight.check import resolve_dtype
-from trireme.preflight.setup import retained_tokens, snapshot_budget, speculation, token_budget
+from trireme.preflight.setup import max_running, retained_tokens, snapshot_budget, speculation, token_budget
 from trireme.preflight.sizing import size_cache
 from trireme.runtime.devices import take_device
 from trireme.runtime.messages import Launch
 from trireme.sampling.device_sampler import DeviceSampler
-from trireme.sampling.sampler import Sampler
+from trireme.sampling.host_sampler import HostSampler
 from trireme.scheduler.scheduler import Scheduler, Speculation
 from trireme.text.tokenizer import Tokenizer
 
@@ -49,12 +50,20 @@ def start_rank(launch: Launch, rank: int, store: Store | None = None) -> Rank:
     options = launch.options
     model = _load(launch, rank, store)
     size = size_cache(model, options, launch.limits, launch.local_ranks)
-    graph_sizes = []
+    max_length = size.limits.max_total_tokens
+    on_gpu = model.kernels.device.type != "cpu"
+    sequences = max_running(options, on_gpu)
+    sizes: list[int] = []
+    counts: list[int] = []
     # transformers' models and plain torch attention read values on the host, which a graph cannot.
     if model.kernels.queued and not isinstance(model.spec, FallbackSpec) and options.attention != "reference":
-        graph_sizes = batch_sizes(options.cuda_graphs, min(options.max_concurrent_requests, *size.blocks))
-        log.info("Decode steps are replayed at batch sizes: %s", ", ".join(map(str, graph_sizes)) or "none")
-    runner = ModelRunner(model, size.blocks, size.limits.max_total_tokens, graph_sizes, bool(size.limits.adapters))
+        sizes = batch_sizes(options.cuda_graphs, min(sequences, *size.blocks))
+        counts = token_counts(
+            options.cuda_graphs, max(min(token_budget(options, on_gpu), max_length - PADDING_START), 0)
+        )
+        log.info("Decode steps are replayed at batch sizes: %s", ", ".join(map(str, sizes)) or "none")
+        log.info("Other steps are replayed at token counts: %s", ", ".join(map(str, counts)) or "none")
+    runner = ModelRunner(model, size.blocks, max_length, sequences, sizes, counts, bool(size.limits.adapters))
     return Rank(model, runner, size.blocks, size.limits)
 
 
@@ -108,11 +117,18 @@ def make_engine(launch: Launch, rank: Rank, run_model: RunModel) -> Engine:
         log.info("Note: %s", note)
     named_eos_ids = launch.bundle.eos_token_ids() | {tokenizer.eos_token_id, *spec.eos_token_ids}
     eos_ids = frozenset(id for id in named_eos_ids if id is not None and 0 <= id < vocab_size)
-    sampler_class = DeviceSampler if kernels.queued or kernels.device.type != "cpu" else Sampler
-    sampler = sampler_class(eos_ids, tokenizer.undecodable_ids(vocab_size), kernels.device)
+    undecodable = tokenizer.undecodable_ids(vocab_size)
+    on_device = kernels.queued or kernels.device.type != "cpu"
+    sampler = DeviceSampler(eos_ids, undecodable, kernels) if on_device else HostSampler(eos_ids, undecodable)
     overlaps = kernels.queued and not options.speculate  # Proposing drafts needs the last token on the host.
     scheduler = _make_scheduler(options, rank)
     return Engine(scheduler, run_model, sampler, tokenizer, spec.sequence_rules, rank.limits, overlaps)
+
+
+def quiet_garbage_collector() -> None:
+    """For a process that is about to run steps."""
+    gc.freeze()  # Or a full collection would walk all of torch in the middle of a step.
+    gc.set_threshold(50_000)  # A step's own objects, thousands in a large batch, must not start a collection.
 
 
 def _make_scheduler(options: ModelOptions, rank: Rank) -> Scheduler:
@@ -129,7 +145,7 @@ def _make_scheduler(options: ModelOptions, rank: Rank) -> Scheduler:
     if drafts.tokens and not rank.model.spec.sequence_rules.reversible:
         log.warning("--speculate has no effect: this model's state cannot be rolled back.")
         drafts = Speculation()
-    return Scheduler(cache, token_budget(options, on_gpu), options.max_concurrent_requests, drafts)
+    return Scheduler(cache, token_budget(options, on_gpu), max_running(options, on_gpu), drafts)
 
 
 def _progress() -> Callable[[float], None]:

@@ -72,7 +72,7 @@ class Worker:
     def _work(self) -> NoReturn:
         gc.disable()  # It would take a third of these imports' time.
         from trireme.runtime import hosts  # Slow, so only once _listen is watching.
-        from trireme.runtime.startup import make_engine, start_rank
+        from trireme.runtime.startup import make_engine, quiet_garbage_collector, start_rank
 
         gc.freeze()
         gc.enable()
@@ -89,7 +89,7 @@ class Worker:
         engine = make_engine(launch, rank, run_everywhere) if self._rank == 0 else None
         if engine:
             engine.grammars.warm_up()
-        gc.freeze()  # Or a full collection would walk all of torch in the middle of a step.
+        quiet_garbage_collector()
         self._client.send(Ready(rank.limits))
         outbox = Outbox(self._client.send)
         while True:

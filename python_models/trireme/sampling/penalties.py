@@ -2,23 +2,30 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from trireme.config.request import SamplingParams
 from trireme.kernels.transfer import upload
 from trireme.sampling.context import SamplingContext
 
 _LARGEST = torch.finfo(torch.float32).max
 
 
+def has_penalty(params: SamplingParams) -> bool:
+    return params.repetition_penalty != 1 or params.presence_penalty != 0 or params.frequency_penalty != 0
+
+
 def add_logit_bias(logits: Tensor, contexts: Sequence[SamplingContext]) -> None:
-    for row, context in enumerate(contexts):
-        if bias := context.request.bias:
-            amounts = upload(list(bias.values()), logits.device, np.float32)
-            logits[row].index_add_(0, upload(list(bias), logits.device), amounts)
+    """For all rows at once."""
+    if biases := [(row, context.request.bias) for row, context in enumerate(contexts) if context.request.bias]:
+        size = logits.shape[1]
+        places = upload([row * size + token for row, bias in biases for token in bias], logits.device)
+        amounts = upload([amount for _, bias in biases for amount in bias.values()], logits.device, np.float32)
+        logits.view(-1).index_add_(0, places, amounts)
 
 
 def apply_repetition_penalty(logits: Tensor, contexts: Sequence[SamplingContext]) -> None:
@@ -27,8 +34,9 @@ def apply_repetition_penalty(logits: Tensor, contexts: Sequence[SamplingContext]
     factors: list[float] = []
     for row, context in enumerate(contexts):
         if (penalty := context.request.params.repetition_penalty) != 1:
-            seen = set(context.history)
-            places += [row * logits.shape[1] + token for token in seen]
+            seen = {*context.history, *context.drafts}
+            first = row * logits.shape[1]
+            places += [first + token for token in seen]
             factors += [penalty] * len(seen)
     if places:
         flat = logits.view(-1)
@@ -45,8 +53,9 @@ def apply_presence_and_frequency_penalties(logits: Tensor, contexts: Sequence[Sa
     for row, context in enumerate(contexts):
         params = context.request.params
         if (params.presence_penalty or params.frequency_penalty) and context.generated:
-            counts = Counter(context.history[-context.generated :])
-            places += [row * logits.shape[1] + token for token in counts]
+            counts = Counter(context.last(context.generated))
+            first = row * logits.shape[1]
+            places += [first + token for token in counts]
             costs += [count * params.frequency_penalty + params.presence_penalty for count in counts.values()]
     if places:
         flat = logits.view(-1)
@@ -55,9 +64,10 @@ def apply_presence_and_frequency_penalties(logits: Tensor, contexts: Sequence[Sa
         flat[index] = (flat[index] - cost).clamp(-_LARGEST, _LARGEST)
 
 
-def ban_tokens(logits: Tensor, banned: Sequence[Sequence[int]]) -> None:
-    """`banned` has each row's ids."""
-    if places := [row * logits.shape[1] + token for row, tokens in enumerate(banned) for token in tokens]:
+def ban_tokens(logits: Tensor, banned: Mapping[int, Sequence[int]]) -> None:
+    """`banned` has some rows' ids."""
+    size = logits.shape[1]
+    if places := [row * size + token for row, tokens in banned.items() for token in tokens]:
         logits.view(-1).index_fill_(0, upload(places, logits.device), -math.inf)
 
 

@@ -1,11 +1,12 @@
 """What the scheduler asks a model to compute."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from trireme.kvcache.manager import SavedState
 
 
-@dataclass
+@dataclass(slots=True)
 class Chunk:
     """Consecutive tokens of one sequence. A list of these tells every rank what to compute in a step."""
 
@@ -15,8 +16,8 @@ class Chunk:
     prompt_length: int
     block_tables: list[list[int]]  # One for each cache group.
     samples: int = 0  # How many of the last tokens' logits are needed.
-    targets: list[int] = field(default_factory=list)  # Prompt tokens to score: targets[i] follows tokens[i].
+    targets: Sequence[int] = ()  # Prompt tokens to score: targets[i] follows tokens[i].
     adapter: int = 0
     top_logprobs: int = 0  # Alternatives to report for each target.
     # If there are none, each recurrent state is saved after the last token, to the block that it was read from.
-    saved_states: list[SavedState] = field(default_factory=list)
+    saved_states: Sequence[SavedState] = ()

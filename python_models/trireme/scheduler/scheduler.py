@@ -47,16 +47,18 @@ class Scheduler:
         """The caller runs the work, and advances each sequence's `computed`."""
         self.cache.advance(self.running.values())
         self._reserve_for_running()
-        self._admit_waiting()
+        if self.waiting:
+            self._admit_waiting()
         counts = self._share_budget()
         if self._speculation.tokens:
             self._propose_drafts(counts)
-        for sequence, count in counts.items():
-            del sequence.draft_tokens[self.cache.plan_states(sequence, count, len(sequence.draft_tokens)) :]
+        if self.cache.holds_states:
+            for sequence, count in counts.items():
+                del sequence.draft_tokens[self.cache.plan_states(sequence, count, len(sequence.draft_tokens)) :]
         return list(counts.items())
 
     def _reserve_for_running(self) -> None:
-        for sequence in list(self.running.values()):
+        for sequence in self.cache.outgrown(self.running.values()):
             while sequence.id in self.running and not self.cache.reserve(sequence):
                 self._preempt_youngest()
 
@@ -69,7 +71,7 @@ class Scheduler:
 
     def _admit_waiting(self) -> None:
         # A sliding window gets its blocks chunk by chunk. Newcomers must not take those of the oldest prompt's next.
-        if self.waiting and (prompt := next((s for s in self.running.values() if s.uncomputed > 1), None)):
+        if self.cache.slides and (prompt := next((s for s in self.running.values() if s.uncomputed > 1), None)):
             self.cache.grow(prompt, min(prompt.uncomputed, self._token_budget))
         while self.waiting and len(self.running) < self._max_running:
             oldest = next(iter(self.waiting.values()))
@@ -82,9 +84,11 @@ class Scheduler:
 
         So a short request overtakes a long prompt, and no stream of short ones can starve it.
         """
-        counts = {sequence: 1 for sequence in self.running.values() if sequence.uncomputed == 1}
+        counts = {sequence: 1 for sequence in self.running.values() if len(sequence.tokens) - sequence.computed == 1}
+        if len(counts) == len(self.running):
+            return counts
         budget = self._token_budget - len(counts)
-        prefilling = self.cache.not_waiting(sequence for sequence in self.running.values() if sequence not in counts)
+        prefilling = self.cache.not_waiting([sequence for sequence in self.running.values() if sequence not in counts])
         turns = [(oldest, (budget + 1) // 2) for oldest in prefilling[:1]]
         turns += [(sequence, budget) for sequence in sorted(prefilling, key=lambda sequence: sequence.uncomputed)]
         for sequence, share in turns:

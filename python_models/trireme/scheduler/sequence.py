@@ -1,7 +1,7 @@
 """A request's state inside the engine."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 
 from trireme.config.request import Request
@@ -43,17 +43,25 @@ class Sequence:
         self.tokens = request.prompt + ([] if rules.decoder_start is None else [rules.decoder_start])
         self._given = len(self.tokens)
         self.tokens += generated
+        max_tokens = request.params.max_tokens
+        self.max_length = None if max_tokens is None else self._given + max_tokens  # Of `tokens`, at its end.
+        # How many tokens transformers would have met in its first forward pass. Some ropes depend on it.
+        self.prompt_length = len(self.tokens) if rules.recompute_after else len(request.prompt)
+        self.scores_prompt = request.params.return_prompt_log_probs
         self.computed = 0  # How many of the tokens are in the cache.
         self.cached_tokens = 0  # How many it got from the prefix cache, without ever computing them.
         self._furthest = 0  # The most that it has had in the cache. A preemption does not lower this.
         self.encoder_length = 0 if rules.decoder_start is None else len(request.prompt)
         # A prompt that is to be scored must be computed whole.
-        shares = rules.shareable and not request.params.return_prompt_log_probs
+        shares = rules.shareable and not self.scores_prompt
         self.prefix_salt = request.params.adapter_id if shares else None
 
+        self._context = SamplingContext(request, self.tokens, 0)
         self.proposer = NgramProposer()
         self.draft_tokens: list[int] = []  # This step computes these too, in case they come next.
         self.grammar: Grammar | None = None
+        self.ending_ids: Set[int] = frozenset()  # The tokens that end it.
+        self.row = 0  # Its place among the last step's sequences.
         self.prompt_logprobs: list[Token] = []
         self.arrived = time.monotonic()
         self.first_scheduled: float | None = None
@@ -67,11 +75,6 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
-    def prompt_length(self) -> int:
-        """How many tokens transformers would have met in its first forward pass. Some ropes depend on it."""
-        return len(self.tokens) if self._rules.recompute_after else len(self.request.prompt)
-
-    @property
     def is_masked(self) -> bool:
         """Whether a grammar restricts its next token. Draft tokens are sampled without a mask."""
         return self.grammar is not None and not self.grammar.is_free
@@ -81,21 +84,35 @@ class Sequence:
         """An encoder's input cannot be split."""
         return self._given if self.encoder_length and not self.computed else 1
 
+    def sampling_context(self) -> SamplingContext:
+        """For its next token. It is the same object at every step."""
+        context = self._context
+        context.generated = len(self.tokens) - self._given
+        if self.encoder_length:
+            context.history = self.tokens[self.encoder_length :]
+        if self.grammar:
+            context.grammar = self.grammar if self.is_masked else None
+        return context
+
     def sampling_contexts(self) -> list[SamplingContext]:
         """One for the next token, and one for the token after each draft token, as if that were accepted."""
-        history = self.tokens[self.encoder_length :] if self.encoder_length else self.tokens
-        contexts = [SamplingContext(self.request, history, self.generated, self.grammar if self.is_masked else None)]
-        for count in range(1, len(self.draft_tokens) + 1):
-            contexts.append(SamplingContext(self.request, history + self.draft_tokens[:count], self.generated + count))
-        return contexts
+        first = self.sampling_context()
+        return [first] + [
+            SamplingContext(self.request, first.history, first.generated + count, drafts=self.draft_tokens[:count])
+            for count in range(1, len(self.draft_tokens) + 1)
+        ]
 
     def advance(self, count: int) -> None:
         """Counts its next so many tokens as computed. Any that it skipped to get there came from the prefix cache."""
-        self.cached_tokens += max(self.computed - self._furthest, 0)
+        if self.computed > self._furthest:
+            self.cached_tokens += self.computed - self._furthest
         self.computed += count
-        self._furthest = max(self._furthest, self.computed)
+        if self.computed > self._furthest:
+            self._furthest = self.computed
 
     def append(self, token: int) -> None:
-        if len(self.tokens) == self._rules.recompute_after:
-            self.computed = 0
+        if self._rules.recompute_after:
+            self.prompt_length = len(self.tokens) + 1
+            if len(self.tokens) == self._rules.recompute_after:
+                self.computed = 0
         self.tokens.append(token)

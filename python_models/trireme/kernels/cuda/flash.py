@@ -48,7 +48,8 @@ def attend(q: Tensor, attention: PagedAttention, batch: Batch) -> Tensor:
     settings = attention.settings
     keys, values = attention.keys, attention.values
     options = {
-        "block_table": batch.block_tables,
+        # It splits a decode step's keys by the table's width.
+        "block_table": batch.block_tables[:, : -(-batch.max_length // PAGE)],
         "softmax_scale": settings.scale,
         "causal": settings.causal,  # Aligned bottom-right, which is where a later chunk of a prompt belongs.
         "window_size": (settings.window - 1, 0) if settings.window else (-1, -1),

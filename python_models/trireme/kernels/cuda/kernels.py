@@ -23,6 +23,7 @@ from trireme.kernels.cuda import (
     recurrent,
     route,
     rows,
+    sampling,
     sparse,
     streams,
 )
@@ -35,6 +36,7 @@ from trireme.kernels.reference import attention as reference_attention
 from trireme.kernels.reference import linear as reference_linear
 from trireme.kernels.reference import rows as reference_rows
 from trireme.kernels.reference.kernels import ReferenceKernels
+from trireme.kernels.sampling import Penalize, Sample
 from trireme.kernels.sparse import GroupIndexer
 
 log = logging.getLogger(__name__)
@@ -119,7 +121,9 @@ class CudaKernels(ReferenceKernels):
         Experts: experts.Experts,
         GroupIndexer: sparse.GroupIndexer,
         NGramEmbedding: ngrams.NGramEmbedding,
+        Penalize: sampling.Penalize,
         Route: route.Route,
+        Sample: sampling.Sample,
     }
 
     def __init__(self, device: torch.device, dtype: torch.dtype, attention_choice: str = "auto") -> None:

@@ -11,7 +11,19 @@ from trireme.kernels.experts import ClampedProduct, Experts, Route
 from trireme.kernels.interface import Implementations, Kernels, Stack
 from trireme.kernels.memory import lazy_zeros
 from trireme.kernels.ngrams import NGramEmbedding
-from trireme.kernels.reference import attention, experts, latent, linear, ngrams, recurrent, rows, sparse, streams
+from trireme.kernels.reference import (
+    attention,
+    experts,
+    latent,
+    linear,
+    ngrams,
+    recurrent,
+    rows,
+    sampling,
+    sparse,
+    streams,
+)
+from trireme.kernels.sampling import Penalize, Sample
 from trireme.kernels.sparse import GroupIndexer
 
 IMPLEMENTATIONS: Implementations = {
@@ -42,7 +54,9 @@ IMPLEMENTATIONS: Implementations = {
     Experts: experts.Experts,
     GroupIndexer: sparse.GroupIndexer,
     NGramEmbedding: ngrams.NGramEmbedding,
+    Penalize: sampling.Penalize,
     Route: experts.Route,
+    Sample: sampling.Sample,
 }
 
 

@@ -81,6 +81,9 @@ class FallbackModel:
         attention.attend_with(zip(self._attentions, batches, strict=True), self.kernels.activations)
         return self._run(inputs.ids, rows, position_ids=inputs.positions[None])
 
+    def decode(self, inputs: Inputs) -> Tensor:
+        return self.logits(self.forward(inputs, None))
+
     def logits(self, hidden: Tensor) -> Tensor:
         """transformers' forward pass has already made them, with whatever scaling its head has."""
         return hidden.float()
