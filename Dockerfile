@@ -9,16 +9,19 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 ENV VIRTUAL_ENV=/opt/trireme
-ENV PATH=$VIRTUAL_ENV/bin:$PATH
+# The base image's PYTHONPATH has the packages of its DALI backend, which would come before ours.
+ENV PATH=$VIRTUAL_ENV/bin:$PATH PYTHONPATH=""
 WORKDIR /src
 
 # The image's own NumPy stays visible, as its Python backend was built against it.
+# torch brings a Triton language of its own choice. Ours is the one that the kernels are tested with.
 COPY requirements/server.txt requirements/
 RUN python3 -m venv --system-site-packages "$VIRTUAL_ENV" \
-    && pip install --no-cache-dir -r requirements/server.txt
+    && pip install --no-cache-dir -r requirements/server.txt \
+    && pip install --no-cache-dir --no-deps triton==3.6.0
 
-# A long source build. With --build-arg FLASH_ATTN= it is skipped, and Trireme's own kernel does all attention.
-ARG FLASH_ATTN=2.8.3
+# Trireme's own kernel does all attention. --build-arg FLASH_ATTN=2.8.3 adds flash-attn, which may compile for hours.
+ARG FLASH_ATTN=""
 ARG MAX_JOBS=4
 RUN if [ -n "$FLASH_ATTN" ]; then \
         pip install --no-cache-dir einops==0.8.1 wheel==0.45.1 \
@@ -38,4 +41,5 @@ WORKDIR /data
 ENV HF_HUB_CACHE=/data HOME=/home/trireme TRIREME_HOSTNAME=0.0.0.0 PORT=80
 EXPOSE 80 8000 8001 8002
 HEALTHCHECK --start-period=30m --timeout=10s CMD ["python3", "-m", "trireme.repository.health"]
-ENTRYPOINT ["trireme", "serve"]
+# NVIDIA's entrypoint sets up CUDA's forward compatibility with older drivers, and then runs its arguments.
+ENTRYPOINT ["/opt/nvidia/nvidia_entrypoint.sh", "trireme", "serve"]

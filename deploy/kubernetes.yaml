@@ -62,7 +62,7 @@ spec:
       containers:
         - name: trireme
           image: trireme
-          command: [trireme, worker]
+          command: [/opt/nvidia/nvidia_entrypoint.sh, trireme, worker]
           envFrom: [configMapRef: {name: trireme}]
           env:
             - name: NODE_RANK

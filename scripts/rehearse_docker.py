@@ -13,11 +13,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 TRIAL = """
-import importlib.util, numpy, trireme
+import importlib.util, numpy, trireme, triton
 assert not importlib.util.find_spec("pytriton")
 with trireme.LLM() as llm:
     [answer] = llm.generate("Once upon a time", max_tokens=8, temperature=0.7, seed=0)
-print("NumPy", numpy.__version__, repr(answer.text))
+print("NumPy", numpy.__version__, "Triton language", triton.__version__, repr(answer.text))
 """
 
 

@@ -17,9 +17,9 @@ from tests.support.attention import (
 )
 from tests.support.codes import KINDS, random_codes
 from tests.support.gpu import DEVICE, DTYPES, INTERPRETED, assert_close
-from trireme.kernels.cuda import rows
+from trireme.kernels.cuda import attention, rows
 from trireme.kernels.cuda.kernels import CudaKernels
-from trireme.kernels.operations import AttentionSettings, Heads, Linear, Norm, PagedAttention
+from trireme.kernels.operations import AdaptedLinear, AttentionSettings, Heads, Linear, LoraDelta, Norm, PagedAttention
 from trireme.kernels.packed import Packed
 from trireme.kernels.reference.kernels import ReferenceKernels
 from trireme.kernels.reference.linear import ACTIVATIONS
@@ -58,6 +58,53 @@ def test_attention_s_features(kernels, feature):
 def test_attention_s_shapes(kernels, heads):
     steps = [(3, 1, 2), (1, 1, 1), (2, 1, 0)] if INTERPRETED else [(1, 255, 0), (1, 1, 1), (1, 300, 31), (0, 1, 0)]
     assert_attends(kernels, heads, steps, heads.dim // 2)
+
+
+@pytest.mark.parametrize(("heads", "dtype"), [(Heads(4, 2, 16), DTYPES[0]), (Heads(18, 1, 16), DTYPES[1])], ids=str)
+def test_a_long_sequence_among_short_ones_gets_its_keys_split(monkeypatch, heads, dtype):
+    """In a decode step too full to split every sequence's, with draft tokens, and with a chunk of several tiles."""
+    monkeypatch.setattr(attention, "_BUSY_PROGRAMS", 8)
+    monkeypatch.setattr(attention, "_KEYS_PER_SPLIT", 8)
+    monkeypatch.setattr(attention, "_PLANNED_SEQUENCES", 2)
+    merges, merge = [], attention._merge_planned
+
+    class Watched:
+        def __getitem__(self, grid):
+            return lambda *values, **sizes: (
+                merges.append((grid[0], values[3].tolist())) or merge[grid](*values, **sizes)
+            )
+
+    monkeypatch.setattr(attention, "_merge_planned", Watched())
+    kernels = CudaKernels(DEVICE, dtype, "triton")
+    assert_attends(kernels, heads, [(2, 70, 1, 3), (1, 1, 1, 1), (1, 3, 0, 2), (0, 5, 1, 0)], 4)
+    assert len(merges) == 4 and all(starts[-1] <= extras for extras, starts in merges)
+    assert [starts[-1] > 0 for _, starts in merges[1:]] == [True] * 3, "nothing was split"
+    assert merges[1][1][1] == 0 and merges[1][1][2] == merges[1][1][-1], "a short sequence was split"
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_each_row_gets_its_own_adapter_s_delta_and_no_other_is_read(kernels, full):
+    """With ranks that differ, and with DoRA's gains and with biases if `full`. The unused adapter is all NaN."""
+    inputs, outputs = 300, 150
+
+    def delta(rank, is_full=False, scale=0.2):
+        bias, gain = (random(kernels, outputs) if is_full else None for _ in range(2))
+        return LoraDelta(bias, random(kernels, rank, inputs) * scale, random(kernels, outputs, rank) * scale, gain)
+
+    deltas = [LoraDelta(), delta(3), delta(4, scale=torch.nan), delta(20, full)]
+    operation, x = AdaptedLinear([random(kernels, outputs, inputs) / 10], deltas), random(kernels, 21, inputs)
+    adapters = [0] * 3 + [1] * 4 + [3] * 11 + [0, 1, 0]
+    sums = x.float() @ operation.pieces[0].float().T
+    expected = sums.clone()
+    for row, own in enumerate(deltas[adapter] for adapter in adapters):
+        if own.gain is not None:
+            expected[row] = sums[row] * own.gain + own.bias
+        if own.down is not None:
+            expected[row] += own.up.float() @ own.down.float() @ x[row].float()
+    linear = kernels.prepare(operation)
+    with kernels.using_adapters(torch.tensor(adapters, dtype=torch.int32, device=DEVICE)):
+        assert_close(linear(x), expected, kernels.dtype)
+    assert_close(linear(x), sums, kernels.dtype)
 
 
 def test_values_narrower_than_keys(kernels):

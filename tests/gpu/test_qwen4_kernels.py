@@ -11,8 +11,8 @@ from tests.support.attention import batches
 from tests.support.gpu import DEVICE, DTYPES, INTERPRETED, assert_close
 from tests.support.qwen4 import FULL_SIZE, SparseLayer, run_ngrams, run_streams
 from trireme import LoadError
-from trireme.kernels.cuda import sparse
 from trireme.kernels.cuda.kernels import CudaKernels, PagedAttention
+from trireme.kernels.cuda.qwen4 import sparse
 from trireme.kernels.operations import Heads
 from trireme.kernels.reference import attention as reference_attention
 from trireme.kernels.reference import sparse as reference_sparse

@@ -18,7 +18,7 @@ def test_every_gpu_kernel_compiles(tmp_path, capability, dtype):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.support.compile_kernels", capability, dtype]
     compiled = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
-    sources = "".join(path.read_text() for path in (ROOT / "python_models/trireme/kernels/cuda").glob("*.py"))
+    sources = "".join(path.read_text() for path in (ROOT / "python_models/trireme/kernels/cuda").rglob("*.py"))
     launched = {name for name in re.findall(r"@triton\.jit.*\ndef (\w+)", sources) if f"{name}[" in sources}
     assert {kernel["name"] for kernel in compiled if kernel["cubin"]} == launched
     assert max(kernel["shared"] for kernel in compiled) <= ON_CHIP_BYTES[capability]

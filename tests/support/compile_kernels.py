@@ -14,8 +14,19 @@ from tests.support.codes import random_codes
 from tests.support.latent import Layer
 from trireme.kernels.cuda import rows
 from trireme.kernels.cuda.kernels import CudaKernels
-from trireme.kernels.operations import AttentionSettings, GroupedNorm, HeadNorms, Heads, Linear, Norm, PagedAttention
+from trireme.kernels.operations import (
+    AdaptedLinear,
+    AttentionSettings,
+    GroupedNorm,
+    HeadNorms,
+    Heads,
+    Linear,
+    LoraDelta,
+    Norm,
+    PagedAttention,
+)
 from trireme.kernels.packed import Packed
+from trireme.kernels.sampling import Penalize, Sample, Setting
 
 
 class Driver:
@@ -34,10 +45,12 @@ def launch_all(kernels):
         return torch.empty(shape, dtype=kernels.dtype)
 
     [(mixed, _), (decoding, _)] = batches(kernels, [301, 2], [(300, 1), (1, 1)], pairs=16)
+    [_, (crowded, _)] = batches(kernels, [301] + [2] * 39, [[300] + [1] * 39, [1] * 40], pairs=16)
     large, odd = Heads(32, 8, 128), Heads(7, 1, 200)
     some = features(odd)
     for heads, batch, settings in (
         (large, mixed, {}),
+        (large, crowded, {}),
         (large, decoding, features(large)["alibi"]),
         (Heads(8, 1, 512, narrow_values=384), mixed, {}),  # Gemma 4's heads are the widest.
         (odd, mixed, some["window"] | some["softcap"] | some["norms"] | some["relative"]),
@@ -71,6 +84,12 @@ def launch_all(kernels):
         experts.experts(kernels, kind, kernels.dtype)(empty(tokens, experts.WIDTH), routing)
     for case in recurrent.FULL_SIZE:
         case.prepare(kernels, blocks=2)(empty(301, sum(case.widths)), mixed)
+    delta = LoraDelta(x[0], empty(20, 4096), empty(4096, 20), x[0])
+    with kernels.using_adapters(torch.empty(70, dtype=torch.int32)):
+        kernels.prepare(AdaptedLinear([empty(4096, 4096)], [LoraDelta(), delta]))(x)
+    logits, settings = torch.empty(2, 128256), torch.empty(2, len(Setting), dtype=torch.float64)
+    kernels.prepare(Penalize())(logits, settings, logits.int(), torch.empty(2, 3, dtype=torch.int64))
+    kernels.prepare(Sample())(logits, settings)
     kernels.prepare(GroupedNorm(x[0], 128, 1e-6))(x, x)
     kernels.prepare(GroupedNorm(x[0], 4096, 1e-6))(x, None, torch.empty(70, 1))
 

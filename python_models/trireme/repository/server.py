@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import urllib3
 
+from trireme import host
 from trireme.config.errors import EngineError, LoadError, TriremeError
 from trireme.config.options import DRAIN_FILE, LOG_MARK, MODEL_PROCESS, model_name
 from trireme.repository.address import TritonAddresses
@@ -38,8 +39,9 @@ class Server:
         arguments = [f"--model-repository={repository}", f"--exit-timeout-secs={_EXIT_SECONDS}"]
         # Without this Triton starts a further Python for each model, to complete configs that are complete.
         arguments += ["--disable-auto-complete-config"]
-        # This keeps Triton from taking memory on every GPU for tensors that our models never put there.
+        # Our models put no tensor in pinned memory or on a GPU, where Triton would reserve a pool of each kind.
         arguments += ["--pinned-memory-pool-byte-size=0"]
+        arguments += [f"--cuda-memory-pool-byte-size={gpu}:0" for gpu in range(host.visible_gpus())]
         self._shared_memory = f"trireme_{os.getpid()}_{os.urandom(4).hex()}_"
         arguments += [f"--backend-config=python,shm-region-prefix-name={self._shared_memory}"]
         for service, address in addresses.by_service():

@@ -42,7 +42,8 @@ class EngineProcesses:
         """Returns at once. Keep calling `steps`, also while they load, to receive their messages."""
         self._options = setup.options
         self._ranks: list[_Rank] = []
-        self._folder: tempfile.TemporaryDirectory[str] | None = tempfile.TemporaryDirectory(prefix="trireme-")
+        # For the ranks' rendezvous. It lasts as long as they do, as NCCL may use its store at any time.
+        self._folder = tempfile.TemporaryDirectory(prefix="trireme-")
         self._memory_kills = host.memory_kills()
         self._polled_at = time.monotonic()
         self._failures: list[Failed] = []
@@ -92,9 +93,6 @@ class EngineProcesses:
                 self._failures.append(self._frozen(rank))
         if self._failures:
             self.failure = self._diagnose(steps)
-        elif self.limits and self._folder:  # The ranks have met, and need their rendezvous file no more.
-            self._folder.cleanup()
-            self._folder = None
         return steps
 
     def close(self) -> None:
@@ -104,11 +102,9 @@ class EngineProcesses:
             with suppress(subprocess.TimeoutExpired):  # One that is stuck in a driver does not even die.
                 rank.process.wait(self._options.shard_timeout)
             rank.channel.connection.close()
-        if self._folder:
-            self._folder.cleanup()
+        self._folder.cleanup()
 
     def _spawn(self, setup: Setup, node: int, restart: bool, memory: int) -> None:
-        assert self._folder
         launch = Launch.of(setup, setup.shards())
         launch.rendezvous = f"{self._folder.name}/rendezvous"
         launch.restart = restart

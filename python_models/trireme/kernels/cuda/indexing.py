@@ -12,15 +12,22 @@ _KEYS_PER_SPLIT = 128  # At the least.
 
 
 @triton.jit
+def find_span(index: tl.tensor, starts: tl.tensor, spans: tl.tensor) -> tl.tensor:
+    """The last of so many spans that starts at or before the index."""
+    span = index * 0
+    after = span + spans
+    while after - span > 1:
+        middle = (span + after) // 2
+        begun = tl.load(starts + middle) <= index
+        span = tl.where(begun, middle, span)
+        after = tl.where(begun, after, middle)
+    return span
+
+
+@triton.jit
 def locate_token(token: tl.tensor, query_starts: tl.tensor, lengths: tl.tensor, sequences: tl.tensor) -> tl.tensor:
     """The token's sequence, and its position in that."""
-    sequence = token * 0
-    after = sequence + sequences
-    while after - sequence > 1:
-        middle = (sequence + after) // 2
-        begun = tl.load(query_starts + middle) <= token
-        sequence = tl.where(begun, middle, sequence)
-        after = tl.where(begun, after, middle)
+    sequence = find_span(token, query_starts, sequences)
     return sequence, (tl.load(lengths + sequence) - tl.load(query_starts + sequence + 1) + token).to(tl.int32)
 
 

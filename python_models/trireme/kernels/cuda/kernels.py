@@ -13,21 +13,9 @@ from trireme.kernels import latent as latent_ops
 from trireme.kernels import operations as ops
 from trireme.kernels import recurrent as recurrent_ops
 from trireme.kernels import streams as stream_ops
-from trireme.kernels.cuda import (
-    attention,
-    experts,
-    flash,
-    latent,
-    matmul,
-    ngrams,
-    recurrent,
-    route,
-    rows,
-    sampling,
-    sparse,
-    streams,
-)
+from trireme.kernels.cuda import attention, experts, flash, latent, lora, matmul, recurrent, route, rows, sampling
 from trireme.kernels.cuda.pending import PendingSum, computed
+from trireme.kernels.cuda.qwen4 import ngrams, sparse, streams
 from trireme.kernels.experts import Experts, Route
 from trireme.kernels.interface import Batch, Stack
 from trireme.kernels.ngrams import NGramEmbedding
@@ -41,16 +29,28 @@ from trireme.kernels.sparse import GroupIndexer
 
 log = logging.getLogger(__name__)
 
-_FLASH_DECODE_CONTEXT = 8192
+_FLASH_CONTEXT = 8192
+_FEW_TOKENS = 1024
 
 
 class Linear(reference_linear.Linear):
+    def __init__(self, operation: ops.Linear | ops.AdaptedLinear, kernels: "CudaKernels") -> None:
+        super().__init__(operation, kernels)
+        self._stacked = lora.StackedDeltas(self.deltas, kernels.device) if len(self.deltas) > 1 else None
+        del self.deltas[1:]  # The first serves steps in which no row has another.
+
     def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> Tensor:
         y = super().__call__(computed(x))
         return y if residual is None else PendingSum.of(y, residual)
 
     def _multiply(self, x: Tensor, weight: Tensor | Packed) -> Tensor:
         return matmul.multiply(x, weight) if isinstance(weight, Packed) else super()._multiply(x, weight)
+
+    def _add_deltas(self, x: Tensor, sums: Tensor) -> Tensor:
+        adapters = self._kernels.row_adapters
+        if self._stacked and adapters is not None:
+            return self._stacked.add(x, sums, adapters)
+        return super()._add_deltas(x, sums)
 
     def _activate(self, y: Tensor) -> Tensor:
         if self.activation == "none" and not self.gated:
@@ -94,9 +94,10 @@ class PagedAttention(reference_attention.PagedAttention):
         # While every group is chosen, attention is dense, and a prompt's tokens can share their keys.
         if chosen is not None and batch.max_length // self.settings.group_size > chosen.shape[1]:
             return attention.attend(queries, self, batch, chosen)
-        # flash-attn splits a decode step's keys by the block table's width, which a graph pads to the whole context.
-        padded = self._choice == "auto" and batch.max_query == 1 and batch.max_length > _FLASH_DECODE_CONTEXT
-        attend = flash.attend if self._can_use_flash and not padded else attention.attend
+        # flash-attn cuts every sequence's keys at the same places, and in a mixed step not at all. So in a step of few
+        # tokens, one long sequence would keep all the others waiting.
+        uneven = self._choice == "auto" and batch.max_length > _FLASH_CONTEXT and len(queries) <= _FEW_TOKENS
+        attend = flash.attend if self._can_use_flash and not uneven else attention.attend
         return attend(queries, self, batch)
 
 

@@ -46,7 +46,7 @@ class Linear:
         else:
             products = [self._multiply(x, piece) for piece in self.pieces]
             sums = torch.cat(products, dim=1) if len(products) > 1 else products[0]
-            y = select_by_adapter(self._kernels, self.deltas, lambda delta: _apply_delta(delta, x, sums))
+            y = self._add_deltas(x, sums)
         y = self._activate(y)
         return y if residual is None else y + residual
 
@@ -60,6 +60,9 @@ class Linear:
         count = max(_UNPACKED_ELEMENTS // weight.inputs, 1)
         parts = (weight.rows(slice(start, start + count)) for start in range(0, len(weight), count))
         return torch.cat([F.linear(x, part.to(x.dtype)) for part in parts], dim=1)
+
+    def _add_deltas(self, x: Tensor, sums: Tensor) -> Tensor:
+        return select_by_adapter(self._kernels, self.deltas, lambda delta: _apply_delta(delta, x, sums))
 
     def _activate(self, y: Tensor) -> Tensor:
         activation = ACTIVATIONS[self.activation]
