@@ -138,7 +138,8 @@ def main() -> None:
     ):
         engine = start_engine(Path(folder))
         torch.set_num_threads(1)  # So that this thread's clock sees all the work.
-        kinds = measure(engine, device, steps)
+        with torch.inference_mode():  # As in an engine's process.
+            kinds = measure(engine, device, steps)
     print("| | Steps | Least, ms | Median, ms | Mean, ms | 99th percentile, ms | Launches left out |")
     print("| --- | --- | --- | --- | --- | --- | --- |")
     for kind, figures in kinds.items():

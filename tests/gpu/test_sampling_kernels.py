@@ -11,7 +11,7 @@ from trireme.kernels.cuda.kernels import CudaKernels
 from trireme.kernels.reference.kernels import ReferenceKernels
 from trireme.kernels.reference.sampling import filtered
 from trireme.kernels.sampling import Penalize, Sample, Setting
-from trireme.sampling.device_sampler import settings_of
+from trireme.sampling.batch_settings import settings_of
 
 pytestmark = pytest.mark.cuda_kernels
 OURS, EXACT = CudaKernels(DEVICE, torch.float32, "triton"), ReferenceKernels(DEVICE, torch.float32)

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from trireme.config.request import Request, SamplingParams
 from trireme.kernels.reference.kernels import ReferenceKernels
 from trireme.kernels.reference.sampling import filtered
+from trireme.sampling.batch_settings import settings_of
 from trireme.sampling.context import SamplingContext
-from trireme.sampling.device_sampler import DeviceSampler, settings_of
+from trireme.sampling.device_sampler import DeviceSampler
 from trireme.sampling.host_sampler import HostSampler, candidates
 from trireme.sampling.sampler import ModelOutput
 

@@ -80,6 +80,7 @@ class Engine:
         adapter = self._adapter_numbers[request.params.adapter_id]
         sequence = Sequence(message.id, request, self._rules, message.generated, adapter)
         sequence.grammar = grammar
+        sequence.is_watched = bool(grammar or request.params.stop_words)
         eos_ids = () if request.params.ignore_eos else self._sampler.ending_ids(request.params)
         sequence.ending_ids = {*eos_ids, *request.params.stop_token_ids}
         self._live[message.id] = sequence
@@ -128,38 +129,48 @@ class Engine:
 
     def _start_chunks(self, work: Work) -> list[Chunk]:
         """Describes the work for the model, and counts its tokens as computed."""
-        cache = self.scheduler.cache
         chunks = []
         for sequence, count in work:
-            start = sequence.computed
-            end = start + count
-            samples = int(end == len(sequence.tokens))
-            chunk = Chunk(
-                sequence.tokens[start:end], start, sequence.prompt_length, cache.block_tables(sequence), samples
-            )
-            chunk.adapter = sequence.adapter
-            if sequence.draft_tokens:
-                chunk.tokens += sequence.draft_tokens
-                chunk.samples += len(sequence.draft_tokens)
-            if sequence.scores_prompt and not sequence.generated:
-                chunk.targets = sequence.request.prompt[start + 1 : end + 1]
-                chunk.top_logprobs = min(sequence.request.params.top_logprobs, self._vocab_size)
-            if cache.holds_states:
-                chunk.saved_states = cache.saved_states(sequence)
-            if sequence.first_scheduled is None:
-                sequence.first_scheduled = time.monotonic()
-            sequence.advance(count)
+            chunk = sequence.decode_chunk
+            if chunk and not sequence.draft_tokens:
+                chunk.start = sequence.computed
+                chunk.tokens[0] = sequence.tokens[-1]
+                sequence.computed += 1
+            else:
+                chunk = self._new_chunk(sequence, count)
             chunks.append(chunk)
         return chunks
 
+    def _new_chunk(self, sequence: Sequence, count: int) -> Chunk:
+        cache = self.scheduler.cache
+        params = sequence.request.params
+        start = sequence.computed
+        end = start + count
+        scores_prompt = params.return_prompt_log_probs and not sequence.generated
+        chunk = Chunk(
+            tokens=sequence.tokens[start:end] + sequence.draft_tokens,
+            start=start,
+            prompt_length=sequence.prompt_length,
+            block_tables=cache.block_tables(sequence),
+            samples=(end == len(sequence.tokens)) + len(sequence.draft_tokens),
+            targets=sequence.request.prompt[start + 1 : end + 1] if scores_prompt else (),
+            adapter=sequence.adapter,
+            top_logprobs=min(params.top_logprobs, self._vocab_size),
+            saved_states=cache.saved_states(sequence) if cache.holds_states else (),
+        )
+        # A recurrent state's blocks change at each step, and so does all of a sequence that may be computed again.
+        decodes = len(chunk.tokens) == chunk.samples == 1 and not chunk.targets
+        sequence.decode_chunk = chunk if decodes and self._rules.reversible and not cache.holds_states else None
+        sequence.first_scheduled = sequence.first_scheduled or time.monotonic()
+        sequence.advance(count)
+        return chunk
+
     def _sample(self, sequences: list[Sequence], chunks: list[Chunk], output: ModelOutput) -> None:
         sampling = [sequence for sequence, chunk in zip(sequences, chunks, strict=True) if chunk.samples]
-        contexts = []
-        for sequence in sampling:
-            if sequence.draft_tokens:
-                contexts += sequence.sampling_contexts()
-            else:
-                contexts.append(sequence.sampling_context())
+        if self.scheduler.speculates:
+            contexts = [context for sequence in sampling for context in sequence.sampling_contexts()]
+        else:
+            contexts = [sequence.sampling_context() for sequence in sampling]
         self._pending = _PendingStep(sequences, chunks, self._sampler.sample(output, contexts))
         for row, sequence in enumerate(sampling):
             sequence.append(-1 - row)  # A placeholder, until the step is finished.
@@ -202,6 +213,9 @@ class Engine:
 
     def _update(self, sequence: Sequence, token: Token | None) -> Update:
         """Reports a sequence's new token, and removes the sequence if that ends it."""
+        is_plain = token and not sequence.is_watched and token.id not in sequence.ending_ids
+        if is_plain and sequence.given + 1 < len(sequence.tokens) != sequence.max_length:  # Nor is it first or last.
+            return Update(sequence.id, token)
         if grammar := sequence.grammar:
             if token:
                 grammar.advance(token.id)

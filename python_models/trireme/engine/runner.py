@@ -56,9 +56,14 @@ class ModelRunner:
             for size, adapter in product(sorted(batch_sizes, reverse=True), adapters):
                 self._capture(self._decode_graphs, [self._padding(1, adapter)] * size, size)
 
-    @torch.inference_mode()
     def run(self, chunks: list[Chunk], sampled: Tensor | None = None) -> ModelOutput:
         """`sampled` has the last step's token ids, which the chunks may refer to. Only rank 0 has them."""
+        if torch.is_inference_mode_enabled():  # An engine's process stays in it, as entering it is slow when cold.
+            return self._run(chunks, sampled)
+        with torch.inference_mode():
+            return self._run(chunks, sampled)
+
+    def _run(self, chunks: list[Chunk], sampled: Tensor | None) -> ModelOutput:
         tokens = sum([len(chunk.tokens) for chunk in chunks])
         # Whether every token is sampled after, as in a decode step, with or without draft tokens.
         samples_all = tokens == sum([chunk.samples for chunk in chunks if not chunk.targets])
@@ -112,9 +117,12 @@ class ModelRunner:
             end += len(chunk.tokens)
             if self._has_encoder and chunk.start == 0:  # The prompt is not among the decoder's rows.
                 end -= chunk.prompt_length
-            sample_rows += range(end - chunk.samples, end)
+            if chunk.samples == 1:
+                sample_rows.append(end - 1)
+            else:
+                sample_rows += range(end - chunk.samples, end)
         rows = sample_rows + score_rows
-        return None if rows == list(range(end)) else upload(rows, self._kernels.device)
+        return None if len(rows) == end and rows == list(range(end)) else upload(rows, self._kernels.device)
 
     def _output(self, chunks: list[Chunk], hidden: Tensor) -> ModelOutput:
         """Takes the hidden states of the wanted rows."""

@@ -94,7 +94,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def record(self, stack: Stack, width: int, batches: int, layer_inputs: int = 0) -> Stack:
-        """The same function, as cheap to call as it can be made. It may overwrite its input.
+        """The same function, as cheap to call as it can be made. It may overwrite its input and its last result.
 
         It takes [tokens, width] hidden states and so many batches, whose `layer_inputs` are so wide. With a width of
         0 it takes token ids instead, and leaves them as they are.

@@ -32,7 +32,8 @@ class BlockPool:
 
     def cost(self, start: int, stop: int, keys: Sequence[Key]) -> int:
         """The free blocks that it takes to fill these places of a table. Those that others already hold cost none."""
-        return max(stop - start, 0) - sum(self.prefixes.find(key) in self._holders for key in keys[start:stop])
+        held = sum(self.prefixes.find(key) in self._holders for key in keys[start:stop]) if start < len(keys) else 0
+        return max(stop - start, 0) - held
 
     def grow(self, table: list[int], length: int, keys: Sequence[Key] = ()) -> bool:
         """Extends a block table to this length. If there is no room, leaves it alone and returns False.

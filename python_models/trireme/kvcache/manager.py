@@ -204,12 +204,9 @@ class KVCacheManager:
         Each is the same list from step to step for as long as it only grows, apart from places that are read no more.
         """
         allocation = self._allocations[sequence]
-        tables = []
-        for table in allocation.tables:
-            tables.append(table.blocks)
-        if allocation.states:
-            for group, state in allocation.states.items():
-                tables.insert(group, [state.source])
+        tables = [table.blocks for table in allocation.tables]
+        for group, state in allocation.states.items():
+            tables.insert(group, [state.source])
         return tables
 
     def saved_states(self, sequence: CachedSequence) -> list[SavedState]:

@@ -1,7 +1,5 @@
 """Keeps one cache group's block tables on the device from step to step, and writes only what has changed."""
 
-from array import array
-
 import numpy as np
 import torch
 
@@ -28,18 +26,15 @@ class BlockTables:
         changed = [row for row, table in enumerate(tables) if table is not known[row] or len(table) != lengths[row]]
         if not changed:
             return
+        places: list[int] = []  # In the flattened tensor.
         blocks: list[int] = []
-        shifts = []  # For each changed row, from a block's index in `blocks` to its place in the tensor.
-        counts = []
         for row in changed:
             table = tables[row]
+            assert len(table) <= self._width, "a block table is longer than the longest sequence needs"
             first = lengths[row] if table is known[row] else 0
-            shifts.append(row * self._width + first - len(blocks))
-            counts.append(len(table) - first)
+            places += range(row * self._width + first, row * self._width + len(table))
             blocks += table[first:]
             known[row] = table
             lengths[row] = len(table)
-        assert max(lengths) <= self._width, "a block table is longer than the longest sequence needs"
         device = self.tensor.device
-        places = np.repeat(shifts, counts) + np.arange(len(blocks))
-        self._flat.index_copy_(0, upload(places, device), upload(array("i", blocks), device, np.int32))
+        self._flat.index_copy_(0, upload(places, device), upload(blocks, device, np.int32))

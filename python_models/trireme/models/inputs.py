@@ -6,6 +6,7 @@ This is plain Python: after a step has emptied the processor's caches, each kind
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from trireme.kernels.interface import Batch, Kernels
 from trireme.kernels.transfer import IntegerBuffers, upload
 from trireme.kvcache.layout import CacheLayout
-from trireme.kvcache.specs import CacheSpec, CrossKV, RecurrentState, TokenCache
+from trireme.kvcache.specs import CacheSpec, CrossKV, RecurrentState, TokenCache, blocks_for
 from trireme.models.block_tables import BlockTables
 from trireme.scheduler.chunk import Chunk
 
@@ -32,8 +33,7 @@ class Inputs:
     encoder: "Inputs | None" = None
 
 
-@dataclass(frozen=True)
-class StepShape:
+class StepShape(NamedTuple):
     tokens: int
     sequences: int
     has_adapters: bool  # Whether any row's adapter is not the first.
@@ -60,8 +60,9 @@ class InputBuilder:
         """Without `buffers`, it uses the last step's if they have the right shape."""
         own = chunks if self._cross is None else [_decoder_part(chunk) for chunk in chunks]
         if buffers is None:
-            if self._last is None or not self._last.fit(own):
-                self._last = self.buffers(_shape_of(own))
+            shape = _shape_of(own)
+            if self._last is None or self._last.shape != shape:
+                self._last = self.buffers(shape)
             buffers = self._last
         inputs = buffers.fill(own)
         if self._cross is not None:
@@ -103,30 +104,34 @@ class InputBuffers:
             for table, slots, lengths, sources in zip(tables, rest[::3], rest[1::3], rest[2::3], strict=True)
         ]
 
-    def fit(self, chunks: Sequence[Chunk]) -> bool:
-        return len(chunks) == self.shape.sequences and _shape_of(chunks) == self.shape
-
     def fill(self, chunks: Sequence[Chunk]) -> Inputs:
         """The chunks must have the shape's tokens. If it has more sequences, the last ones are left empty."""
         empty = [0] * (self.shape.sequences - len(chunks))
-        counts = [len(chunk.tokens) for chunk in chunks]
-        ends = [chunk.start + len(chunk.tokens) for chunk in chunks]
-        owners, positions = _tokens_of(chunks, self.shape.tokens)
-        values = [token for chunk in chunks for token in chunk.tokens]
-        values += positions
-        values += [chunk.prompt_length for chunk in owners]
-        if self._adapters is not None:
-            values += [chunk.adapter for chunk in owners]
-        values += accumulate(counts + empty, initial=0)
+        # Each list is made for the chunks' first tokens. Then the few chunks that have more put theirs in.
+        longer = [] if self.shape.tokens == len(chunks) else _longer_chunks(chunks)
+        ids = [chunk.tokens[0] for chunk in chunks]
+        positions = [chunk.start for chunk in chunks]
+        prompt_lengths = [chunk.prompt_length for chunk in chunks]
+        adapters = [] if self._adapters is None else [chunk.adapter for chunk in chunks]
+        counts = [1] * len(chunks)
+        ends = [position + 1 for position in positions]
+        for row, chunk in longer:
+            count = counts[row] = len(chunk.tokens)
+            ends[row] = chunk.start + count
+            ids[row : row + 1] = chunk.tokens
+            positions[row : row + 1] = range(chunk.start, ends[row])
+            prompt_lengths[row : row + 1] = [chunk.prompt_length] * count
+            adapters[row : row + 1] = [chunk.adapter] * count if adapters else []
+        values = [*ids, *positions, *prompt_lengths, *adapters, *accumulate(counts + empty, initial=0)]
 
         batches = []
         size = self._block_size
         for index, (spec, table) in enumerate(self._groups):
             if isinstance(spec, TokenCache):
-                values += [
-                    chunk.block_tables[index][position // size] * size + position % size
-                    for chunk, position in zip(owners, positions, strict=True)
-                ]
+                own = [chunk.block_tables[index][chunk.start // size] * size + chunk.start % size for chunk in chunks]
+                for row, chunk in longer:
+                    own[row : row + 1] = _token_slots(chunk, index, size)
+                values += own
             elif isinstance(spec, RecurrentState):
                 values += [slot for chunk in chunks for slot in _state_slots(chunk, index)]
             own_lengths = [chunk.prompt_length for chunk in chunks] if isinstance(spec, CrossKV) else ends
@@ -157,16 +162,18 @@ def _shape_of(chunks: Sequence[Chunk]) -> StepShape:
     return StepShape(tokens, len(chunks), any(chunk.adapter for chunk in chunks))
 
 
-def _tokens_of(chunks: Sequence[Chunk], count: int) -> tuple[Sequence[Chunk], list[int]]:
-    """The chunk and the position of each of the `count` tokens."""
-    if count == len(chunks):
-        return chunks, [chunk.start for chunk in chunks]
-    owners: list[Chunk] = []
-    positions: list[int] = []
-    for chunk in chunks:
-        owners += [chunk] * len(chunk.tokens)
-        positions += range(chunk.start, chunk.start + len(chunk.tokens))
-    return owners, positions
+def _longer_chunks(chunks: Sequence[Chunk]) -> list[tuple[int, Chunk]]:
+    """Those of more than one token, with their rows, from the last to the first."""
+    return [(row, chunk) for row, chunk in enumerate(chunks) if len(chunk.tokens) > 1][::-1]
+
+
+def _token_slots(chunk: Chunk, group: int, block_size: int) -> list[int]:
+    first, offset = divmod(chunk.start, block_size)
+    end = offset + len(chunk.tokens)
+    slots: list[int] = []
+    for block in chunk.block_tables[group][first : first + blocks_for(end, block_size)]:
+        slots += range(block * block_size, (block + 1) * block_size)
+    return slots[offset:end]
 
 
 def _decoder_part(chunk: Chunk) -> Chunk:

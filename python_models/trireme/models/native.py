@@ -68,7 +68,7 @@ class NativeModel:
     def _whole_logits(self, columns: Tensor) -> Tensor:
         """Takes what this rank's part of the head gave."""
         logits = self.group.join_columns(columns, self.spec.vocab_size)
-        if logits.dtype is not torch.float32:
+        if self.kernels.activations is not torch.float32:
             logits = logits.float()
         cap = self.spec.head.softcap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits

@@ -71,7 +71,9 @@ class Worker:
 
     def _work(self) -> NoReturn:
         gc.disable()  # It would take a third of these imports' time.
-        from trireme.runtime import hosts  # Slow, so only once _listen is watching.
+        import torch  # Slow, so only once _listen is watching.
+
+        from trireme.runtime import hosts
         from trireme.runtime.startup import make_engine, quiet_garbage_collector, start_rank
 
         gc.freeze()
@@ -92,11 +94,12 @@ class Worker:
         quiet_garbage_collector()
         self._client.send(Ready(rank.limits))
         outbox = Outbox(self._client.send)
-        while True:
-            if engine is None:
-                rank.runner.run(peers[0].receive())
-            else:
-                self._step(engine, outbox)
+        with torch.inference_mode():
+            while True:
+                if engine is None:
+                    rank.runner.run(peers[0].receive())
+                else:
+                    self._step(engine, outbox)
 
     def _step(self, engine: "Engine", outbox: Outbox) -> None:
         self._inbox.deliver(engine, outbox)

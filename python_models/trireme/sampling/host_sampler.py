@@ -18,6 +18,8 @@ class HostSampler(Sampler):
     def __init__(self, eos_ids: Set[int], undecodable_ids: list[int]) -> None:
         super().__init__(eos_ids)
         self._undecodable = np.array(undecodable_ids) if undecodable_ids else None
+        self._logits = torch.empty(0)  # The last step's, which are often the next one's too, and NumPy's view of them.
+        self._rows = self._logits.numpy()
 
     def sample(self, output: ModelOutput, contexts: list[SamplingContext]) -> Sampled:
         tokens = self._sample_rows(output.logits, contexts) if contexts else []
@@ -27,7 +29,9 @@ class HostSampler(Sampler):
         """A plain greedy row takes no call of torch, as each would run cold after the step's products."""
         wanted = [row for row, context in enumerate(contexts) if context.request.params.wants_logprobs]
         logprobs = {row: logits[row].log_softmax(0) for row in wanted}  # Before any penalty.
-        rows = logits.numpy()  # NumPy's argmax is vectorised, and torch's is not. A NaN counts as the highest.
+        if logits is not self._logits:
+            self._logits, self._rows = logits, logits.numpy()
+        rows = self._rows  # NumPy's argmax is vectorised, and torch's is not. A NaN counts as the highest.
         is_plain = not any(map(_changes_logits, contexts))
         if not is_plain:
             _penalize(logits, contexts)

@@ -8,7 +8,10 @@ from trireme.kvcache.manager import SavedState
 
 @dataclass(slots=True)
 class Chunk:
-    """Consecutive tokens of one sequence. A list of these tells every rank what to compute in a step."""
+    """Consecutive tokens of one sequence. A list of these tells every rank what to compute in a step.
+
+    It is valid only while that step is being run: a decoding sequence's is used again for the next.
+    """
 
     # The last token may not have reached the host yet. It is then -1 - n, for the nth that the last step sampled.
     tokens: list[int]

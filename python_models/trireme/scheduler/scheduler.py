@@ -31,6 +31,7 @@ class Scheduler:
         self._token_budget = token_budget
         self._max_running = min(max_running, token_budget)  # Every running sequence must be able to decode.
         self._speculation = speculation
+        self.speculates = speculation.tokens > 0
         # Both are in order of arrival, and every running sequence is older than every waiting one.
         self.running: dict[str, Sequence] = {}
         self.waiting: OrderedDict[str, Sequence] = OrderedDict()
@@ -50,7 +51,7 @@ class Scheduler:
         if self.waiting:
             self._admit_waiting()
         counts = self._share_budget()
-        if self._speculation.tokens:
+        if self.speculates:
             self._propose_drafts(counts)
         if self.cache.holds_states:
             for sequence, count in counts.items():
@@ -66,6 +67,7 @@ class Scheduler:
         id, sequence = self.running.popitem()
         self.cache.free(sequence)
         sequence.computed = 0
+        sequence.decode_chunk = None  # Its block tables are gone.
         self.waiting[id] = sequence
         self.waiting.move_to_end(id, last=False)
 

@@ -8,6 +8,7 @@ from trireme.config.request import Request
 from trireme.sampling.context import SamplingContext
 from trireme.sampling.grammar import Grammar
 from trireme.sampling.ngram import NgramProposer
+from trireme.scheduler.chunk import Chunk
 from trireme.text.answer import Token
 
 
@@ -41,26 +42,28 @@ class Sequence:
         self._rules = rules
 
         self.tokens = request.prompt + ([] if rules.decoder_start is None else [rules.decoder_start])
-        self._given = len(self.tokens)
+        self.given = len(self.tokens)  # The answer begins after so many.
         self.tokens += generated
         max_tokens = request.params.max_tokens
-        self.max_length = None if max_tokens is None else self._given + max_tokens  # Of `tokens`, at its end.
+        self.max_length = None if max_tokens is None else self.given + max_tokens  # Of `tokens`, at its end.
         # How many tokens transformers would have met in its first forward pass. Some ropes depend on it.
         self.prompt_length = len(self.tokens) if rules.recompute_after else len(request.prompt)
-        self.scores_prompt = request.params.return_prompt_log_probs
         self.computed = 0  # How many of the tokens are in the cache.
         self.cached_tokens = 0  # How many it got from the prefix cache, without ever computing them.
         self._furthest = 0  # The most that it has had in the cache. A preemption does not lower this.
         self.encoder_length = 0 if rules.decoder_start is None else len(request.prompt)
         # A prompt that is to be scored must be computed whole.
-        shares = rules.shareable and not self.scores_prompt
+        shares = rules.shareable and not request.params.return_prompt_log_probs
         self.prefix_salt = request.params.adapter_id if shares else None
 
         self._context = SamplingContext(request, self.tokens, 0)
         self.proposer = NgramProposer()
         self.draft_tokens: list[int] = []  # This step computes these too, in case they come next.
         self.grammar: Grammar | None = None
+        self.is_watched = False  # Whether a grammar or a stop string must see each of its tokens.
         self.ending_ids: Set[int] = frozenset()  # The tokens that end it.
+        # Its last chunk, if that was of one token and the next can be the same object with the next token in it.
+        self.decode_chunk: Chunk | None = None
         self.row = 0  # Its place among the last step's sequences.
         self.prompt_logprobs: list[Token] = []
         self.arrived = time.monotonic()
@@ -68,7 +71,7 @@ class Sequence:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - self._given
+        return len(self.tokens) - self.given
 
     @property
     def uncomputed(self) -> int:
@@ -82,12 +85,12 @@ class Sequence:
     @property
     def smallest_chunk(self) -> int:
         """An encoder's input cannot be split."""
-        return self._given if self.encoder_length and not self.computed else 1
+        return self.given if self.encoder_length and not self.computed else 1
 
     def sampling_context(self) -> SamplingContext:
         """For its next token. It is the same object at every step."""
         context = self._context
-        context.generated = len(self.tokens) - self._given
+        context.generated = len(self.tokens) - self.given
         if self.encoder_length:
             context.history = self.tokens[self.encoder_length :]
         if self.grammar:
@@ -104,11 +107,9 @@ class Sequence:
 
     def advance(self, count: int) -> None:
         """Counts its next so many tokens as computed. Any that it skipped to get there came from the prefix cache."""
-        if self.computed > self._furthest:
-            self.cached_tokens += self.computed - self._furthest
+        self.cached_tokens += max(self.computed - self._furthest, 0)
         self.computed += count
-        if self.computed > self._furthest:
-            self._furthest = self.computed
+        self._furthest = max(self._furthest, self.computed)
 
     def append(self, token: int) -> None:
         if self._rules.recompute_after:

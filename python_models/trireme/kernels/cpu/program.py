@@ -48,7 +48,7 @@ class _Call:
 
 
 class Recording:
-    """A recorded stack. Calling it replays it, and overwrites its input."""
+    """A recorded stack. Calling it replays it, and overwrites its input and its last result."""
 
     def __init__(self, kernels: Kernels, stack: Stack, width: int, batches: int, layer_inputs: int) -> None:
         self._kernels = kernels
@@ -68,6 +68,7 @@ class Recording:
         self._starts = [0, *accumulate(width + -width % _native.CHUNK for width in widths)]
         self._workspace = torch.empty(0)
         self._parts = self._compile()
+        self._result = torch.empty((0, output.width))
 
     def add(self, runnable: Runnable, arguments: Sequence[Argument], output_width: int) -> Placeholder:
         """Records one call, and returns what stands for its result."""
@@ -81,7 +82,9 @@ class Recording:
         base = self._workspace.data_ptr()
         addresses = [0, x.data_ptr(), address(batches[0].layer_inputs) if batches else 0]
         addresses += [base + 4 * rows * start for start in self._starts[len(addresses) :]]
-        y = x if self._output.buffer == _INPUT else torch.empty((rows, self._output.width))
+        if self._output.buffer != _INPUT and self._result.shape[0] != rows:
+            self._result = torch.empty((rows, self._output.width))
+        y = x if self._output.buffer == _INPUT else self._result
         addresses[self._output.buffer] = y.data_ptr()
         native_batches = [native_batch(batch) for batch in batches]
         for part in self._parts:

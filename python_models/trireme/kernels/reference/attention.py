@@ -77,7 +77,8 @@ class PagedAttention:
         counts = batch.query_starts.diff().tolist()
         choices = [None] * len(counts) if chosen is None else chosen.split(counts)
         sequences = zip(queries.split(counts), choices, batch.block_tables, batch.lengths.tolist(), strict=True)
-        return torch.cat([self._attend_one(*sequence) for sequence in sequences]).to(queries.dtype)
+        outputs = [self._attend_one(*sequence) for sequence, count in zip(sequences, counts, strict=True) if count]
+        return torch.cat(outputs).to(queries.dtype)
 
     def _attend_one(self, queries: Tensor, chosen: Tensor | None, block_table: Tensor, length: int) -> Tensor:
         settings = self.settings
