@@ -105,6 +105,16 @@ def test_graphs_give_what_eager_steps_give(llama, monkeypatch):
     assert len(replays) == len(engine.steps)
 
 
+@pytest.mark.parametrize("family", ["deepseek_v32", "mamba"] + ["qwen3_5_text", "qwen4_moe_text"] * (not INTERPRETED))
+def test_a_mixed_step_s_padding_and_empty_sequences_change_nothing(tmp_path, monkeypatch, family):
+    model, prompts = tiny.model(tmp_path, family).model, tiny.prompts(2, 9)
+    replays = count_calls(monkeypatch, Graph, "replay")
+    engine = LocalEngine(tmp_path, dtype="float32", **FLAGS | {"cuda_graphs": "4", "max_batch_prefill_tokens": 8})
+    expected = [tiny.greedy(model, prompt, 2, eos_token_id=None) for prompt in prompts]
+    assert_agree(engine.generate(prompts, max_tokens=2, ignore_eos=True), expected)
+    assert len(replays) == len(engine.steps) and [sum(count for _, count in step) for step in engine.steps] == [8, 4, 1]
+
+
 def test_a_step_never_makes_the_host_wait(llama):
     if INTERPRETED:
         pytest.skip("needs a GPU; tests/engine/test_queued.py shows it on a device without values")

@@ -2,6 +2,7 @@
 
 import socket
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from trireme.models.cache import cache_bytes
 from trireme.preflight.check import check
 from trireme.preflight.setup import prepare
 from trireme.preflight.sizing import CacheSize, gpu_room, largest_step, size_cache
+from trireme.repository import server
 from trireme.runtime.devices import explain, take_device
 from trireme.runtime.messages import Channel, Failed
 from trireme.runtime.worker import Worker
@@ -73,6 +75,22 @@ def test_too_little_shared_memory(llama, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 64 << 20}))
     with pytest.raises(LoadError, match=r"NCCL on 2 GPUs needs 96 MB .* has 64 MB\. In Docker pass --shm-size 1g"):
         check(prepare(ModelOptions(str(llama.folder))))
+
+
+@pytest.mark.parametrize(("gpus", "flag", "expected"), [(0, None, 128), (1, None, 512), (1, 7, 7)])
+def test_how_many_requests_are_taken_follows_the_machine_that_serves(llama, monkeypatch, gpus, flag, expected):
+    monkeypatch.setattr(host, "visible_gpus", lambda: gpus)
+    setup = prepare(ModelOptions(str(llama.folder), max_concurrent_requests=flag))
+    assert setup.max_concurrent_requests == expected
+    assert ("max_concurrent_requests" in setup.options.to_parameters()) == bool(flag), "a repository fixed the default"
+
+
+def test_triton_gets_no_memory_pool_on_any_gpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(host, "visible_gpus", lambda: 2)
+    monkeypatch.setattr(server, "tritonserver_command", command := MagicMock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        server.Server(tmp_path, "ensemble", MagicMock(), verbose=False)
+    assert {"--cuda-memory-pool-byte-size=0:0", "--cuda-memory-pool-byte-size=1:0"} <= {*command.call_args.args[0]}
 
 
 def failure_of(error):

@@ -14,12 +14,12 @@ import socket
 import struct
 import threading
 import time
+from array import array
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from importlib.metadata import version
-from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,9 +28,7 @@ import torch.distributed as dist
 
 from trireme.config.errors import LoadError
 from trireme.config.options import ModelOptions
-from trireme.kvcache.manager import SavedState
 from trireme.runtime.messages import Failed, Launch
-from trireme.scheduler.chunk import Chunk
 
 log = logging.getLogger(__name__)
 
@@ -239,31 +237,18 @@ def _interface(family: int, address: str) -> str:
 
 
 class Broadcast:
-    """Carries a step's chunks from rank 0 to all other ranks, as integers."""
+    """Carries a step's encoded chunks from rank 0 to all other ranks."""
 
     def __init__(self) -> None:
         self._group = dist.new_group(backend="gloo", timeout=_FOR_EVER)
 
-    def send(self, chunks: list[Chunk]) -> None:
-        numbers = []
-        for chunk in chunks:
-            numbers += [chunk.start, chunk.prompt_length, chunk.samples, chunk.adapter, len(chunk.block_tables)]
-            saved = [number for state in chunk.saved_states for number in state]
-            for values in (chunk.tokens, chunk.targets, saved, *chunk.block_tables):
-                numbers += [len(values), *values]
-        self._share(torch.tensor([len(chunks), len(numbers)]))
-        self._share(torch.tensor(numbers))
+    def send(self, numbers: "array[int]") -> None:
+        self._share(torch.tensor([len(numbers)]))
+        self._share(torch.frombuffer(numbers, dtype=torch.int64))
 
-    def receive(self) -> list[Chunk]:
-        count, size = self._share(torch.empty(2, dtype=torch.int64)).tolist()
-        numbers = iter(self._share(torch.empty(size, dtype=torch.int64)).tolist())
-        chunks = []
-        for _ in range(count):
-            start, prompt_length, samples, adapter, groups = islice(numbers, 5)
-            tokens, targets, saved, *tables = (list(islice(numbers, next(numbers))) for _ in range(3 + groups))
-            states = [SavedState(*saved[place : place + 3]) for place in range(0, len(saved), 3)]
-            chunks.append(Chunk(tokens, start, prompt_length, tables, samples, targets or (), adapter, 0, states or ()))
-        return chunks
+    def receive(self) -> list[int]:
+        size = int(self._share(torch.empty(1, dtype=torch.int64)))
+        return self._share(torch.empty(size, dtype=torch.int64)).tolist()
 
     def _share(self, numbers: torch.Tensor) -> torch.Tensor:
         dist.broadcast(numbers, 0, self._group)

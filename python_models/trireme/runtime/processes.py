@@ -6,7 +6,6 @@ import signal
 import socket
 import struct
 import subprocess
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -42,15 +41,13 @@ class EngineProcesses:
         """Returns at once. Keep calling `steps`, also while they load, to receive their messages."""
         self._options = setup.options
         self._ranks: list[_Rank] = []
-        # For the ranks' rendezvous. It lasts as long as they do, as NCCL may use its store at any time.
-        self._folder = tempfile.TemporaryDirectory(prefix="trireme-")
         self._memory_kills = host.memory_kills()
         self._polled_at = time.monotonic()
         self._failures: list[Failed] = []
         self.failure: Failed | None = None
         try:
-            with open(os.memfd_create("trireme")) as memory:
-                self._spawn(setup, node, restart, memory.fileno())
+            with open(os.memfd_create("trireme")) as memory, open(os.memfd_create("rendezvous")) as rendezvous:
+                self._spawn(setup, node, restart, memory.fileno(), rendezvous.fileno())
         except (OSError, Disconnected) as error:
             self.failure = Failed(f"A shard's process could not be started: {error.__cause__ or error}.")
         except BaseException:
@@ -102,11 +99,11 @@ class EngineProcesses:
             with suppress(subprocess.TimeoutExpired):  # One that is stuck in a driver does not even die.
                 rank.process.wait(self._options.shard_timeout)
             rank.channel.connection.close()
-        self._folder.cleanup()
 
-    def _spawn(self, setup: Setup, node: int, restart: bool, memory: int) -> None:
+    def _spawn(self, setup: Setup, node: int, restart: bool, memory: int, rendezvous: int) -> None:
         launch = Launch.of(setup, setup.shards())
-        launch.rendezvous = f"{self._folder.name}/rendezvous"
+        # NCCL may use its store at any time. A file without a name lasts as long as the ranks, however they end.
+        launch.rendezvous = f"/proc/self/fd/{rendezvous}"
         launch.restart = restart
         launch.shared_memory = memory
         # Rank 0 sends each step's batch to the others: over a socket pair on one host, else by a broadcast.
@@ -120,7 +117,7 @@ class EngineProcesses:
             launch.peers = [end.fileno() for end in ends]
             arguments = ["--rank", str(number), "--channel", str(theirs.fileno())]
             command = [host.python(), "-P", "-m", "trireme.runtime.worker", *arguments]
-            descriptors = [theirs.fileno(), memory, *launch.peers]
+            descriptors = [theirs.fileno(), memory, rendezvous, *launch.peers]
             process = subprocess.Popen(command, pass_fds=descriptors, stdin=subprocess.DEVNULL)
             self._ranks.append(_Rank(number, process, Channel(ours.detach())))
             self._ranks[-1].channel.send(launch)

@@ -9,10 +9,12 @@ import signal
 import threading
 import time
 import traceback
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from trireme.config.errors import LoadError
+from trireme.runtime.chunk_codec import ChunkDecoder, ChunkEncoder
 from trireme.runtime.inbox import Inbox
 from trireme.runtime.messages import Beat, Channel, Command, Disconnected, Failed, Launch, Log, Ready
 from trireme.runtime.outbox import Outbox
@@ -81,11 +83,15 @@ class Worker:
         launch = self._launch
         store = hosts.meet(launch, self._rank, self._client.send) if launch.options.nnodes > 1 else None
         rank = start_rank(launch, self._rank, store)
-        peers = [hosts.Broadcast()] if store else [Channel[list[Chunk]](descriptor) for descriptor in launch.peers]
+        peers = [hosts.Broadcast()] if store else [Channel[Iterable[int]](descriptor) for descriptor in launch.peers]
+        encoder = ChunkEncoder()
+        decoder = ChunkDecoder()
 
         def run_everywhere(chunks: list[Chunk], sampled: "Tensor | None") -> "ModelOutput":
-            for peer in peers:
-                peer.send(chunks)
+            if peers:
+                numbers = encoder.encode(chunks)
+                for peer in peers:
+                    peer.send(numbers)
             return rank.runner.run(chunks, sampled)
 
         engine = make_engine(launch, rank, run_everywhere) if self._rank == 0 else None
@@ -97,7 +103,7 @@ class Worker:
         with torch.inference_mode():
             while True:
                 if engine is None:
-                    rank.runner.run(peers[0].receive())
+                    rank.runner.run(decoder.decode(peers[0].receive()))
                 else:
                     self._step(engine, outbox)
 
