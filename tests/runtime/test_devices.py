@@ -2,11 +2,13 @@
 
 import socket
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 
 from tests.support import tiny
+from tests.support.adapters import adapt
 from tests.support.engine import LocalEngine
 from tests.support.forms import FORMS
 from trireme import LoadError, host
@@ -15,6 +17,7 @@ from trireme.models.cache import cache_bytes
 from trireme.preflight.check import check
 from trireme.preflight.setup import prepare
 from trireme.preflight.sizing import CacheSize, gpu_room, largest_step, size_cache
+from trireme.repository import server
 from trireme.runtime.devices import explain, take_device
 from trireme.runtime.messages import Channel, Failed
 from trireme.runtime.worker import Worker
@@ -74,6 +77,22 @@ def test_too_little_shared_memory(llama, monkeypatch):
         check(prepare(ModelOptions(str(llama.folder))))
 
 
+@pytest.mark.parametrize(("gpus", "flag", "expected"), [(0, None, 128), (1, None, 512), (1, 7, 7)])
+def test_how_many_requests_are_taken_follows_the_machine_that_serves(llama, monkeypatch, gpus, flag, expected):
+    monkeypatch.setattr(host, "visible_gpus", lambda: gpus)
+    setup = prepare(ModelOptions(str(llama.folder), max_concurrent_requests=flag))
+    assert setup.max_concurrent_requests == expected
+    assert ("max_concurrent_requests" in setup.options.to_parameters()) == bool(flag), "a repository fixed the default"
+
+
+def test_triton_gets_no_memory_pool_on_any_gpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(host, "visible_gpus", lambda: 2)
+    monkeypatch.setattr(server, "tritonserver_command", command := MagicMock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        server.Server(tmp_path, "ensemble", MagicMock(), verbose=False)
+    assert {"--cuda-memory-pool-byte-size=0:0", "--cuda-memory-pool-byte-size=1:0"} <= {*command.call_args.args[0]}
+
+
 def failure_of(error):
     """What an engine process tells its supervisor when this is raised in it."""
     ours, theirs = socket.socketpair()
@@ -108,8 +127,16 @@ def test_the_profiling_pass_stays_within_the_model_s_limits(cuda, tmp_path, form
     peaks, gigabyte = iter([11, 12]), 1 << 30
     cuda(reset_peak_memory_stats=None, memory_allocated=10 * gigabyte, mem_get_info=(69 * gigabyte, 80 * gigabyte))
     cuda(max_memory_allocated=lambda _: next(peaks) * gigabyte)
-    room = gpu_room(rank.model, DeviceSampler(set(), [], torch.device("cpu")), rank.limits, 100, 8, 0.5)
+    room = gpu_room(rank.model, DeviceSampler(set(), [], rank.model.kernels), rank.limits, 100, 8, 0.5)
     assert room == (69 - 40 - 2 - 1 - 0.75) * gigabyte
+
+
+def test_the_profiling_pass_computes_every_adapter(llama, tmp_path):
+    adapters = {name: adapt(llama, tmp_path / name).folder for name in "ab"}
+    rank = LocalEngine(llama.folder, lora_adapters=adapters, max_total_tokens=32).rank
+    chunks = largest_step(rank.model, rank.limits, 40, 4)
+    assert {chunk.adapter for chunk in chunks} == {0, 1, 2}
+    assert largest_step(rank.model, rank.limits, 40, 1)[0].adapter
 
 
 @pytest.mark.parametrize("form", ["mistral", "gemma2", "flan", "mamba"])
