@@ -1,7 +1,7 @@
 """What the gateway and the ensemble tell each other, as MessagePack.
 
 A model repository declares only the tensors of the release that wrote it. So these messages travel in two that every
-release has: a request in `text_input`, and all that a response holds beyond its text in `token_details`.
+release has: a request in `text_input`, and a response in `token_details`. Each further tensor would cost CPU time.
 """
 
 from typing import Any, Self
@@ -12,11 +12,10 @@ from trireme.text.details import Timings, TokenDetail
 from trireme.text.parsers.parts import Call, Content, Part, Thought
 
 REQUEST_TENSOR = "text_input"
-# The only outputs that the gateway asks for, and gets.
-OUTPUT_TENSORS = ("text_output", "token_details", "finish_reason", "num_input_tokens", "num_output_tokens")
+RESPONSE_TENSOR = "token_details"
 
 
-class PackedRequest(Struct, omit_defaults=True):
+class PackedRequest(Struct, array_like=True):
     fields: dict[str, Any]  # Those of its SamplingParams that differ from their defaults.
     with_ids: bool = False  # Whether Extras are to list the ids of the prompt and the answer.
 
@@ -40,7 +39,7 @@ class PackedPart(Struct, omit_defaults=True):
 
 
 class Extras(Struct, omit_defaults=True):
-    """Most responses have none of these, and then their `token_details` is empty."""
+    """What most responses do not have."""
 
     tokens: list[TokenDetail] = []
     token_ids: list[int] = []
@@ -52,6 +51,14 @@ class Extras(Struct, omit_defaults=True):
     prompt_ids: list[int] = []
     cached_tokens: int = 0
     timings: Timings | None = None
+
+
+class PackedResponse(Struct, array_like=True):
+    text: str
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    finish_reason: str = ""  # Empty until the last response.
+    extras: Extras | None = None
 
 
 class Detokenized(Struct):

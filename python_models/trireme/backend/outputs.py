@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from trireme.backend.gateway_wire import Extras, PackedPart
+from trireme.backend.gateway_wire import RESPONSE_TENSOR, Extras, PackedPart, PackedResponse
 from trireme.backend.wire import Progress, Tokenized
 from trireme.config.request import OUTPUTS
 from trireme.text.answer import AnswerDelta
@@ -51,29 +51,33 @@ class PublicOutputs:
         )
 
 
-def text_response(text: str) -> pb_utils.InferenceResponse:
-    """For Trireme's own callers: a reply to a query, or a heartbeat."""
-    delta = AnswerDelta(text)
+def heartbeat_response(id: str) -> pb_utils.InferenceResponse:
+    """For ensemble_unary. Its text is the id by which the request can be cancelled."""
+    delta = AnswerDelta(id)
     return pb_utils.InferenceResponse(
-        [_tensor("text_output", text.encode()), *_token_tensors(delta), *_summary("", 0, delta)]
+        [_tensor("text_output", id.encode()), *_token_tensors(delta), *_summary("", 0, delta)]
     )
+
+
+def reply_response(text: str) -> pb_utils.InferenceResponse:
+    """For one of the gateway's queries."""
+    return _packed(PackedResponse(text))
 
 
 def gateway_response(delta: AnswerDelta, start: Tokenized, progress: Progress) -> pb_utils.InferenceResponse:
-    """It holds only the outputs that the gateway asks for."""
-    extras = _extras(delta, start, progress)
-    return pb_utils.InferenceResponse(
-        [
-            _tensor("text_output", delta.text.encode()),
-            _often_empty("token_details", b"" if extras == _NO_EXTRAS else msgspec.msgpack.encode(extras)),
-            *_summary(progress.finish_reason, len(start.request.prompt), delta),
-        ]
-    )
+    response = PackedResponse(delta.text, len(start.request.prompt), len(delta.token_ids), progress.finish_reason)
+    if (extras := _extras(delta, start, progress)) != _NO_EXTRAS:
+        response.extras = extras
+    return _packed(response)
 
 
 def free_cached_tensors() -> None:
     """They must be freed while their shared memory still exists."""
     _cached_tensor.cache_clear()
+
+
+def _packed(response: PackedResponse) -> pb_utils.InferenceResponse:
+    return pb_utils.InferenceResponse([_tensor(RESPONSE_TENSOR, msgspec.msgpack.encode(response))])
 
 
 def _extras(delta: AnswerDelta, start: Tokenized, progress: Progress) -> Extras:

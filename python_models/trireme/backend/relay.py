@@ -1,10 +1,9 @@
-"""The event loop of `llm`: submits Triton's requests to the engine, and sends the engine's tokens back as responses."""
+"""The event loop of `llm`: submits Triton's requests to the engine, and gives the engine's tokens to the Dispatcher."""
 
 import logging
 import os
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,12 +11,12 @@ from queue import SimpleQueue
 
 import msgspec
 
-from trireme.backend.cancel import CancelInbox
+from trireme.backend.dispatcher import Delivery, Dispatcher, send_to_detokenizer
 from trireme.backend.drain import Drain
 from trireme.backend.metrics import Metrics
-from trireme.backend.tensors import FINAL, ResponseSender, bytes_response, send
-from trireme.backend.wire import Progress, Reply, StatusQuery, Tokenized, ToLlm
-from trireme.config.callers import Caller, ErrorCode, Status, overloaded
+from trireme.backend.tensors import FINAL, ResponseSender
+from trireme.backend.wire import Progress, Refusal, Reply, StatusQuery, Tokenized, ToLlm
+from trireme.config.callers import ErrorCode, Status, overloaded
 from trireme.config.errors import EngineError, RequestError
 from trireme.engine.messages import Update
 from trireme.preflight.setup import Setup
@@ -25,10 +24,6 @@ from trireme.runtime.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-# Only a response reveals that a client has left (see cancel.py). So a request that has had none for this long gets an
-# empty one, a heartbeat.
-_HEARTBEAT_SECONDS = 0.25
-_MAX_HEARTBEATS_PER_SECOND = 64  # Over all requests, because each response costs CPU time.
 _HOUSEKEEPING_SECONDS = 0.05  # How often a busy relay publishes its metrics and looks at the shutdown's deadline.
 _STOPPING = "The server is shutting down. Send the request again later."
 
@@ -37,22 +32,14 @@ _STOPPING = "The server is shutting down. Send the request again later."
 class _Stream:
     """A request that the engine is working on. Times are time.monotonic()'s."""
 
-    sender: ResponseSender
-    tokenized: Tokenized
-    unsent: Progress  # What `detokenizer` has not been told yet.
+    delivery: Delivery
     arrived_at: float = field(default_factory=time.monotonic)
-    responded_at: float = field(default_factory=time.monotonic)
     first_token_at: float = 0.0
     generated_tokens: int = 0
 
     @property
     def id(self) -> str:
-        return self.unsent.id
-
-    @property
-    def is_streamed(self) -> bool:
-        """If not, its tokens are kept for a single response at the end."""
-        return self.tokenized.request.params.stream
+        return self.delivery.id
 
 
 class Relay:
@@ -68,13 +55,12 @@ class Relay:
         self._metrics = metrics
         self._drain = drain
         self._on_failure = on_failure
-        self._streams: OrderedDict[str, _Stream] = OrderedDict()  # The one longest without a response comes first.
+        self._streams: dict[str, _Stream] = {}
         self._arrivals: SimpleQueue[tuple[ResponseSender, ToLlm] | None] = SimpleQueue()  # None means "close".
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)  # Interrupts the wait for the engine.
-        self._cancellations = CancelInbox()
+        self._dispatcher = Dispatcher()
         self._generated_tokens = 0
         self._housekeeping_due: float | None = None
-        self._last_heartbeat_at = 0.0
         self._publish_metrics()
         self._thread = threading.Thread(target=self._run, name="relay", daemon=True)
         self._thread.start()
@@ -88,7 +74,6 @@ class Relay:
         self._arrivals.put(None)
         os.eventfd_write(self._wakeup, 1)
         self._thread.join()
-        self._cancellations.close()
         os.close(self._wakeup)
 
     # The loop.
@@ -106,10 +91,10 @@ class Relay:
                 self._accept(*arrival)
 
     def _run_once(self) -> bool:
-        """Waits for tokens, a request, a cancellation or a timer, and handles it. Returns False once closed."""
-        updates = self._engine.poll(self._seconds_to_next_timer(), [self._wakeup, self._cancellations])
-        self._forward(updates)
-        for id in self._cancellations.receive():
+        """Waits for tokens, a request, a message on a link or a timer, and handles it. Returns False once closed."""
+        for update in self._engine.poll(self._seconds_to_next_timer(), [self._wakeup, self._dispatcher]):
+            self._record(update)
+        for id in self._dispatcher.poll():
             if id in self._streams:
                 self._abort(self._streams[id], "The request was cancelled.", "CANCELLED")
         with suppress(BlockingIOError):
@@ -119,19 +104,16 @@ class Relay:
             if arrival is None:
                 return False
             self._accept(*arrival)
-        self._run_timers()
+        self._dispatcher.flush()
+        self._keep_house()
         return True
 
     def _seconds_to_next_timer(self) -> float | None:
-        timers = [due for due in (self._housekeeping_due, self._heartbeat_due()) if due is not None]
+        timers = [due for due in (self._housekeeping_due, self._dispatcher.next_timer()) if due is not None]
         return max(min(timers) - time.monotonic(), 0) if timers else None
 
-    def _run_timers(self) -> None:
+    def _keep_house(self) -> None:
         now = time.monotonic()
-        heartbeat_due = self._heartbeat_due()
-        if heartbeat_due is not None and heartbeat_due <= now:
-            self._last_heartbeat_at = now
-            self._send_progress(self._quietest_stream())
         if not self._streams or (self._housekeeping_due is not None and self._housekeeping_due <= now):
             self._abort_if_drained()
             self._publish_metrics()
@@ -139,40 +121,29 @@ class Relay:
         elif self._housekeeping_due is None:
             self._housekeeping_due = now + _HOUSEKEEPING_SECONDS
 
-    def _heartbeat_due(self) -> float | None:
-        if not self._streams:
-            return None
-        needed_at = self._quietest_stream().responded_at + _HEARTBEAT_SECONDS
-        allowed_at = self._last_heartbeat_at + 1 / _MAX_HEARTBEATS_PER_SECOND
-        return max(needed_at, allowed_at)
-
-    def _quietest_stream(self) -> _Stream:
-        return next(iter(self._streams.values()))
-
     # From Triton to the engine.
 
     def _accept(self, sender: ResponseSender, message: ToLlm) -> None:
-        if isinstance(message, Tokenized):
-            self._submit(_Stream(sender, message, Progress(self._cancellations.new_id(), start=message)))
-            return
-        reply = Reply(msgspec.json.encode(self._status())) if isinstance(message, StatusQuery) else message
-        _send(sender, Progress("", reply=reply), FINAL, "status")
+        if not isinstance(message, Tokenized):
+            reply = Reply(msgspec.json.encode(self._status()).decode()) if isinstance(message, StatusQuery) else message
+            send_to_detokenizer(sender, reply, FINAL, "status")
+        elif refusal := self._submit(sender, message):
+            send_to_detokenizer(sender, refusal, FINAL, message.caller)
 
-    def _submit(self, stream: _Stream) -> None:
+    def _submit(self, sender: ResponseSender, message: Tokenized) -> Refusal | None:
         if reason := self._reason_to_refuse():
-            return self._fail(stream, reason, "UNAVAILABLE")
+            return Refusal(reason, "UNAVAILABLE", message.caller)
         capacity = self._setup.options.max_concurrent_requests
         if len(self._streams) >= capacity:
-            return self._fail(stream, overloaded(capacity), "UNAVAILABLE")
+            return Refusal(overloaded(capacity), "UNAVAILABLE", message.caller)
         try:
-            request = self._engine.admit(stream.tokenized.request)
+            request = self._engine.admit(message.request)
         except RequestError as error:
-            return self._fail(stream, str(error), "INVALID_ARG")
+            return Refusal(str(error), "INVALID_ARG", message.caller)
+        stream = _Stream(self._dispatcher.open(sender, message))
         self._streams[stream.id] = stream
         self._engine.submit(stream.id, request)
-        if stream.tokenized.caller == "unary":
-            # A call between models holds one of Triton's threads until its first response.
-            self._send_progress(stream)
+        return None
 
     def _reason_to_refuse(self) -> str:
         """Empty while new requests are taken."""
@@ -180,66 +151,44 @@ class Relay:
             return self.failure
         return "" if self._drain.seconds_left() is None else _STOPPING
 
-    # From the engine to Triton.
-
-    def _forward(self, updates: list[Update]) -> None:
-        """Sends each streamed request one response. The engine has already held tokens back to group them."""
-        for update in updates:
-            self._record(update)
-        for id in dict.fromkeys(update.id for update in updates):
-            stream = self._streams.get(id)
-            if stream is not None and stream.is_streamed:
-                self._send_progress(stream)
+    # From the engine to `detokenizer`.
 
     def _record(self, update: Update) -> None:
         stream = self._streams[update.id]
         if update.token is None:
             return self._fail(stream, update.error, "INVALID_ARG" if update.mistake else "INTERNAL")
-        stream.unsent.tokens.append(update.token)
-        stream.unsent.prompt_logprobs += update.prompt_logprobs
+        progress = self._dispatcher.next_progress(stream.delivery)
+        progress.tokens.append(update.token)
         stream.generated_tokens += 1
         self._generated_tokens += 1
         if update.queue_seconds is not None:  # It is the first token.
             stream.first_token_at = time.monotonic()
-            stream.unsent.queue_seconds = update.queue_seconds
-            stream.unsent.cached_tokens = update.cached_tokens
+            progress.prompt_logprobs = update.prompt_logprobs
+            progress.queue_seconds = update.queue_seconds
+            progress.cached_tokens = update.cached_tokens
             self._metrics.queue_time.observe(update.queue_seconds)
             self._metrics.first_token.observe(stream.first_token_at - stream.arrived_at)
         if update.finish_reason:
-            self._finish(stream, update.finish_reason)
-
-    def _send_progress(self, stream: _Stream) -> None:
-        """Sends a response that is not the last: the new tokens if the request is streamed, else a heartbeat."""
-        if stream.is_streamed:
-            progress = stream.unsent
-            stream.unsent = Progress(stream.id)
-        else:
-            progress = Progress(stream.id, start=stream.unsent.start)
-            stream.unsent.start = None
-        if _send(stream.sender, progress, 0, stream.tokenized.caller):
-            stream.responded_at = time.monotonic()
-            self._streams.move_to_end(stream.id)
-        else:  # Its client has been sent an error instead.
-            self._engine.abort(stream.id)
-            del self._streams[stream.id]
+            self._finish(stream, progress, update.finish_reason)
 
     # The ways in which a request ends.
 
-    def _finish(self, stream: _Stream, finish_reason: str) -> None:
+    def _finish(self, stream: _Stream, last: Progress, finish_reason: str) -> None:
         if stream.generated_tokens > 1:
             decode_seconds = time.monotonic() - stream.first_token_at
             self._metrics.per_token.observe(decode_seconds / (stream.generated_tokens - 1))
         del self._streams[stream.id]
         self._publish_metrics()  # Before the response, so that a client that has its answer finds it counted.
-        stream.unsent.finish_reason = finish_reason
-        _send(stream.sender, stream.unsent, FINAL, stream.tokenized.caller)
+        last.finish_reason = finish_reason
+        self._dispatcher.end(stream.delivery)
 
     def _fail(self, stream: _Stream, message: str, code: ErrorCode) -> None:
-        """Sends the error for a request that the engine does not hold, or no longer holds."""
-        self._streams.pop(stream.id, None)
-        stream.unsent.error = message
-        stream.unsent.error_code = code
-        _send(stream.sender, stream.unsent, FINAL, stream.tokenized.caller)
+        """Sends the error for a request that the engine no longer holds."""
+        del self._streams[stream.id]
+        last = self._dispatcher.next_progress(stream.delivery)
+        last.error = message
+        last.error_code = code
+        self._dispatcher.end(stream.delivery)
 
     def _abort(self, stream: _Stream, message: str, code: ErrorCode) -> None:
         self._engine.abort(stream.id)
@@ -251,12 +200,14 @@ class Relay:
         if seconds_left is not None and seconds_left <= 0:
             for stream in list(self._streams.values()):
                 self._abort(stream, _STOPPING, "UNAVAILABLE")
+            self._dispatcher.flush()
 
     def _shut_down(self, reason: str) -> None:
         self.failure = reason
         self._engine.close()
         for stream in list(self._streams.values()):
             self._fail(stream, reason, "UNAVAILABLE")
+        self._dispatcher.close()
         self._publish_metrics()
 
     # Status and metrics.
@@ -289,7 +240,3 @@ class Relay:
         metrics.publish(metrics.snapshots, self._engine.load.snapshots)
         metrics.publish(metrics.tokens, self._generated_tokens)
         metrics.publish(metrics.restarts, self._engine.restarts)
-
-
-def _send(sender: ResponseSender, progress: Progress, flags: int, caller: Caller) -> bool:
-    return send(sender, bytes_response("progress", msgspec.msgpack.encode(progress)), flags, caller)

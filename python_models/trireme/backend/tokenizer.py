@@ -128,9 +128,9 @@ class TritonPythonModel:
         if raw.caller == "status":
             return StatusQuery()
         if raw.caller == "tokens":
-            return Reply(msgspec.json.encode(self._tokenizer.spans(params)))
+            return Reply(msgspec.json.encode(self._tokenizer.spans(params)).decode())
         if raw.caller == "text":
-            return Reply(msgspec.json.encode(self._detokenize(params.input_ids or ())))
+            return Reply(msgspec.json.encode(self._detokenize(params.input_ids or ())).decode())
         request = self._tokenizer.tokenize(params, self._limits)
         request.check(self._limits)
         return Tokenized(request, raw.caller, time.monotonic() - raw.arrived, raw.unpacked.with_ids)

@@ -6,7 +6,7 @@ import threading
 
 import triton_python_backend_utils as pb_utils
 
-from trireme.backend.cancel import cancel
+from trireme.backend.link import cancel
 from trireme.backend.startup import InitializeArgs, config_parameters, declared_outputs, starting
 from trireme.backend.tensors import FINAL, ResponseSender, error_response, request_parameters
 from trireme.config import callers

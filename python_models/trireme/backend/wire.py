@@ -1,4 +1,4 @@
-"""The messages between the ensemble's steps. Each travels as MessagePack in a tensor of bytes."""
+"""The messages between the ensemble's steps, as MessagePack. Most travel in a tensor of bytes, and the rest on a Link."""
 
 from msgspec import Struct
 
@@ -6,9 +6,11 @@ from trireme.config.callers import Caller, ErrorCode
 from trireme.config.request import Request
 from trireme.text.answer import Token
 
+# From `tokenizer` to `llm`, through Triton.
+
 
 class Tokenized(Struct, tag=True):
-    """From `tokenizer` to `llm`: a request to generate."""
+    """A request to generate."""
 
     request: Request
     caller: Caller = ""
@@ -17,24 +19,51 @@ class Tokenized(Struct, tag=True):
 
 
 class StatusQuery(Struct, tag=True):
-    """From `tokenizer` to `llm`: the caller asks for the server's Status."""
+    """The caller asks for the server's Status."""
 
 
 class Reply(Struct, tag=True):
-    """The finished `text_output` for a caller that generates nothing. Later steps pass it on without decoding it."""
+    """The finished answer to one of the gateway's queries. Later steps pass it on without reading it."""
 
-    text_output: bytes
+    text: str
 
 
 ToLlm = Tokenized | StatusQuery | Reply
 
+# From `llm` to any instance of `detokenizer`, through Triton.
 
-class Progress(Struct, omit_defaults=True):
-    """From `llm` to `detokenizer`: what is new for one request. With nothing but an id, it is a heartbeat."""
+
+class Open(Struct, tag=True):
+    """A request that the engine has taken. The instance that gets this sends all of its responses."""
 
     id: str
-    # In the first message only. Triton does not let a step after a decoupled model read tensors from before it.
-    start: Tokenized | None = None
+    start: Tokenized  # Triton does not let a step after a decoupled model read tensors from before it.
+
+
+class Heartbeat(Struct, tag=True):
+    """Asks whether a request's client is still there."""
+
+    id: str
+    caller: Caller
+
+
+class Refusal(Struct, tag=True):
+    """A request that the engine has not taken."""
+
+    error: str
+    error_code: ErrorCode
+    caller: Caller
+
+
+ToDetokenizer = Open | Heartbeat | Refusal | Reply
+
+# From `llm` to the instance that opened a request, on their link. A message is a list of these.
+
+
+class Progress(Struct, omit_defaults=True):
+    """What is new for one request. It becomes one response."""
+
+    id: str
     tokens: list[Token] = []
     prompt_logprobs: list[Token] = []  # With the first token only.
     queue_seconds: float | None = None  # With the first token only.
@@ -43,8 +72,33 @@ class Progress(Struct, omit_defaults=True):
     # A failure travels as data, because an error from `llm` would make Triton drop the text that is still on its way.
     error: str = ""
     error_code: ErrorCode = "INTERNAL"
-    reply: Reply | None = None  # In place of all the above.
+
+    @property
+    def is_first(self) -> bool:
+        return self.queue_seconds is not None
 
     @property
     def is_last(self) -> bool:
-        return bool(self.finish_reason or self.error or self.reply)
+        return bool(self.finish_reason or self.error)
+
+
+# Back to `llm`, on a link.
+
+
+class Ack(Struct, tag=True):
+    """An Open or a Heartbeat has been handled."""
+
+    id: str
+
+
+class Cancel(Struct, tag=True):
+    """A request's client has left, or has been sent an error."""
+
+    id: str
+
+
+class Pull(Struct, tag=True):
+    """The last list of Progress has been sent on, and the next may come."""
+
+
+Feedback = Ack | Cancel | Pull

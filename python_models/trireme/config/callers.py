@@ -17,9 +17,9 @@ Caller = Literal[
     "unary",  # Gets heartbeats, and then the whole answer in one response.
     # The rest are the gateway, whose messages backend/gateway_wire.py describes.
     "gateway",  # Generates.
-    "status",  # Generates nothing. text_output is a Status, as JSON.
-    "tokens",  # Generates nothing. text_output is a PromptSpans, as JSON.
-    "text",  # Generates nothing. text_output is input_ids as a Detokenized, as JSON.
+    "status",  # Generates nothing. The reply is a Status, as JSON.
+    "tokens",  # Generates nothing. The reply is a PromptSpans, as JSON.
+    "text",  # Generates nothing. The reply is input_ids as a Detokenized, as JSON.
 ]
 ErrorCode = Literal["INVALID_ARG", "UNAVAILABLE", "INTERNAL", "CANCELLED"]  # As Triton names them.
 

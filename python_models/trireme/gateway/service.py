@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from trireme.backend.gateway_wire import Extras, PackedPart
+from trireme.backend.gateway_wire import Extras, PackedPart, PackedResponse
 from trireme.config.request import SamplingParams
 from trireme.gateway.errors import GatewayError
 from trireme.gateway.events import Durations, End, Event, EventStream, Reasoning, Text, ToolCall, Usage
 from trireme.gateway.metrics import Metrics
 from trireme.gateway.settings import Settings
-from trireme.gateway.triton import EnsembleClient, EnsembleResponse
+from trireme.gateway.triton import EnsembleClient
 from trireme.text.details import Timings
 
 
@@ -49,7 +49,7 @@ class _Generation:
         self._cached_tokens = 0
         self._last_arguments: list[str] = []  # The fragments of the latest call.
 
-    def events(self, response: EnsembleResponse) -> list[Event]:
+    def events(self, response: PackedResponse) -> list[Event]:
         text = Text(self._choice, response.text)
         events: list[Event] = [text]
         if not self._generated_tokens:
@@ -96,7 +96,7 @@ class _Generation:
                     events.append(kind(self._choice, prose.text))
         return events
 
-    def _end(self, response: EnsembleResponse) -> End:
+    def _end(self, response: PackedResponse) -> End:
         return End(
             choice=self._choice,
             finish_reason=response.finish_reason,
@@ -112,7 +112,7 @@ class _Generation:
         )
 
 
-_Arrivals = asyncio.Queue[tuple[_Generation, EnsembleResponse] | Exception]
+_Arrivals = asyncio.Queue[tuple[_Generation, PackedResponse] | Exception]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import grpc
 import msgspec
 from tritonclient.grpc.aio import InferenceServerClient, InferRequestedOutput, InferResult
 
-from trireme.backend.gateway_wire import OUTPUT_TENSORS, REQUEST_TENSOR, Detokenized, Extras, PackedRequest
+from trireme.backend.gateway_wire import REQUEST_TENSOR, RESPONSE_TENSOR, Detokenized, PackedRequest, PackedResponse
 from trireme.client import input_tensor
 from trireme.config import callers
 from trireme.config.callers import Caller, ErrorCode, Status
@@ -18,7 +18,7 @@ from trireme.config.request import SamplingParams
 from trireme.gateway.errors import GatewayError, Kind
 from trireme.text.details import PromptSpans
 
-_OUTPUTS = [InferRequestedOutput(name) for name in OUTPUT_TENSORS]
+_OUTPUTS = [InferRequestedOutput(RESPONSE_TENSOR)]
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
@@ -33,18 +33,8 @@ _ERROR_KINDS: dict[ErrorCode, Kind] = {
     "CANCELLED": "unavailable",
 }
 _STATUS_SECONDS = 10
-_EXTRAS_DECODER = msgspec.msgpack.Decoder(Extras)
+_RESPONSE_DECODER = msgspec.msgpack.Decoder(PackedResponse)
 _Reply = TypeVar("_Reply")
-
-
-class EnsembleResponse(msgspec.Struct):
-    """The outputs of one response."""
-
-    text: str
-    extras: Extras | None
-    finish_reason: str  # Empty until the last response.
-    prompt_tokens: int
-    new_tokens: int
 
 
 class EnsembleClient:
@@ -59,7 +49,7 @@ class EnsembleClient:
     async def close(self) -> None:
         await self._triton.close()
 
-    def generate(self, params: SamplingParams, with_ids: bool = False) -> AsyncGenerator[EnsembleResponse, None]:
+    def generate(self, params: SamplingParams, with_ids: bool = False) -> AsyncGenerator[PackedResponse, None]:
         """Yields the responses to one request. Closing the generator early cancels the request."""
         return self._call(params, "gateway", with_ids)
 
@@ -90,7 +80,7 @@ class EnsembleClient:
 
     async def _call(
         self, params: SamplingParams, caller: Caller, with_ids: bool = False
-    ) -> AsyncGenerator[EnsembleResponse, None]:
+    ) -> AsyncGenerator[PackedResponse, None]:
         """Each request has a gRPC stream of its own, because only a whole stream can be cancelled."""
         try:
             checked = SamplingParams.parse(params.changed())  # Not every wrong value can be encoded.
@@ -144,22 +134,8 @@ async def _wait_for_close(stream: AsyncIterator[object]) -> None:
                 pass
 
 
-def _read_response(result: InferResult) -> EnsembleResponse | None:
-    """None for a response that has no outputs.
-
-    This reads the tensors' bytes itself. Five calls of InferResult.as_numpy() measured about 60 µs of CPU time, where
-    receiving the response takes about 140 µs.
-    """
-    message = result.get_response()
-    raw = {output.name: data for output, data in zip(message.outputs, message.raw_output_contents, strict=True)}
-    if not raw:
-        return None
-    # A string comes after four bytes that hold its length.
-    extras = raw["token_details"][4:]
-    return EnsembleResponse(
-        text=raw["text_output"][4:].decode(),
-        extras=_EXTRAS_DECODER.decode(extras) if extras else None,
-        finish_reason=raw["finish_reason"][4:].decode(),
-        prompt_tokens=int.from_bytes(raw["num_input_tokens"], "little"),
-        new_tokens=int.from_bytes(raw["num_output_tokens"], "little"),
-    )
+def _read_response(result: InferResult) -> PackedResponse | None:
+    """None for a response that has no outputs."""
+    contents = result.get_response().raw_output_contents
+    # A string comes after four bytes that hold its length. InferResult.as_numpy() would take far longer.
+    return _RESPONSE_DECODER.decode(contents[0][4:]) if contents else None
