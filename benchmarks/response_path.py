@@ -13,7 +13,7 @@ import time
 import venv
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -213,10 +213,12 @@ def main() -> None:
     heading += [*(f"{hop}, µs" for hop in HOPS), "Our processes, µs"]
     print("CPU time is for each response.\n", "| " + " | ".join(heading) + " |", "| --- " * len(heading) + "|", sep="\n")
     results: dict[tuple[str, Workload], Result] = {}
-    for name, (checkout, side_flags) in sides.items():
-        with serving(checkout, side_flags, words) as side:
+    with ExitStack() as stack:
+        running = {name: stack.enter_context(serving(*side, words)) for name, side in sides.items()}
+        for side in running.values():
             side.measure(WARM_UP, arguments.route)
-            for workload in workloads:
+        for workload in workloads:  # The sides take turns, so that a drift in the machine's speed meets both.
+            for name, side in running.items():
                 results[name, workload] = side.measure(workload, arguments.route)
                 print("| " + " | ".join(row(name, workload, results[name, workload])) + " |", flush=True)
     for workload in workloads if arguments.other else ():

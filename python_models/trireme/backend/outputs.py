@@ -19,7 +19,7 @@ from trireme.text.parsers.openai_form import as_openai_call
 from trireme.text.parsers.parts import Content, join
 
 _DTYPES: dict[str, type[np.generic]] = {"STRING": np.object_, "INT32": np.int32, "FP32": np.float32}
-_NO_EXTRAS = Extras()
+_ONLY_CONTENT: frozenset[type] = frozenset([Content])
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,9 @@ def reply_response(text: str) -> pb_utils.InferenceResponse:
 
 
 def gateway_response(delta: AnswerDelta, start: Tokenized, progress: Progress) -> pb_utils.InferenceResponse:
-    response = PackedResponse(delta.text, len(start.request.prompt), len(delta.token_ids), progress.finish_reason)
-    if (extras := _extras(delta, start, progress)) != _NO_EXTRAS:
-        response.extras = extras
-    return _packed(response)
+    extras = _extras(delta, start, progress) if _has_extras(delta, start, progress) else None
+    prompt_tokens = len(start.request.prompt)
+    return _packed(PackedResponse(delta.text, prompt_tokens, len(delta.token_ids), progress.finish_reason, extras))
 
 
 def free_cached_tensors() -> None:
@@ -80,6 +79,16 @@ def _packed(response: PackedResponse) -> pb_utils.InferenceResponse:
     return pb_utils.InferenceResponse([_tensor(RESPONSE_TENSOR, msgspec.msgpack.encode(response))])
 
 
+def _has_extras(delta: AnswerDelta, start: Tokenized, progress: Progress) -> bool:
+    is_asked_for = start.with_ids or delta.details is not None
+    return bool(is_asked_for or progress.is_first or delta.reasoning_tokens or delta.stop_string or _has_markup(delta))
+
+
+def _has_markup(delta: AnswerDelta) -> bool:
+    """Whether some of it is reasoning or a call."""
+    return not _ONLY_CONTENT.issuperset(map(type, delta.parts))
+
+
 def _extras(delta: AnswerDelta, start: Tokenized, progress: Progress) -> Extras:
     extras = Extras(reasoning_tokens=delta.reasoning_tokens, stop_string=delta.stop_string)
     if delta.details:
@@ -87,7 +96,7 @@ def _extras(delta: AnswerDelta, start: Tokenized, progress: Progress) -> Extras:
         extras.prompt = delta.details.prompt or []
     if start.with_ids:
         extras.token_ids = delta.token_ids
-    if not all(isinstance(part, Content) for part in delta.parts):
+    if _has_markup(delta):
         extras.parts = list(map(PackedPart.of, delta.parts))
     if progress.queue_seconds is not None:  # It has the first token.
         extras.timings = Timings(start.validation_seconds, progress.queue_seconds)

@@ -37,6 +37,9 @@ class GatewayFlags:
     max_client_batch_size: Annotated[
         int, _option(envvar="MAX_CLIENT_BATCH_SIZE", min=1, help="The most prompts in one completions request.")
     ] = 64
+    api_server_count: Annotated[
+        int, _option(envvar="API_SERVER_COUNT", min=1, help="Processes that serve the gateway's routes.")
+    ] = 1
     graceful_termination_timeout: Annotated[
         int,
         _option(

@@ -7,9 +7,10 @@ import signal
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -20,7 +21,12 @@ from trireme.cli.gateway_flags import GatewayFlags, with_gateway_flags
 from trireme.cli.launcher import LauncherFlags, with_launcher_flags
 from trireme.config.errors import LoadError
 from trireme.config.options import DEFAULT_NAME, ModelOptions, model_name
+from trireme.gateway.settings import Settings
 from trireme.repository.address import Address, TritonAddresses, give_way, require_free
+
+if TYPE_CHECKING:
+    from trireme.gateway.processes import GatewayProcesses
+    from trireme.gateway.server import Gateway
 
 log = logging.getLogger(__name__)
 
@@ -78,12 +84,11 @@ def serve(
         log.info("Starting tritonserver")
         server = Server(repository, name, triton, verbose)
         stack.callback(server.stop)
-        from trireme.gateway.server import Gateway  # A slow import, done while the model loads.
-
-        gateway = Gateway(flags.settings(str(triton.grpc.reachable), name, str(triton.metrics.reachable)))
+        settings = flags.settings(str(triton.grpc.reachable), name, str(triton.metrics.reachable))
+        gateway = _make_gateway(flags, settings)  # A slow import, done while the model loads.
         server.wait_until_ready()
         stack.callback(gateway.stop, _FLUSH_SECONDS)
-        gateway.start(flags.address.listen("--port"))
+        gateway.start(flags.address)
         with suppress(KeyboardInterrupt):  # The first signal drains the server, and a second one ends it at once.
             address_file().write_text(str(flags.address.reachable))
             _announce(flags, triton, name)
@@ -104,16 +109,14 @@ def gateway(
     name: Name = DEFAULT_NAME,
 ) -> None:
     """Serve TGI's and OpenAI's routes in front of a Triton that is already running."""
-    from trireme.gateway.server import Gateway
-
     for flag, address in (("--triton", triton), ("--triton-metrics", triton_metrics)):
         if address is not None and not re.fullmatch(r"[^/\s]+:\d{1,5}", address):
             raise LoadError(f"{flag} cannot be {address!r}. Give HOST:PORT, such as 127.0.0.1:8001.")
     _stop_on_signals()
-    server = Gateway(flags.settings(triton, name, triton_metrics))
+    server = _make_gateway(flags, flags.settings(triton, name, triton_metrics))
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         stack.callback(server.stop, flags.graceful_termination_timeout)
-        server.start(flags.address.listen("--port"))
+        server.start(flags.address)
         log.info("Ready: TGI's and OpenAI's routes on http://%s, before %s at %s", flags.address, name, triton)
         while True:
             time.sleep(0.5)
@@ -136,6 +139,16 @@ def worker(
         from trireme.runtime.node import follow
 
         follow(fetch(options, refresh=True), node_rank)
+
+
+def _make_gateway(flags: GatewayFlags, settings: Settings) -> "Gateway | GatewayProcesses":
+    if flags.api_server_count > 1:
+        from trireme.gateway.processes import GatewayProcesses
+
+        return GatewayProcesses(settings, flags.api_server_count, partial(logs.set_up, flags.json_output))
+    from trireme.gateway.server import Gateway
+
+    return Gateway(settings)
 
 
 def _stop_on_signals() -> None:

@@ -127,6 +127,9 @@ class ModelOptions:
         0, "The most draft tokens to propose by n-gram lookup. It never changes an answer.", may_be_zero=True
     )
     max_concurrent_requests: int = _flag(128, "Requests running or waiting; more are refused as overload.")
+    detokenizer_count: int | None = _flag(
+        None, "[Processes](operations.md#several-processes) that turn tokens into responses. Default: 1."
+    )
     cuda_memory_fraction: float = _flag(1.0, "The share of each GPU's memory to use.")
     cuda_graphs: str | None = _flag(
         None,

@@ -1,10 +1,14 @@
 """The gateway's Prometheus metrics. They have TGI's names, so that its dashboards keep working."""
 
+import os
+
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from trireme.config.callers import Status
 from trireme.gateway.errors import Kind
 from trireme.gateway.events import End
+from trireme.gateway.settings import METRICS_FOLDER_VARIABLE
 
 _SECONDS = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300]
 _TOKENS: list[float] = [2**power for power in range(18)]
@@ -14,17 +18,27 @@ class Metrics:
     """Counts generations. An HTTP request with several prompts or samples is several of them."""
 
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
+        self._registry = CollectorRegistry()
+        registry: CollectorRegistry | None = self._registry
+        if os.environ.get(METRICS_FOLDER_VARIABLE):  # The gateway has several processes, and any reports for all.
+            MultiProcessCollector(self._registry)  # type: ignore[no-untyped-call]
+            registry = None
+
+        def count(name: str, description: str, *labels: str) -> Gauge:
+            """It only rises, but a Counter would have _total added to its name."""
+            return Gauge(f"tgi_request_{name}", description, labels, registry=registry, multiprocess_mode="sum")
+
+        def level(name: str, description: str) -> Gauge:
+            return Gauge(name, description, registry=registry, multiprocess_mode="mostrecent")
 
         def histogram(name: str, description: str, buckets: list[float]) -> Histogram:
             return Histogram(f"tgi_request_{name}", description, buckets=buckets, registry=registry)
 
-        # These three only rise, but a Counter would have _total added to its name.
-        self._started = Gauge("tgi_request_count", "Generations asked for", registry=registry)
-        self._finished = Gauge("tgi_request_success", "Generations finished", registry=registry)
-        self._failed = Gauge("tgi_request_failure", "Generations refused or failed", ["err"], registry=registry)
-        self._waiting = Gauge("tgi_queue_size", "Requests waiting", registry=registry)
-        self._running = Gauge("tgi_batch_current_size", "Requests running", registry=registry)
+        self._started = count("count", "Generations asked for")
+        self._finished = count("success", "Generations finished")
+        self._failed = count("failure", "Generations refused or failed", "err")
+        self._waiting = level("tgi_queue_size", "Requests waiting")
+        self._running = level("tgi_batch_current_size", "Requests running")
         self._total = histogram("duration", "A request's whole time", _SECONDS)
         self._validation = histogram("validation_duration", "Its time in the tokenizer", _SECONDS)
         self._queue = histogram("queue_duration", "Its wait for a first step", _SECONDS)

@@ -11,6 +11,7 @@ import msgspec
 
 from trireme.backend.gateway_wire import Extras, PackedPart, PackedResponse
 from trireme.config.request import SamplingParams
+from trireme.gateway.arrivals import Arrivals
 from trireme.gateway.errors import GatewayError
 from trireme.gateway.events import Durations, End, Event, EventStream, Reasoning, Text, ToolCall, Usage
 from trireme.gateway.metrics import Metrics
@@ -40,7 +41,7 @@ class _Generation:
     def __init__(self, choice: int, params: SamplingParams, seed: int) -> None:
         self.params = replace(params, seed=seed)
         self.end: End | None = None
-        self._choice = choice
+        self.choice = choice
         self._seed = seed
         self._started_at = time.monotonic()
         self._timings = Timings(validation=0.0, queue=0.0)
@@ -50,7 +51,7 @@ class _Generation:
         self._last_arguments: list[str] = []  # The fragments of the latest call.
 
     def events(self, response: PackedResponse) -> list[Event]:
-        text = Text(self._choice, response.text)
+        text = Text(self.choice, response.text)
         events: list[Event] = [text]
         if not self._generated_tokens:
             text.prompt_tokens = response.prompt_tokens
@@ -87,18 +88,18 @@ class _Generation:
                 if isinstance(last, ToolCall) and last.index == call.index:
                     last.arguments += call.arguments
                 else:
-                    events.append(ToolCall(self._choice, call.index, call.arguments, call.name, call.id))
+                    events.append(ToolCall(self.choice, call.index, call.arguments, call.name, call.id))
             elif prose := part.content or part.thought:
                 kind = Text if part.content else Reasoning
                 if isinstance(last, kind):
                     last.text += prose.text
                 else:
-                    events.append(kind(self._choice, prose.text))
+                    events.append(kind(self.choice, prose.text))
         return events
 
     def _end(self, response: PackedResponse) -> End:
         return End(
-            choice=self._choice,
+            choice=self.choice,
             finish_reason=response.finish_reason,
             called_tools=bool(self._last_arguments),
             cut_call=bool(self._last_arguments) and not _is_json("".join(self._last_arguments)),
@@ -110,9 +111,6 @@ class _Generation:
             cached_tokens=self._cached_tokens,
             stop_string=response.extras.stop_string if response.extras else None,
         )
-
-
-_Arrivals = asyncio.Queue[tuple[_Generation, PackedResponse] | Exception]
 
 
 @dataclass(frozen=True)
@@ -128,24 +126,21 @@ class Service:
         await self._check_size(job)
         generations = _generations(job)
         self.metrics.record_started(len(generations))
-        # The queue has no bound. Triton is read as fast as it writes, so that a slow client holds up nothing there.
-        arrivals: _Arrivals = asyncio.Queue()
+        arrivals = Arrivals()
         readers = [asyncio.create_task(self._read(generation, job.with_ids, arrivals)) for generation in generations]
         ends: list[End] = []
         try:
             while len(ends) < len(generations):
-                arrival = await arrivals.get()
-                if isinstance(arrival, GatewayError):
-                    self.metrics.record_failed(arrival.kind, len(generations) - len(ends))
-                    raise arrival.with_field_names(job.field_names)
-                if isinstance(arrival, Exception):
-                    raise arrival
-                generation, response = arrival
+                choice, response = await arrivals.get()
+                generation = generations[choice]
                 events = generation.events(response)
                 if generation.end is not None:
                     ends.append(generation.end)
                     self.metrics.record_finished(generation.end)
                 yield events
+        except GatewayError as error:
+            self.metrics.record_failed(error.kind, len(generations) - len(ends))
+            raise error.with_field_names(job.field_names) from None
         finally:
             for reader in readers:
                 reader.cancel()
@@ -160,13 +155,13 @@ class Service:
             cause = f"This asks for {job.size} answers at once, and --max-concurrent-requests is {capacity}."
             raise GatewayError("validation", f"{cause} Ask for fewer.")
 
-    async def _read(self, generation: _Generation, with_ids: bool, arrivals: _Arrivals) -> None:
+    async def _read(self, generation: _Generation, with_ids: bool, arrivals: Arrivals) -> None:
         try:
             async with aclosing(self.ensemble.generate(generation.params, with_ids)) as responses:
                 async for response in responses:
-                    arrivals.put_nowait((generation, response))
+                    arrivals.put(generation.choice, response)
         except Exception as error:
-            arrivals.put_nowait(error)
+            arrivals.fail(error)
 
 
 def _is_json(text: str) -> bool:

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+# prometheus_client reads this as it is imported. Set, it keeps each process's metrics in a file of that folder.
+METRICS_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+
 
 @dataclass(frozen=True)
 class Settings:

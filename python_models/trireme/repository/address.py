@@ -23,11 +23,11 @@ class Address:
         """The address that a client on this machine connects to: loopback in place of a wildcard."""
         return Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.hostname, self.hostname), self.port)
 
-    def listen(self, flag: str) -> socket.socket:
-        """`flag` is the one that set the port, for the error."""
+    def listen(self, flag: str, shared: bool = False) -> socket.socket:
+        """`flag` is the one that set the port, for the error. Several `shared` sockets may have one port."""
         family = socket.AF_INET6 if ":" in self.hostname else socket.AF_INET
         try:
-            return socket.create_server((self.hostname, self.port), family=family, backlog=2048)
+            return socket.create_server((self.hostname, self.port), family=family, backlog=2048, reuse_port=shared)
         except (OSError, TypeError) as error:
             fix = f"Choose another {flag} or --hostname"
             if isinstance(error, PermissionError):

@@ -60,7 +60,8 @@ def _configs(setup: Setup, name: str) -> list[pb.ModelConfig]:
     configs = [ensemble]
     for part, (inputs, outputs) in _STEPS.items():
         config = _config(model_name(name, part), inputs, outputs)
-        _use_python_backend(config, setup.options.to_parameters())
+        instances = setup.options.detokenizer_count if part == "detokenizer" else None
+        _use_python_backend(config, setup.options.to_parameters(), instances or 1)
         if part == "tokenizer":
             _spell_out_batch(config, -1)  # An ensemble requires -1 for a step's batch dimension.
         else:
@@ -86,10 +87,10 @@ def _config(name: str, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tenso
     return config
 
 
-def _use_python_backend(config: pb.ModelConfig, parameters: Mapping[str, str]) -> None:
+def _use_python_backend(config: pb.ModelConfig, parameters: Mapping[str, str], instances: int = 1) -> None:
     config.backend = "python"
-    # One instance on the CPU, even for `llm`: its engine processes pick their own GPUs.
-    config.instance_group.add(count=1, kind=pb.ModelInstanceGroup.KIND_CPU)
+    # On the CPU, even for `llm`: its engine processes pick their own GPUs.
+    config.instance_group.add(count=instances, kind=pb.ModelInstanceGroup.KIND_CPU)
     for name, value in parameters.items():
         config.parameters[name].string_value = value
 

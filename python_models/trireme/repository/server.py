@@ -60,7 +60,7 @@ class Server:
         )
         self._metrics_url = f"http://{addresses.metrics.reachable}/metrics"
         self._drain_file = repository / model_name(name, "llm") / DRAIN_FILE
-        self._models: dict[str, int] = {}  # The process id of each Python model.
+        self._models: dict[int, str] = {}  # The Python model that each process runs, by its id.
         self._verbose = verbose
         self._stopping = False
         self._failure: TriremeError | None = None
@@ -121,7 +121,7 @@ class Server:
             self._reader.join(1)
             lines = "\n".join(self._recent)
             raise self._failure or EngineError(f"tritonserver exited with code {self._process.returncode}.\n{lines}")
-        for model, process in list(self._models.items()):  # Triton would go on calling such a model ready.
+        for process, model in list(self._models.items()):  # Triton would go on calling such a model ready.
             if self._ready.is_set() and not self._failure and not _alive(process):
                 self._failure = EngineError(f"The Python process of Triton's model {model} died.")
         if self._failure:
@@ -145,7 +145,7 @@ class Server:
         """Handles a line that one of our models logged. ERROR is a user's mistake, and CRITICAL the engine's fault."""
         level, _, text = line.partition(" ")
         if match := _MODEL_PROCESS.fullmatch(text):
-            self._models[match[1]] = int(match[2])
+            self._models[int(match[2])] = match[1]
         elif level in ("ERROR", "CRITICAL"):
             self._failure = self._failure or (LoadError if level == "ERROR" else EngineError)(text)
         else:

@@ -20,7 +20,7 @@ class Token:
     top: list[tuple[int, float]] = field(default_factory=list)  # The likeliest ids here, with log-probabilities.
 
 
-@dataclass(frozen=True)
+@dataclass
 class AnswerDelta:
     """What one response adds to the answer."""
 
@@ -44,6 +44,7 @@ class Answer:
         self._decoder = answer_decoder(tokenizer, request)
         self._parser = ResponseParser(tokenizer.formats.response, request.parsing) if request.parsing else None
         self._stop_filter = StopFilter(request.params.stop_words, request.params.include_stop_str_in_output)
+        self._hidden_stops = () if request.params.include_stop_str_in_output else request.params.stop_token_ids
         self._started = False
         self._cum_logprob = 0.0
         self._alternatives: dict[int, tuple[str, list[int] | None]] = {}  # Their text and bytes, by id.
@@ -58,8 +59,9 @@ class Answer:
         first = not self._started
         self._started = True
 
-        token_texts = ["" if self._is_hidden_stop(token.id) else self._decoder.push(token.id) for token in tokens]
-        pieces = list(map(self._stop_filter.push, token_texts))
+        ids = [token.id for token in tokens]
+        token_texts = ["" if id in self._hidden_stops else self._decoder.push(id) for id in ids]
+        pieces = list(map(self._stop_filter.push, token_texts)) if params.stop_words else token_texts.copy()
         rest = ""
         if finished:
             incomplete = self._decoder.flush()  # The answer may end in the middle of a character.
@@ -76,7 +78,7 @@ class Answer:
         reasoning_tokens = 0
         if self._parser:
             parts, reasoning_tokens = _parse(self._parser, pieces, rest, finish_reason)
-            text = "".join(part.text for part in parts if isinstance(part, Content))
+            text = "".join([part.text for part in parts if isinstance(part, Content)])
         if first and not params.exclude_input_in_output:
             prompt = self._tokenizer.decode(self._request.prompt, params.skip_special_tokens)
             text = prompt + text
@@ -87,14 +89,11 @@ class Answer:
             details = TokenDetails(tokens=list(map(self._detail, tokens, token_texts)))
             if first and params.return_prompt_log_probs:
                 details.prompt = self._prompt_details(prompt_logprobs)
-        logprobs = [token.logprob for token in tokens if params.return_log_probs and token.logprob is not None]
-        self._cum_logprob += sum(logprobs)
-        ids = [token.id for token in tokens]
+        logprobs = []
+        if params.return_log_probs:
+            logprobs = [token.logprob for token in tokens if token.logprob is not None]
+            self._cum_logprob += sum(logprobs)
         return AnswerDelta(text, ids, logprobs, details, parts, reasoning_tokens, self._cum_logprob, stop_string)
-
-    def _is_hidden_stop(self, id: int) -> bool:
-        params = self._request.params
-        return id in params.stop_token_ids and not params.include_stop_str_in_output
 
     def _special_stop_string(self, id: int) -> str | None:
         """A special token is left out of the text, and can still be named as a stop string."""
@@ -112,7 +111,7 @@ class Answer:
         special = token.id in self._tokenizer.special_ids
         if special:  # It is named here even if the answer's text skips it.
             text = self._tokenizer.decode([token.id])
-        elif self._is_hidden_stop(token.id):
+        elif token.id in self._hidden_stops:
             text = text or self._text_after_a_word(token.id)
         top = [self._alternative(id, logprob) for id, logprob in token.top]
         return TokenDetail(token.id, text, special, token.logprob, top, bytes=self._own_bytes(token.id, text))
@@ -141,10 +140,16 @@ class Answer:
 
 def _parse(parser: ResponseParser, pieces: list[str], rest: str, finish_reason: str) -> tuple[list[Part], int]:
     """`pieces` has each token's text. Returns the parts, and how many of the tokens are reasoning or its marks."""
-    reasoning_tokens = 0
-    for piece in pieces:
-        was_thinking = parser.thinking
-        parser.add(piece)
-        reasoning_tokens += was_thinking or parser.thinking
-    parser.add(rest)
-    return parser.finish(cut_short=finish_reason != "eos_token") if finish_reason else parser.push(""), reasoning_tokens
+    unread = "".join(pieces)
+    reasoning_tokens = len(pieces) if parser.thinking else 0
+    if parser.may_switch(unread):  # Only then must it read token by token.
+        unread = ""
+        reasoning_tokens = 0
+        for piece in pieces:
+            was_thinking = parser.thinking
+            parser.add(piece)
+            reasoning_tokens += was_thinking or parser.thinking
+    if not finish_reason:
+        return parser.push(unread), reasoning_tokens
+    parser.add(unread + rest)
+    return parser.finish(cut_short=finish_reason != "eos_token"), reasoning_tokens

@@ -21,6 +21,8 @@ class Decoder:
     ) -> None:
         """The special tokens in `kept` are never skipped."""
         self._decode = tokenizer.decode
+        self._token_text = tokenizer.token_text
+        self._is_byte_level = tokenizer.is_byte_level
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         if kept:
             self._skipped = self._skipped - kept
@@ -32,6 +34,8 @@ class Decoder:
         """Returns the text that this token completes, which may be none."""
         if token in self._skipped:
             return ""
+        if self._is_byte_level and not self._pending and _REPLACEMENT not in (text := self._token_text(token)):
+            return text  # Whole characters after whole characters: the context changes nothing.
         self._pending.append(token)
         text = self._text_of(self._pending)
         if not text.endswith(_REPLACEMENT):
@@ -56,7 +60,7 @@ class Decoder:
 
     def _text_of(self, tokens: list[int]) -> str:
         """The text that these tokens add to the context's."""
-        before = self._decode(self._context)
+        before = self._token_text(self._context[0]) if len(self._context) == 1 else self._decode(self._context)
         after = self._decode(self._context + tokens)
         # With byte fallback, one invalid byte spoils the whole run of bytes before it, the context's included.
         return after[len(before) :] if after.startswith(before) else self._decode(tokens)
@@ -89,6 +93,7 @@ class StopFilter:
         self.stops = stops
         self.match: str | None = None  # The stop string that was found.
         self._include_stop = include_stop
+        self._first_characters = {stop[:1] for stop in stops}
         self._held = ""
 
     @property
@@ -97,6 +102,8 @@ class StopFilter:
 
     def push(self, text: str) -> str:
         """Returns the text that is now known to come before any stop string."""
+        if not self.stops:
+            return text
         if self.match is not None:
             return ""
         text = self._held + text
@@ -113,7 +120,7 @@ class StopFilter:
         return self._held
 
     def _start_of_partial_stop(self, text: str) -> int:
-        for start in range(len(text)):
-            if any(stop.startswith(text[start:]) for stop in self.stops):
+        for start, character in enumerate(text):
+            if character in self._first_characters and any(stop.startswith(text[start:]) for stop in self.stops):
                 return start
         return len(text)

@@ -18,7 +18,7 @@ def spelling_of(tokenizer: Tokenizer, id: int) -> str:
 
 def raw_bytes(tokenizer: Tokenizer, id: int) -> bytes | None:
     """None for a token of whole characters, whose bytes are those of its text."""
-    if "\ufffd" not in tokenizer.decode([id]):
+    if "\ufffd" not in tokenizer.token_text(id):
         return None
     spelling = spelling_of(tokenizer, id)
     if match := _FALLBACK_BYTE.fullmatch(spelling):

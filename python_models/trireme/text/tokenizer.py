@@ -70,6 +70,9 @@ class Tokenizer:
         self._backend.encode_special_tokens = stored.split_special_tokens
         self._longest_token = stored.longest_token
         self._separators = frozenset(stored.separator_ids)
+        self._token_texts: dict[int, str] = {}
+        # Whether a token's bytes are the same after any other token.
+        self.is_byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel) and not self._separators
         self.template = ChatTemplate(
             chat_template or stored.chat_template,
             stored.special_tokens,
@@ -121,6 +124,13 @@ class Tokenizer:
         # The "fast" variant computes no offsets, and exists only for batches.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def token_text(self, id: int) -> str:
+        """One token, decoded alone. Streams ask for each of their tokens, so it is remembered."""
+        text = self._token_texts.get(id)
+        if text is None:
+            text = self._token_texts[id] = self.decode([id])
+        return text
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         if not self._separators:

@@ -54,12 +54,18 @@ class ResponseParser:
         self._saw_markup = False
         self._prompt_has_markup = not parsing.may_think  # It has begun this turn's message, or closed its reasoning.
         self._parts: list[Part] = []
+        self._switching_characters = frozenset(_first_characters(*self._reasoning.openings, *self._reasoning.closings))
         self._reader = self._read(at_message_start=not parsing.continues)
 
     def add(self, text: str) -> None:
         """Reads more text, and keeps its parts for the next push()."""
         self._scanner.text += text
         next(self._reader, None)
+
+    def may_switch(self, text: str) -> bool:
+        """False if `thinking` is sure to stay as it is all through this next text."""
+        is_undecided = bool(self._formats) or self._scanner.position < len(self._scanner.text)
+        return is_undecided or not self._switching_characters.isdisjoint(text)
 
     def push(self, text: str) -> list[Part]:
         """Reads more text, and returns the parts that are new."""
