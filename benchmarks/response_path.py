@@ -164,7 +164,7 @@ def one_token_words() -> list[int]:
 
 
 def make_environment(home: Path, checkout: Path) -> None:
-    """A virtual environment with the checkout's code, this environment's libraries, and the engine that does nothing."""
+    """A virtual environment with the checkout's code, this environment's libraries, and the null engine."""
     venv.create(home, symlinks=True)
     lines = [str(checkout / "python_models"), sysconfig.get_path("purelib"), str(HERE)]
     if "uvloop" not in (checkout / "pyproject.toml").read_text():  # uvicorn would use it, just as it is there.
@@ -206,15 +206,18 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=[workload.name for workload in WORKLOADS])
     arguments, flags = parser.parse_known_args()
     workloads = [workload for workload in WORKLOADS if not arguments.only or workload.name in arguments.only]
-    sides = {"this": (HERE.parent, flags)} | ({"other": (arguments.other.resolve(), [])} if arguments.other else {})
     words = one_token_words()
 
     heading = ["Side", "Workload", "Tokens/s", "Tokens a response", "Longest wait, ms", "Delay, ms: median, p99, most"]
     heading += [*(f"{hop}, µs" for hop in HOPS), "Our processes, µs"]
-    print("CPU time is for each response.\n", "| " + " | ".join(heading) + " |", "| --- " * len(heading) + "|", sep="\n")
+    print(
+        "CPU time is for each response.\n", "| " + " | ".join(heading) + " |", "| --- " * len(heading) + "|", sep="\n"
+    )
     results: dict[tuple[str, Workload], Result] = {}
     with ExitStack() as stack:
-        running = {name: stack.enter_context(serving(*side, words)) for name, side in sides.items()}
+        running = {"this": stack.enter_context(serving(HERE.parent, flags, words))}
+        if arguments.other:
+            running["other"] = stack.enter_context(serving(arguments.other.resolve(), [], words))
         for side in running.values():
             side.measure(WARM_UP, arguments.route)
         for workload in workloads:  # The sides take turns, so that a drift in the machine's speed meets both.

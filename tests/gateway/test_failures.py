@@ -136,7 +136,7 @@ def test_a_triton_with_an_earlier_trireme_is_named_as_the_cause():
     async def translated():
         client = EnsembleClient("127.0.0.1:0", "ensemble")
         await client.close()
-        return client._translate_error(failure)
+        return client.translate_error(failure)
 
     error = asyncio.run(translated())
     assert (error.status("/generate"), "runs an earlier Trireme" in error.message) == (503, True)

@@ -9,8 +9,9 @@ from __future__ import annotations  # Triton adds its classes to pb_utils only a
 import msgspec
 import triton_python_backend_utils as pb_utils
 
+from trireme.backend.gateway_wire import PackedResponse
 from trireme.backend.link import connect, listener_of
-from trireme.backend.outputs import PublicOutputs, free_cached_tensors, heartbeat_response, reply_response
+from trireme.backend.outputs import PublicOutputs, bundle_response, free_cached_tensors, heartbeat_response
 from trireme.backend.responder import LLM_STOPPED, Responder, bad_input_response
 from trireme.backend.startup import InitializeArgs, declared_outputs, model_options, starting
 from trireme.backend.tensors import FINAL, ResponseSender, error_response, input_bytes, send
@@ -44,7 +45,7 @@ class TritonPythonModel:
                 case Refusal():
                     send(sender, error_response(message.error, message.error_code, message.caller), FINAL)
                 case Reply():
-                    send(sender, reply_response(message.text), FINAL, "status")
+                    send(sender, bundle_response([PackedResponse(text=message.text)]), FINAL, "status")
 
     def finalize(self) -> None:
         for responder in self._responders.values():

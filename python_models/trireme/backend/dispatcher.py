@@ -1,6 +1,6 @@
 """`llm`'s side of the way to `detokenizer`: hands each request to an instance, and sends that instance its tokens.
 
-An Open goes through Triton, which picks the instance. That one answers on its link, and gets the request's tokens there.
+An Open goes through Triton, which picks the instance. That one answers on its link, and gets the tokens there.
 It gets them for all of its requests in one message, and the next message only when it has asked for it. So while it
 is busy, tokens queue here, and those of one request then share a response.
 
@@ -25,6 +25,7 @@ _HEARTBEAT_SECONDS = 0.25
 _MAX_QUIET_HEARTBEATS_PER_SECOND = 64  # Over all requests that get no responses.
 _MAX_STREAMING_HEARTBEATS_PER_SECOND = 32  # Over all that do, except that each has one within this many seconds:
 _LONGEST_STREAMING_HEARTBEAT_SECONDS = 1.0
+_BUNDLED_HEARTBEAT_SECONDS = 4.0  # The gateway cancels its streams itself, unless it has died.
 _ACK_SECONDS = 30  # How long a request that has ended waits for an Ack, which may have been lost.
 
 
@@ -45,6 +46,7 @@ class Delivery:
     sender: ResponseSender | None  # None once it is closed.
     caller: Caller
     is_streamed: bool  # If not, its tokens are kept for a single response at the end.
+    is_bundled: bool = False
     unsent: list[Progress] = field(default_factory=list)
     instance: _Instance | None = None  # None until its Open has been answered.
     awaits_ack: bool = False
@@ -70,6 +72,7 @@ class Dispatcher:
 
     def open(self, sender: ResponseSender, start: Tokenized) -> Delivery:
         delivery = Delivery(self._listener.new_id(), sender, start.caller, start.request.params.stream)
+        delivery.is_bundled = bool(start.bundle_key)
         self._live[delivery.id] = delivery
         self._send_through_triton(delivery, Open(delivery.id, start))
         return delivery
@@ -160,7 +163,7 @@ class Dispatcher:
         delivery = self._ended.pop(id) if has_ended else self._live.get(id)
         if delivery is None:  # It was given up. If this answers its Open, the instance must still close it.
             error = f"The detokenizer took over {_ACK_SECONDS} s to take the request. Send it again."
-            delivery = Delivery(id, None, "", False, [Progress(id, error=error, error_code="UNAVAILABLE")])
+            delivery = Delivery(id, None, "", False, unsent=[Progress(id, error=error, error_code="UNAVAILABLE")])
             has_ended = True
         delivery.awaits_ack = False
         delivery.instance = delivery.instance or instance  # The first Ack is that of the Open.
@@ -174,7 +177,7 @@ class Dispatcher:
         for delivery in responded:
             if delivery.id not in self._live:
                 continue
-            if delivery.heartbeat_at + spacing <= now:
+            if delivery.heartbeat_at + (_BUNDLED_HEARTBEAT_SECONDS if delivery.is_bundled else spacing) <= now:
                 self._send_heartbeat(delivery, now)
             else:
                 self._mark_active(delivery, now)

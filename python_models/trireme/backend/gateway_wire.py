@@ -1,7 +1,10 @@
 """What the gateway and the ensemble tell each other, as MessagePack.
 
 A model repository declares only the tensors of the release that wrote it. So these messages travel in two that every
-release has: a request in `text_input`, and a response in `token_details`. Each further tensor would cost CPU time.
+release has: a request in `text_input`, and a list of responses in `token_details`.
+
+That list is a bundle. Each of Triton's responses costs CPU time in three processes, so all the streams of one gateway
+process share one, which is sent on the gRPC call of any of them.
 """
 
 from typing import Any, Self
@@ -18,6 +21,9 @@ RESPONSE_TENSOR = "token_details"
 class PackedRequest(Struct, array_like=True):
     fields: dict[str, Any]  # Those of its SamplingParams that differ from their defaults.
     with_ids: bool = False  # Whether Extras are to list the ids of the prompt and the answer.
+    bundle_key: str = ""  # Requests with the same key share bundles. Without one, it has bundles of its own.
+    number: int = 0  # By which its responses name it.
+    cancels: str = ""  # For the caller "cancel": the id of the request to abort.
 
 
 class PackedPart(Struct, omit_defaults=True):
@@ -53,12 +59,21 @@ class Extras(Struct, omit_defaults=True):
     timings: Timings | None = None
 
 
-class PackedResponse(Struct, array_like=True):
-    text: str
+class PackedResponse(Struct, array_like=True, kw_only=True):
+    request: int = 0  # Its number.
+    index: int = 0  # Among the request's responses.
+    text: str = ""
     prompt_tokens: int = 0
     new_tokens: int = 0
     finish_reason: str = ""  # Empty until the last response.
     extras: Extras | None = None
+    error: str = ""  # With its code. It ends the request, after this response's text.
+    # In place of all the above, and first on the call of a request that has a bundle_key: the id to cancel it by.
+    opened: str = ""
+
+    @property
+    def is_last(self) -> bool:
+        return bool(self.finish_reason or self.error)
 
 
 class Detokenized(Struct):

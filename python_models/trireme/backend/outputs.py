@@ -59,24 +59,25 @@ def heartbeat_response(id: str) -> pb_utils.InferenceResponse:
     )
 
 
-def reply_response(text: str) -> pb_utils.InferenceResponse:
-    """For one of the gateway's queries."""
-    return _packed(PackedResponse(text))
+def bundle_response(bundle: list[PackedResponse]) -> pb_utils.InferenceResponse:
+    """For the gateway."""
+    return pb_utils.InferenceResponse([_tensor(RESPONSE_TENSOR, msgspec.msgpack.encode(bundle))])
 
 
-def gateway_response(delta: AnswerDelta, start: Tokenized, progress: Progress) -> pb_utils.InferenceResponse:
-    extras = _extras(delta, start, progress) if _has_extras(delta, start, progress) else None
-    prompt_tokens = len(start.request.prompt)
-    return _packed(PackedResponse(delta.text, prompt_tokens, len(delta.token_ids), progress.finish_reason, extras))
+def pack(delta: AnswerDelta, start: Tokenized, progress: Progress) -> PackedResponse:
+    """A response for the gateway, which goes into a bundle."""
+    return PackedResponse(
+        text=delta.text,
+        prompt_tokens=len(start.request.prompt),
+        new_tokens=len(delta.token_ids),
+        finish_reason=progress.finish_reason,
+        extras=_extras(delta, start, progress) if _has_extras(delta, start, progress) else None,
+    )
 
 
 def free_cached_tensors() -> None:
     """They must be freed while their shared memory still exists."""
     _cached_tensor.cache_clear()
-
-
-def _packed(response: PackedResponse) -> pb_utils.InferenceResponse:
-    return pb_utils.InferenceResponse([_tensor(RESPONSE_TENSOR, msgspec.msgpack.encode(response))])
 
 
 def _has_extras(delta: AnswerDelta, start: Tokenized, progress: Progress) -> bool:

@@ -14,8 +14,8 @@ import msgspec
 from trireme.backend.dispatcher import Delivery, Dispatcher, send_to_detokenizer
 from trireme.backend.drain import Drain
 from trireme.backend.metrics import Metrics
-from trireme.backend.tensors import FINAL, ResponseSender
-from trireme.backend.wire import Progress, Refusal, Reply, StatusQuery, Tokenized, ToLlm
+from trireme.backend.tensors import FINAL, ResponseSender, send
+from trireme.backend.wire import Cancel, Progress, Refusal, Reply, StatusQuery, Tokenized, ToLlm
 from trireme.config.callers import ErrorCode, Status, overloaded
 from trireme.config.errors import EngineError, RequestError
 from trireme.engine.messages import Update
@@ -95,8 +95,7 @@ class Relay:
         for update in self._engine.poll(self._seconds_to_next_timer(), [self._wakeup, self._dispatcher]):
             self._record(update)
         for id in self._dispatcher.poll():
-            if id in self._streams:
-                self._abort(self._streams[id], "The request was cancelled.", "CANCELLED")
+            self._cancel(id)
         with suppress(BlockingIOError):
             os.eventfd_read(self._wakeup)
         for _ in range(self._arrivals.qsize()):
@@ -124,11 +123,17 @@ class Relay:
     # From Triton to the engine.
 
     def _accept(self, sender: ResponseSender, message: ToLlm) -> None:
-        if not isinstance(message, Tokenized):
-            reply = Reply(msgspec.json.encode(self._status()).decode()) if isinstance(message, StatusQuery) else message
-            send_to_detokenizer(sender, reply, FINAL, "status")
-        elif refusal := self._submit(sender, message):
-            send_to_detokenizer(sender, refusal, FINAL, message.caller)
+        match message:
+            case Tokenized():
+                if refusal := self._submit(sender, message):
+                    send_to_detokenizer(sender, refusal, FINAL, message.caller)
+            case Cancel(id):
+                self._cancel(id)
+                send(sender, None, FINAL)
+            case StatusQuery():
+                send_to_detokenizer(sender, Reply(msgspec.json.encode(self._status()).decode()), FINAL, "status")
+            case Reply():
+                send_to_detokenizer(sender, message, FINAL, "status")
 
     def _submit(self, sender: ResponseSender, message: Tokenized) -> Refusal | None:
         if reason := self._reason_to_refuse():
@@ -193,6 +198,10 @@ class Relay:
     def _abort(self, stream: _Stream, message: str, code: ErrorCode) -> None:
         self._engine.abort(stream.id)
         self._fail(stream, message, code)
+
+    def _cancel(self, id: str) -> None:
+        if stream := self._streams.get(id):
+            self._abort(stream, "The request was cancelled.", "CANCELLED")
 
     def _abort_if_drained(self) -> None:
         """Ends the requests that are still live when a graceful shutdown's time is up."""

@@ -3,31 +3,39 @@
 from __future__ import annotations  # Triton adds its classes to pb_utils only after it has imported this module.
 
 import threading
+from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
 import triton_python_backend_utils as pb_utils
 
+from trireme import host
+from trireme.backend.gateway_wire import PackedResponse
 from trireme.backend.link import Link
-from trireme.backend.outputs import PublicOutputs, gateway_response, heartbeat_response
+from trireme.backend.outputs import PublicOutputs, bundle_response, heartbeat_response, pack
 from trireme.backend.tensors import FINAL, ResponseSender, error_response, send
 from trireme.backend.wire import Ack, Cancel, Open, Progress, Pull, Tokenized
-from trireme.text.answer import Answer
+from trireme.config.callers import with_code
+from trireme.text.answer import Answer, AnswerDelta
 from trireme.text.tokenizer import Tokenizer
 
 LLM_STOPPED = "The model llm has stopped. Send the request again later."
 _QUICK_TOKENS = 1024
+_BAD_INPUT = "progress is not llm's output ({}). Call the model ensemble instead."
+_BUNDLE_FAILED = f"Triton could not take the response. {host.MORE_SHARED_MEMORY}"
 
 
 @dataclass
 class _Stream:
     """A client's request that is being answered."""
 
+    id: str
     sender: ResponseSender
     answer: Answer
     start: Tokenized
     cached_tokens: int = 0
+    packed_responses: int = 0
     is_closed: bool = False
     in_background: Future[None] | None = None  # Its latest response that was left to the other thread.
 
@@ -53,15 +61,18 @@ class Responder:
         """Keeps the sender, and asks `llm` for the request's tokens."""
         id, start = message.id, message.start
         try:
-            stream = _Stream(sender, Answer(self._tokenizer, start.request), start)
+            stream = _Stream(id, sender, Answer(self._tokenizer, start.request), start)
         except (ValueError, OverflowError) as error:
             send(sender, bad_input_response(error), FINAL)
             self.acknowledge(id, cancel=True)
             return
         if start.caller == "unary":  # A call between models holds one of Triton's threads until its first response.
             stream.is_closed = not send(sender, heartbeat_response(id), caller=start.caller)
+        elif start.bundle_key:
+            stream.is_closed = not send(sender, bundle_response([PackedResponse(opened=id)]), caller=start.caller)
         self._streams[id] = stream
-        if not self.acknowledge(id, cancel=is_cancelled or stream.is_closed) and self._streams.pop(id, None):
+        is_heard = self.acknowledge(id, cancel=is_cancelled or stream.is_closed)
+        if not is_heard and self._streams.pop(id, None) is not None:
             self._respond(stream, _stopped(id))
 
     def acknowledge(self, id: str, cancel: bool) -> bool:
@@ -78,8 +89,7 @@ class Responder:
     def _run(self) -> None:
         try:
             while (message := self._link.receive_progress()) is not None:
-                for progress in message:
-                    self._handle(progress)
+                self._handle(message)
                 self._link.send(Pull())
         finally:
             self._link.close()
@@ -89,55 +99,107 @@ class Responder:
                     id, stream = self._streams.popitem()
                     self._respond(stream, _stopped(id))
 
-    def _handle(self, progress: Progress) -> None:
-        stream = self._streams.pop(progress.id, None) if progress.is_last else self._streams.get(progress.id)
-        if stream is None:
-            return
-        is_behind = stream.in_background is not None and not stream.in_background.done()
-        if is_behind or _is_large(stream.start, progress):
+    def _handle(self, message: list[Progress]) -> None:
+        bundles: dict[str, list[tuple[_Stream, Progress]]] = defaultdict(list)
+        slow: list[tuple[_Stream, Progress]] = []
+        slow_ids: set[str] = set()
+        for progress in message:
+            stream = self._streams.pop(progress.id, None) if progress.is_last else self._streams.get(progress.id)
+            if stream is None:
+                continue
+            is_behind = stream.in_background is not None and not stream.in_background.done()
+            if is_behind or stream.id in slow_ids or _is_large(stream.start, progress):
+                slow.append((stream, progress))
+                slow_ids.add(stream.id)
+            elif not stream.start.bundle_key:
+                self._respond(stream, progress)
+            elif not stream.is_closed:
+                bundles[stream.start.bundle_key].append((stream, progress))
+        for members in bundles.values():
+            self._send_bundle(members)
+        for stream, progress in slow:  # Last, as the other thread may close a sender that a bundle needs.
             stream.in_background = self._background.submit(self._respond, stream, progress, may_be_large=True)
-        else:
-            self._respond(stream, progress)
+
+    def _send_bundle(self, members: list[tuple[_Stream, Progress]]) -> None:
+        """Sends the gateway one response for all of these streams, on the call of the first."""
+        bundle = [_pack(stream, progress) for stream, progress in members]
+        carrier = members[0][0]
+        if send(carrier.sender, bundle_response(bundle), caller="gateway"):
+            for (stream, progress), packed in zip(members, bundle, strict=True):
+                if packed.is_last and not stream.is_closed:
+                    send(stream.sender, None, FINAL)
+                    self._mark_closed(stream, progress)
+            return
+        self._mark_closed(*members[0])
+        for stream, progress in members:
+            if not stream.is_closed:
+                send(stream.sender, error_response(_BUNDLE_FAILED, "INTERNAL", "gateway"), FINAL)
+                self._mark_closed(stream, progress)
 
     def _respond(self, stream: _Stream, progress: Progress, may_be_large: bool = False) -> None:
+        """Sends a stream a response of its own, and then any error."""
         if stream.is_closed:
             return
         caller = stream.start.caller
-        response, failure = None, None
         try:
-            response = self._text_response(stream, progress)
-        except (ValueError, OverflowError, IndexError) as error:
-            failure = bad_input_response(error)
-        except BaseException as error:  # A Rust panic is no Exception. In a thread, it would leave the client waiting.
-            failure = error_response(f"The detokenizer failed: {type(error).__name__}: {error}", "INTERNAL", caller)
-        if progress.error and progress.error_code != "CANCELLED":  # Nobody is left to read that one.
-            failure = error_response(progress.error, progress.error_code, caller)
+            responses, is_last = self._responses(stream, progress)
+        except (ValueError, OverflowError) as error:  # A value does not fit its tensor.
+            responses, is_last = [bad_input_response(error)], True
+        last = responses.pop() if responses else None
+        sent = all(send(stream.sender, response, caller=caller) for response in responses)
+        sent = sent and send(stream.sender, last, FINAL if is_last else 0, caller, may_be_large)
+        if is_last or not sent:
+            self._mark_closed(stream, progress)
 
-        if failure is not None:
-            if response is None or send(stream.sender, response, caller=caller):
-                send(stream.sender, failure, FINAL, caller)
-            stream.is_closed = True
-        else:
-            sent = send(stream.sender, response, FINAL if progress.is_last else 0, caller, may_be_large)
-            stream.is_closed = progress.is_last or not sent
-        if stream.is_closed and not progress.is_last:  # Triton would not tell `llm`, which would go on generating.
-            self._link.send(Cancel(progress.id))
-
-    def _text_response(self, stream: _Stream, progress: Progress) -> pb_utils.InferenceResponse | None:
+    def _responses(self, stream: _Stream, progress: Progress) -> tuple[list[pb_utils.InferenceResponse], bool]:
+        """Also says whether they end the stream."""
         start = stream.start
-        # A request that is not streamed gets exactly one response, so it gets no partial text before an error.
-        if not progress.tokens or (progress.error and not start.request.params.stream):
-            return None
-        ending = progress.finish_reason or progress.error
-        delta = stream.answer.extend(progress.tokens, progress.prompt_logprobs, ending)
         if start.caller == "gateway":
-            return gateway_response(delta, start, progress)
-        stream.cached_tokens += progress.cached_tokens
-        return self._outputs.response(delta, start, progress.finish_reason, stream.cached_tokens)
+            packed = _pack(stream, progress)
+            return [bundle_response([packed])], packed.is_last
+        delta, outcome = _detokenize(stream, progress)
+        responses = []
+        if delta:
+            stream.cached_tokens += progress.cached_tokens
+            responses.append(self._outputs.response(delta, start, progress.finish_reason, stream.cached_tokens))
+        if outcome.error and outcome.error_code != "CANCELLED":  # Nobody is left to read that one.
+            responses.append(error_response(outcome.error, outcome.error_code, start.caller))
+        return responses, outcome.is_last
+
+    def _mark_closed(self, stream: _Stream, progress: Progress) -> None:
+        stream.is_closed = True
+        if not progress.is_last:  # Triton would not tell `llm`, which would go on generating.
+            self._link.send(Cancel(stream.id))
+
+
+def _detokenize(stream: _Stream, progress: Progress) -> tuple[AnswerDelta | None, Progress]:
+    """Returns what the tokens add to the answer, and the Progress, which is a failure's if they could not be read."""
+    # A request that is not streamed gets exactly one response, so it gets no partial text before an error.
+    if not progress.tokens or (progress.error and not stream.start.request.params.stream):
+        return None, progress
+    try:
+        ending = progress.finish_reason or progress.error
+        return stream.answer.extend(progress.tokens, progress.prompt_logprobs, ending), progress
+    except (ValueError, OverflowError, IndexError) as error:
+        return None, Progress(stream.id, error=_BAD_INPUT.format(error), error_code="INVALID_ARG")
+    except BaseException as error:  # A Rust panic is no Exception. In a thread, it would leave the client waiting.
+        return None, Progress(stream.id, error=f"The detokenizer failed: {type(error).__name__}: {error}")
+
+
+def _pack(stream: _Stream, progress: Progress) -> PackedResponse:
+    """The stream's next response for the gateway. An error is part of it, so that it cannot overtake any text."""
+    delta, outcome = _detokenize(stream, progress)
+    packed = pack(delta, stream.start, progress) if delta else PackedResponse()
+    packed.request = stream.start.number
+    packed.index = stream.packed_responses
+    stream.packed_responses += 1
+    if outcome.error:
+        packed.error = with_code(outcome.error, outcome.error_code)
+    return packed
 
 
 def bad_input_response(error: Exception) -> pb_utils.InferenceResponse:
-    return error_response(f"progress is not llm's output ({error}). Call the model ensemble instead.", "INVALID_ARG")
+    return error_response(_BAD_INPUT.format(error), "INVALID_ARG")
 
 
 def _stopped(id: str) -> Progress:

@@ -23,7 +23,7 @@ from trireme.backend.tensors import (
     send,
     size_in_bytes,
 )
-from trireme.backend.wire import Reply, StatusQuery, Tokenized, ToLlm
+from trireme.backend.wire import Cancel, Reply, StatusQuery, Tokenized, ToLlm
 from trireme.config import callers
 from trireme.config.errors import RequestError
 from trireme.config.request import INPUTS, SamplingParams, tensor_of
@@ -125,6 +125,9 @@ class TritonPythonModel:
 
     def _message_for_llm(self, raw: _RawRequest) -> ToLlm:
         params = raw.validate(self._defaults)
+        packed = raw.unpacked
+        if raw.caller == "cancel":
+            return Cancel(packed.cancels)
         if raw.caller == "status":
             return StatusQuery()
         if raw.caller == "tokens":
@@ -133,7 +136,8 @@ class TritonPythonModel:
             return Reply(msgspec.json.encode(self._detokenize(params.input_ids or ())).decode())
         request = self._tokenizer.tokenize(params, self._limits)
         request.check(self._limits)
-        return Tokenized(request, raw.caller, time.monotonic() - raw.arrived, raw.unpacked.with_ids)
+        seconds = time.monotonic() - raw.arrived
+        return Tokenized(request, raw.caller, seconds, packed.with_ids, packed.bundle_key, packed.number)
 
     def _detokenize(self, ids: tuple[int, ...]) -> Detokenized:
         size = max(self._limits.vocab_size, self._tokenizer.size)

@@ -1,4 +1,4 @@
-"""The messages between the ensemble's steps, as MessagePack. Most travel in a tensor of bytes, and the rest on a Link."""
+"""The messages between the ensemble's steps, as MessagePack. They travel in a tensor of bytes, or on a Link."""
 
 from msgspec import Struct
 
@@ -15,7 +15,10 @@ class Tokenized(Struct, tag=True):
     request: Request
     caller: Caller = ""
     validation_seconds: float = 0.0  # The time that it spent in `tokenizer`.
-    with_ids: bool = False  # As in the gateway's PackedRequest.
+    # As in the gateway's PackedRequest.
+    with_ids: bool = False
+    bundle_key: str = ""
+    number: int = 0
 
 
 class StatusQuery(Struct, tag=True):
@@ -28,7 +31,13 @@ class Reply(Struct, tag=True):
     text: str
 
 
-ToLlm = Tokenized | StatusQuery | Reply
+class Cancel(Struct, tag=True):
+    """A request's client has left, or has been sent an error."""
+
+    id: str
+
+
+ToLlm = Tokenized | StatusQuery | Reply | Cancel
 
 # From `llm` to any instance of `detokenizer`, through Triton.
 
@@ -87,12 +96,6 @@ class Progress(Struct, omit_defaults=True):
 
 class Ack(Struct, tag=True):
     """An Open or a Heartbeat has been handled."""
-
-    id: str
-
-
-class Cancel(Struct, tag=True):
-    """A request's client has left, or has been sent an error."""
 
     id: str
 

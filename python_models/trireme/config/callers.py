@@ -17,6 +17,7 @@ Caller = Literal[
     "unary",  # Gets heartbeats, and then the whole answer in one response.
     # The rest are the gateway, whose messages backend/gateway_wire.py describes.
     "gateway",  # Generates.
+    "cancel",  # Aborts a request.
     "status",  # Generates nothing. The reply is a Status, as JSON.
     "tokens",  # Generates nothing. The reply is a PromptSpans, as JSON.
     "text",  # Generates nothing. The reply is input_ids as a Detokenized, as JSON.

@@ -1,11 +1,10 @@
 """Runs the generations that one HTTP request asks for, and merges Triton's responses into one stream of events."""
 
-import asyncio
 import secrets
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import aclosing
 from dataclasses import dataclass, replace
+from functools import partial
 
 import msgspec
 
@@ -16,7 +15,7 @@ from trireme.gateway.errors import GatewayError
 from trireme.gateway.events import Durations, End, Event, EventStream, Reasoning, Text, ToolCall, Usage
 from trireme.gateway.metrics import Metrics
 from trireme.gateway.settings import Settings
-from trireme.gateway.triton import EnsembleClient
+from trireme.gateway.triton import Call, EnsembleClient
 from trireme.text.details import Timings
 
 
@@ -127,9 +126,12 @@ class Service:
         generations = _generations(job)
         self.metrics.record_started(len(generations))
         arrivals = Arrivals()
-        readers = [asyncio.create_task(self._read(generation, job.with_ids, arrivals)) for generation in generations]
+        calls: list[Call] = []
         ends: list[End] = []
         try:
+            for generation in generations:
+                on_response = partial(arrivals.put, generation.choice)
+                calls.append(self.ensemble.start(generation.params, job.with_ids, on_response, arrivals.fail))
             while len(ends) < len(generations):
                 choice, response = await arrivals.get()
                 generation = generations[choice]
@@ -142,8 +144,8 @@ class Service:
             self.metrics.record_failed(error.kind, len(generations) - len(ends))
             raise error.with_field_names(job.field_names) from None
         finally:
-            for reader in readers:
-                reader.cancel()
+            for call in calls:
+                call.cancel()
         yield [_usage(ends, job.samples)]
 
     async def _check_size(self, job: Job) -> None:
@@ -154,14 +156,6 @@ class Service:
         if job.size > capacity:
             cause = f"This asks for {job.size} answers at once, and --max-concurrent-requests is {capacity}."
             raise GatewayError("validation", f"{cause} Ask for fewer.")
-
-    async def _read(self, generation: _Generation, with_ids: bool, arrivals: Arrivals) -> None:
-        try:
-            async with aclosing(self.ensemble.generate(generation.params, with_ids)) as responses:
-                async for response in responses:
-                    arrivals.put(generation.choice, response)
-        except Exception as error:
-            arrivals.fail(error)
 
 
 def _is_json(text: str) -> bool:

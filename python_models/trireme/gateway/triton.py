@@ -1,8 +1,8 @@
 """The gateway's connection to Triton: an asyncio gRPC client of the ensemble."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -15,6 +15,8 @@ from trireme.config import callers
 from trireme.config.callers import Caller, ErrorCode, Status
 from trireme.config.errors import RequestError
 from trireme.config.request import SamplingParams
+from trireme.gateway.arrivals import Arrivals
+from trireme.gateway.bundles import Bundles
 from trireme.gateway.errors import GatewayError, Kind
 from trireme.text.details import PromptSpans
 
@@ -33,25 +35,147 @@ _ERROR_KINDS: dict[ErrorCode, Kind] = {
     "CANCELLED": "unavailable",
 }
 _STATUS_SECONDS = 10
-_RESPONSE_DECODER = msgspec.msgpack.Decoder(PackedResponse)
+_CUT_SHORT = "the answer was cut short"
+_BUNDLE_DECODER = msgspec.msgpack.Decoder(list[PackedResponse])
 _Reply = TypeVar("_Reply")
+_TritonRequest = dict[str, Any]  # The form in which tritonclient takes a stream's requests.
+
+
+class Call:
+    """A generation, on a gRPC stream of its own. That is read to its end, even after its client has left."""
+
+    def __init__(
+        self,
+        client: "EnsembleClient",
+        request: PackedRequest,
+        on_response: Callable[[PackedResponse], None],
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        self._client = client
+        self._on_response = on_response
+        self._on_error = on_error
+        self._is_bundled = bool(request.bundle_key)
+        self._number = request.number = client.bundles.add(self._receive, self._fail)
+        self._is_over = False  # The caller has had its last response or an error, or has left.
+        self._id = ""  # `llm`'s for it, which comes with the stream's first message.
+        # The id of the request if it must be cancelled, else "". Until then the stream stays open for writing.
+        self._to_cancel: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._stream = client.open_stream(self._requests(request))
+
+    def cancel(self) -> None:
+        """Does nothing once the request has ended.
+
+        Cancelling a gRPC stream drops its unread messages, and a bundle among them holds other requests' text. So a
+        request that shares bundles is cancelled by a further request on its stream.
+        """
+        if not self._end():
+            return
+        if not self._is_bundled:
+            self._stream.cancel()
+        elif self._id:
+            self._stop_writing(self._id)
+
+    async def read(self) -> None:
+        try:
+            async for result, failure in self._stream:
+                if failure is None:
+                    self._on_bundle(_read_bundle(result))
+                else:
+                    self._fail(self._client.translate_error(failure.message()))
+                    self._stop_writing()
+            if not self._is_over:
+                self._fail(self._client.translate_error(_CUT_SHORT))
+        except grpc.RpcError as error:
+            self._fail(self._client.translate_error(error.details()))
+        except Exception as error:
+            self._fail(error)
+        finally:
+            self._stop_writing()
+            self._stream.cancel()
+
+    async def _requests(self, request: PackedRequest) -> AsyncIterator[_TritonRequest]:
+        yield self._client.triton_request(request, "gateway")
+        if self._is_bundled and (id := await self._to_cancel):
+            yield self._client.triton_request(PackedRequest({}, cancels=id), "cancel")
+
+    def _on_bundle(self, bundle: list[PackedResponse]) -> None:
+        if not (bundle and bundle[0].opened):
+            return self._client.bundles.receive(bundle)
+        self._id = bundle[0].opened
+        if self._is_over:
+            self._stop_writing(self._id)
+
+    def _receive(self, response: PackedResponse) -> None:
+        if self._is_over:
+            return
+        if response.new_tokens:
+            self._on_response(response)
+        if response.error:
+            self._on_error(self._client.translate_error(response.error))
+        if response.is_last:
+            self._end()
+            self._stop_writing()
+
+    def _fail(self, error: Exception) -> None:
+        if not self._is_over:
+            self._on_error(error)
+            self._end()
+            self._stop_writing(self._id)
+
+    def _end(self) -> bool:
+        """Returns False if it was over already."""
+        was_live = not self._is_over
+        self._is_over = True
+        self._client.bundles.remove(self._number)
+        return was_live
+
+    def _stop_writing(self, id_to_cancel: str = "") -> None:
+        """Triton closes the stream once it has answered all that was written."""
+        if not self._to_cancel.done():
+            self._to_cancel.set_result(id_to_cancel)
 
 
 class EnsembleClient:
-    """Carries any number of requests at once. Every failure is raised as a GatewayError."""
+    """Carries any number of requests at once. Every failure of Triton's becomes a GatewayError."""
 
     def __init__(self, address: str, name: str) -> None:
+        self.bundles = Bundles()
         self._address = address
         self._name = name
         self._triton = InferenceServerClient(address, channel_args=_CHANNEL_OPTIONS)
         self._last_status: Status | None = None
+        self._readers: set[asyncio.Task[None]] = set()  # The event loop does not keep a task alive.
 
     async def close(self) -> None:
         await self._triton.close()
 
-    def generate(self, params: SamplingParams, with_ids: bool = False) -> AsyncGenerator[PackedResponse, None]:
+    async def generate(self, params: SamplingParams, with_ids: bool = False) -> AsyncGenerator[PackedResponse, None]:
         """Yields the responses to one request. Closing the generator early cancels the request."""
-        return self._call(params, "gateway", with_ids)
+        arrivals = Arrivals()
+        call = self.start(params, with_ids, partial(arrivals.put, 0), arrivals.fail)
+        try:
+            while True:
+                _, response = await arrivals.get()
+                yield response
+                if response.finish_reason:
+                    return
+        finally:
+            call.cancel()
+
+    def start(
+        self,
+        params: SamplingParams,
+        with_ids: bool,
+        on_response: Callable[[PackedResponse], None],
+        on_error: Callable[[Exception], None],
+    ) -> Call:
+        """Starts a request. Its responses are passed on in order, up to one with a finish reason or else an error."""
+        request = PackedRequest(_checked_fields(params), with_ids, self.bundles.key if params.stream else "")
+        call = Call(self, request, on_response, on_error)
+        reader = asyncio.create_task(call.read())
+        self._readers.add(reader)
+        reader.add_done_callback(self._readers.discard)
+        return call
 
     async def tokenize(self, params: SamplingParams) -> PromptSpans:
         return await self._query(params, "tokens", PromptSpans)
@@ -74,44 +198,33 @@ class EnsembleClient:
         return self._last_status or await self.status()
 
     async def _query(self, params: SamplingParams, caller: Caller, reply: type[_Reply]) -> _Reply:
-        async with aclosing(self._call(params, caller)) as responses:
-            response = await anext(responses)
-        return msgspec.json.decode(response.text, type=reply)
-
-    async def _call(
-        self, params: SamplingParams, caller: Caller, with_ids: bool = False
-    ) -> AsyncGenerator[PackedResponse, None]:
-        """Each request has a gRPC stream of its own, because only a whole stream can be cancelled."""
+        request = self.triton_request(PackedRequest(_checked_fields(params)), caller)
+        stream = self.open_stream(_only(request))
         try:
-            checked = SamplingParams.parse(params.changed())  # Not every wrong value can be encoded.
-        except RequestError as error:
-            raise GatewayError("validation", str(error)) from None
-        inputs = [input_tensor(REQUEST_TENSOR, msgspec.msgpack.encode(PackedRequest(checked.changed(), with_ids)))]
-        parameters = {callers.PARAMETER: caller}
-        stream = self._triton.stream_infer(
-            _one_request(model_name=self._name, inputs=inputs, outputs=_OUTPUTS, parameters=parameters)
-        )
-        try:
-            async for result, failure in stream:
-                if failure is not None:
-                    await _wait_for_close(stream)
-                    raise self._translate_error(failure.message())
-                response = _read_response(result)
-                if response is None:
-                    continue
-                is_last = response.finish_reason or caller != "gateway"  # A query has only one response.
-                if is_last:
-                    await _wait_for_close(stream)
-                yield response
-                if is_last:
-                    return
-            raise self._translate_error("the answer was cut short")
+            # Read to its end, or Triton would count the request as cancelled.
+            messages = [message async for message in stream]
         except grpc.RpcError as error:
-            raise self._translate_error(error.details()) from None
+            raise self.translate_error(error.details()) from None
         finally:
             stream.cancel()
+        for result, failure in messages:
+            if failure is not None:
+                raise self.translate_error(failure.message())
+            if bundle := _read_bundle(result):
+                return msgspec.json.decode(bundle[0].text, type=reply)
+        raise self.translate_error(_CUT_SHORT)
 
-    def _translate_error(self, text: str) -> GatewayError:
+    # For a Call.
+
+    def open_stream(self, requests: AsyncIterator[_TritonRequest]) -> Any:
+        return self._triton.stream_infer(requests)
+
+    def triton_request(self, request: PackedRequest, caller: Caller) -> _TritonRequest:
+        inputs = [input_tensor(REQUEST_TENSOR, msgspec.msgpack.encode(request))]
+        parameters = {callers.PARAMETER: caller}
+        return {"model_name": self._name, "inputs": inputs, "outputs": _OUTPUTS, "parameters": parameters}
+
+    def translate_error(self, text: str) -> GatewayError:
         message, code = callers.split_code(text)
         if code is None:  # The error is Triton's or gRPC's own, so our models were not reached.
             self._last_status = None  # Triton may come back with another model.
@@ -121,21 +234,20 @@ class EnsembleClient:
         return GatewayError("overloaded" if message.startswith(callers.OVERLOADED) else _ERROR_KINDS[code], message)
 
 
-async def _one_request(**arguments: Any) -> AsyncIterator[dict[str, Any]]:
-    """The form in which tritonclient takes a stream's requests."""
-    yield arguments
+def _checked_fields(params: SamplingParams) -> dict[str, Any]:
+    """Those that differ from their defaults. They are checked here, as not every wrong value can be encoded."""
+    try:
+        return SamplingParams.parse(params.changed()).changed()
+    except RequestError as error:
+        raise GatewayError("validation", str(error)) from None
 
 
-async def _wait_for_close(stream: AsyncIterator[object]) -> None:
-    """Lets Triton close a finished stream itself. Otherwise it would count the request as cancelled."""
-    with suppress(TimeoutError, grpc.RpcError):
-        async with asyncio.timeout(1):
-            async for _ in stream:
-                pass
+async def _only(request: _TritonRequest) -> AsyncIterator[_TritonRequest]:
+    yield request
 
 
-def _read_response(result: InferResult) -> PackedResponse | None:
-    """None for a response that has no outputs."""
+def _read_bundle(result: InferResult) -> list[PackedResponse]:
+    """Empty for a response that has no outputs."""
     contents = result.get_response().raw_output_contents
     # A string comes after four bytes that hold its length. InferResult.as_numpy() would take far longer.
-    return _RESPONSE_DECODER.decode(contents[0][4:]) if contents else None
+    return _BUNDLE_DECODER.decode(contents[0][4:]) if contents else []
