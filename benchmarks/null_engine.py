@@ -7,6 +7,7 @@ The environment's folder holds `script.json`, with the tokens to say and the sec
 to `times.jsonl` there for each request that it finishes.
 """
 
+import gc
 import json
 import os
 import sys
@@ -91,6 +92,7 @@ def run_worker(package: str) -> NoReturn:
 
     for background in (listen, beat):
         threading.Thread(target=background, daemon=True).start()
+    gc.freeze()  # As the real one does.
     channel.send(messages.Ready(launch.limits))
     while True:
         inbox.deliver(engine, outbox)

@@ -134,3 +134,15 @@ def test_help_lists_the_model_flags():
     assert "--max-input-length" in subprocess.check_output(
         [TRIREME, "serve", "--help"], text=True, env={"COLUMNS": "200"}
     )
+
+
+@pytest.mark.parametrize("victim", ["parent", "child"])
+def test_a_gateway_of_several_processes_ends_as_one(victim, tmp_path):
+    command = [TRIREME, "gateway", "--triton", f"127.0.0.1:{free_ports(1)[0]}", "--api-server-count", 2]
+    with Server.start(command, "Ready:", env=os.environ | {"TMPDIR": str(tmp_path)}) as server:
+        children = server.descendants()
+        assert (len(children), server.call("/health")[0]) == (2, 503)
+        (server.process if victim == "parent" else children[0]).kill()
+        wait_for(lambda: not any(map(alive, children)))
+        if victim == "child":
+            assert (server.process.wait(60), "A process of the gateway ended" in server.log) == (1, True)

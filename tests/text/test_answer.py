@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import pytest
 
 from tests.support import tiny
 from trireme.checkpoint.files import tokenizer_files
 from trireme.config.errors import RequestError, exceeds_context
+from trireme.config.parsing import Parsing
 from trireme.config.request import Limits, Request, SamplingParams
 from trireme.text.answer import Answer, Token
+from trireme.text.parsers.parts import join
 from trireme.text.tokenizer import Tokenizer, converted
 
 
@@ -67,3 +71,22 @@ def test_too_many_characters_exceed_the_context(tokenizer):
 def test_cum_logprob_is_the_sum_so_far(tokenizer):
     deltas = stream(tokenizer, " quick brown fox", return_log_probs=True)
     assert [delta.cum_logprob for delta in deltas] == [-0.5 * (n + 1) for n in range(len(deltas))]
+
+
+@pytest.mark.parametrize("shared", [2, 3, 5, 100])
+def test_tokens_that_share_a_response_are_parsed_and_counted_as_single_ones(tokenizer, shared):
+    ids = tokenizer.encode("<think>\nthe quick brown fox < a dog\n</think>\n\nover the lazy <dog>", False)
+    request = replace(Request([5], SamplingParams(), []), parsing=Parsing())
+
+    def parsed(size):
+        answer = Answer(tokenizer, request)
+        deltas = [
+            answer.extend(list(map(Token, ids[start : start + size])), [], "length" * (start + size >= len(ids)))
+            for start in range(0, len(ids), size)
+        ]
+        message = join([part for delta in deltas for part in delta.parts])
+        return message.reasoning, message.content, sum(delta.reasoning_tokens for delta in deltas)
+
+    assert parsed(shared) == parsed(1)
+    assert parsed(1)[:2] == ("the quick brown fox < a dog", "over the lazy <dog>")
+    assert 0 < parsed(1)[2] < len(ids)

@@ -1,5 +1,6 @@
 """What each Triton model does in initialize(): it sets up logging, and reads its settings from config.pbtxt."""
 
+import gc
 import logging
 import os
 import sys
@@ -15,6 +16,7 @@ from trireme.config.options import LOG_MARK, MODEL_PROCESS, ModelOptions
 
 log = logging.getLogger("trireme")
 
+_YOUNG_OBJECTS = 50_000  # Between garbage collections. One message of tokens has thousands, and no cycles.
 InitializeArgs = dict[str, str]  # What Triton passes to initialize().
 
 
@@ -48,6 +50,8 @@ def starting(args: InitializeArgs) -> Iterator[None]:
     except TriremeError as error:
         log.log(logging.ERROR if isinstance(error, LoadError) else logging.CRITICAL, "%s", error)
         raise pb_utils.TritonModelException(str(error)) from None
+    gc.freeze()  # Or a full collection would walk every imported module while streams wait.
+    gc.set_threshold(_YOUNG_OBJECTS)
 
 
 def config_parameters(args: InitializeArgs) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Batches the engine's updates into few messages.
 
-Each message wakes the parent process, and each response costs Triton about a millisecond, on cores that the kernels
+Each message wakes the parent process, and each response costs CPU time in several more, on cores that the kernels
 need.
 """
 
