@@ -76,7 +76,7 @@ def test_cum_logprob_is_the_sum_so_far(tokenizer):
 @pytest.mark.parametrize("shared", [2, 3, 5, 100])
 def test_tokens_that_share_a_response_are_parsed_and_counted_as_single_ones(tokenizer, shared):
     ids = tokenizer.encode("<think>\nthe quick brown fox < a dog\n</think>\n\nover the lazy <dog>", False)
-    request = replace(Request([5], SamplingParams(), []), parsing=Parsing())
+    request = replace(Request([5], SamplingParams(), []), parsing=Parsing(tools={}, may_think=True))
 
     def parsed(size):
         answer = Answer(tokenizer, request)

@@ -69,7 +69,7 @@ class TritonPythonModel:
     def _responder_for(self, id: str) -> Responder | None:
         """None if the `llm` that made this id has stopped."""
         listener = listener_of(id)
+        self._responders = {name: each for name, each in self._responders.items() if each.is_running}
         if listener not in self._responders and (link := connect(listener)):
-            self._responders = {name: each for name, each in self._responders.items() if each.is_running}
             self._responders[listener] = Responder(link, self._tokenizer, self._outputs)
         return self._responders.get(listener)

@@ -120,7 +120,8 @@ class Call:
         if not self._is_over:
             self._on_error(error)
             self._end()
-            self._stop_writing(self._id)
+            if self._id:  # The engine may still have it.
+                self._stop_writing(self._id)
 
     def _end(self) -> bool:
         """Returns False if it was over already."""
@@ -147,6 +148,8 @@ class EnsembleClient:
         self._readers: set[asyncio.Task[None]] = set()  # The event loop does not keep a task alive.
 
     async def close(self) -> None:
+        if self._readers:  # Lets Triton close finished streams itself. Otherwise it would count them as cancelled.
+            await asyncio.wait(self._readers, timeout=1)
         await self._triton.close()
 
     async def generate(self, params: SamplingParams, with_ids: bool = False) -> AsyncGenerator[PackedResponse, None]:
