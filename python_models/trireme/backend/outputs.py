@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from trireme.backend.gateway_wire import Extras, PackedPart
+from trireme.backend.gateway_wire import RESPONSE_TENSOR, Extras, PackedPart, PackedResponse
 from trireme.backend.wire import Progress, Tokenized
 from trireme.config.request import OUTPUTS
 from trireme.text.answer import AnswerDelta
@@ -19,7 +19,7 @@ from trireme.text.parsers.openai_form import as_openai_call
 from trireme.text.parsers.parts import Content, join
 
 _DTYPES: dict[str, type[np.generic]] = {"STRING": np.object_, "INT32": np.int32, "FP32": np.float32}
-_NO_EXTRAS = Extras()
+_ONLY_CONTENT: frozenset[type] = frozenset([Content])
 
 
 @dataclass(frozen=True)
@@ -51,29 +51,43 @@ class PublicOutputs:
         )
 
 
-def text_response(text: str) -> pb_utils.InferenceResponse:
-    """For Trireme's own callers: a reply to a query, or a heartbeat."""
-    delta = AnswerDelta(text)
+def heartbeat_response(id: str) -> pb_utils.InferenceResponse:
+    """For ensemble_unary. Its text is the id by which the request can be cancelled."""
+    delta = AnswerDelta(id)
     return pb_utils.InferenceResponse(
-        [_tensor("text_output", text.encode()), *_token_tensors(delta), *_summary("", 0, delta)]
+        [_tensor("text_output", id.encode()), *_token_tensors(delta), *_summary("", 0, delta)]
     )
 
 
-def gateway_response(delta: AnswerDelta, start: Tokenized, progress: Progress) -> pb_utils.InferenceResponse:
-    """It holds only the outputs that the gateway asks for."""
-    extras = _extras(delta, start, progress)
-    return pb_utils.InferenceResponse(
-        [
-            _tensor("text_output", delta.text.encode()),
-            _often_empty("token_details", b"" if extras == _NO_EXTRAS else msgspec.msgpack.encode(extras)),
-            *_summary(progress.finish_reason, len(start.request.prompt), delta),
-        ]
+def bundle_response(bundle: list[PackedResponse]) -> pb_utils.InferenceResponse:
+    """For the gateway."""
+    return pb_utils.InferenceResponse([_tensor(RESPONSE_TENSOR, msgspec.msgpack.encode(bundle))])
+
+
+def pack(delta: AnswerDelta, start: Tokenized, progress: Progress) -> PackedResponse:
+    """A response for the gateway, which goes into a bundle."""
+    return PackedResponse(
+        text=delta.text,
+        prompt_tokens=len(start.request.prompt),
+        new_tokens=len(delta.token_ids),
+        finish_reason=progress.finish_reason,
+        extras=_extras(delta, start, progress) if _has_extras(delta, start, progress) else None,
     )
 
 
 def free_cached_tensors() -> None:
     """They must be freed while their shared memory still exists."""
     _cached_tensor.cache_clear()
+
+
+def _has_extras(delta: AnswerDelta, start: Tokenized, progress: Progress) -> bool:
+    is_asked_for = start.with_ids or delta.details is not None
+    return bool(is_asked_for or progress.is_first or delta.reasoning_tokens or delta.stop_string or _has_markup(delta))
+
+
+def _has_markup(delta: AnswerDelta) -> bool:
+    """Whether some of it is reasoning or a call."""
+    return not _ONLY_CONTENT.issuperset(map(type, delta.parts))
 
 
 def _extras(delta: AnswerDelta, start: Tokenized, progress: Progress) -> Extras:
@@ -83,7 +97,7 @@ def _extras(delta: AnswerDelta, start: Tokenized, progress: Progress) -> Extras:
         extras.prompt = delta.details.prompt or []
     if start.with_ids:
         extras.token_ids = delta.token_ids
-    if not all(isinstance(part, Content) for part in delta.parts):
+    if _has_markup(delta):
         extras.parts = list(map(PackedPart.of, delta.parts))
     if progress.queue_seconds is not None:  # It has the first token.
         extras.timings = Timings(start.validation_seconds, progress.queue_seconds)

@@ -129,6 +129,9 @@ class ModelOptions:
     max_concurrent_requests: int | None = _flag(
         None, "Requests running or waiting; more are refused as overload. Default: 128 on CPU, 512 on GPUs."
     )
+    detokenizer_count: int | None = _flag(
+        None, "[Processes](operations.md#several-processes) that turn tokens into responses. Default: 1."
+    )
     cuda_memory_fraction: float = _flag(1.0, "The share of each GPU's memory to use.")
     cuda_graphs: str | None = _flag(
         None,
