@@ -14,6 +14,9 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+# Read on import. Without it, transformers' attention is planned again at every length, which would flatter us.
+os.environ.setdefault("TORCH_CUDNN_SDPA_DEPRIORITIZED", "1")
+
 import torch
 import transformers
 from tiny_models import save_tokenizer

@@ -17,10 +17,16 @@ STREAMED = Tokenized(Request([5], SamplingParams(stream=True), []))
 
 
 @pytest.fixture
-def dispatcher(monkeypatch):
+def clock():
+    """It stands still, so no heartbeat falls due until a test moves it."""
+    return MagicMock(**{"monotonic.return_value": 0.0})
+
+
+@pytest.fixture
+def dispatcher(monkeypatch, clock):
     monkeypatch.setitem(sys.modules, "triton_python_backend_utils", MagicMock())  # It exists only inside Triton.
     module = import_module("trireme.backend.dispatcher")
-    monkeypatch.setattr(module, "time", type("Clock", (), {"monotonic": lambda: 0.0}))  # No heartbeat falls due.
+    monkeypatch.setattr(module, "time", clock)
     with closing(module.Dispatcher()) as dispatcher:
         yield dispatcher
 
@@ -66,6 +72,24 @@ def test_tokens_share_a_response_while_their_instance_is_busy(dispatcher):
     busy.send(Pull())
     settle(dispatcher)
     assert received(busy) == [[3, 4, 5]]
+
+
+def test_an_ending_outlasts_a_heartbeat_that_is_answered_too_late(dispatcher, clock):
+    delivery = dispatcher.open(MagicMock(), STREAMED)
+    link = connect(listener_of(delivery.id))
+    link.send(Ack(delivery.id))
+    generate(dispatcher, delivery, 0)
+    assert received(link) == [[0]]
+    clock.monotonic.return_value = 1.0
+    generate(dispatcher, delivery, 1).finish_reason = "length"
+    assert delivery.awaits_ack
+    dispatcher.end(delivery)
+    clock.monotonic.return_value = dispatcher.next_timer()
+    settle(dispatcher)
+    link.send(Ack(delivery.id))
+    link.send(Pull())
+    settle(dispatcher)
+    assert received(link) == [[1]]
 
 
 def test_any_instance_may_cancel_and_a_dead_one_s_requests_are_cancelled(dispatcher):

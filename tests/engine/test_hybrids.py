@@ -16,6 +16,8 @@ from tests.support.server import run
 from trireme.checkpoint.quantized.rounding import quantize
 from trireme.checkpoint.quantized.settings import INT4, INT8
 from trireme.config.options import ModelOptions
+from trireme.config.request import Request, SamplingParams
+from trireme.engine.messages import Submit
 from trireme.models.cache import cache_bytes
 from trireme.preflight.sizing import size_cache
 
@@ -69,6 +71,27 @@ def test_a_shared_prefix_any_chunks_preemption_and_drafts_change_no_bit(folder, 
     resumed = drafting.generate(later, **SAMPLED)
     assert resumed == plain.generate(later, **SAMPLED)
     assert [output.cached_tokens for output in resumed] == [192, 192, 160, 128]
+
+
+def test_a_request_that_computes_a_shared_block_again_and_leaves_changes_no_bit_of_its_owner(folder):
+    def answer(with_visitor):
+        local = LocalEngine(folder, dtype="bfloat16", max_batch_prefill_tokens=32)
+
+        def submit(id, tokens):
+            params = SamplingParams(return_log_probs=True, **FIELDS)
+            local.engine.submit(Submit(id, Request(tokens, params, [])))
+
+        prompt, ending = tiny.prompts(200, 20)
+        submit("owner", prompt)
+        tokens = []
+        while not local.engine.idle:
+            if with_visitor and len(tokens) == 3:  # Its one chunk has an odd length, beside the owner's token.
+                submit("visitor", prompt[:130] + ending)
+            tokens += [update.token for update in local.engine.step() if update.id == "owner"]
+            local.engine.remove("visitor")
+        return tokens
+
+    assert answer(with_visitor=True) == answer(with_visitor=False)
 
 
 def test_a_grammar_holds_with_speculation(folder):

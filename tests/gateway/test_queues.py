@@ -67,6 +67,17 @@ def test_responses_are_put_in_order_and_a_lost_one_fails_only_its_request(monkey
     asyncio.run(main())
 
 
+def test_a_broken_call_fails_those_that_shared_its_bundles_and_no_later_request():
+    group, failed = bundles.Bundles(), []
+    old_key = group.key
+    group.add(None, lambda _: failed.append("sharing"), old_key)
+    group.add(None, lambda _: failed.append("unstreamed"))
+    group.retire(old_key)
+    group.add(None, lambda _: failed.append("later"), group.key)
+    group.fail_all(old_key, GatewayError("unavailable", "It broke."))
+    assert failed == ["sharing"]
+
+
 def test_a_large_bundle_waits_for_those_queued_behind_it():
     async def main():
         group, got = bundles.Bundles(), []

@@ -11,11 +11,12 @@ from tests.support.attention import (
     attend_past_freed_blocks,
     attend_with_whole_norms_and_shared_kv,
     features,
+    feed,
     random_qkv,
 )
 from trireme.kernels.cpu.kernels import VARIANTS, CpuKernels
 from trireme.kernels.experts import ClampedGate, ClampedProduct
-from trireme.kernels.operations import Embedding, Heads, Linear, Multiply, Norm
+from trireme.kernels.operations import AttentionSettings, Embedding, Heads, Linear, Multiply, Norm, PagedAttention
 from trireme.kernels.reference.kernels import ReferenceKernels
 from trireme.kernels.reference.linear import ACTIVATIONS
 
@@ -162,6 +163,23 @@ def test_attention_s_bits_do_not_depend_on_chunks_neighbours_or_threads(kernels,
     assert torch.equal(attend(kernels, heads, sequences[:1], [[1]] * 300, 20, **settings)[0], whole)
     CpuKernels(variant, kernels.dtype, threads=1)
     assert torch.equal(attend(kernels, heads, sequences, [[7, 2], [23, 4]] * 10, 20, **settings)[0], whole)
+
+
+def test_threads_that_share_a_long_sequence_s_keys_in_a_mixed_step_give_the_same_bits(kernels, variant):
+    heads = Heads(3, 1, 16)
+    sequences = random_qkv(heads, [3002, 10, 2])
+    steps = [[3000, 0, 0], [1, 5, 1], [1, 5, 1]]
+    shared = attend(kernels, heads, sequences, steps, 8)
+    CpuKernels(variant, kernels.dtype, threads=1)
+    assert all(map(torch.equal, attend(kernels, heads, sequences, steps, 8), shared))
+
+
+def test_stale_nans_past_a_sequence_s_end_are_never_read(kernels):
+    heads, steps = Heads(4, 2, 40), [[3], [1], [1], [28], [1], [97]]
+    sequences = random_qkv(heads, [131])
+    [cache] = kernels.allocate_kv_cache(heads.kv, heads.dim, layers=1, blocks=5)
+    attention = kernels.prepare(PagedAttention(AttentionSettings(heads, heads.dim**-0.5), cache.fill_(torch.nan)))
+    assert torch.equal(feed(kernels, attention, sequences, steps)[0], attend(kernels, heads, sequences, steps, 0)[0])
 
 
 @pytest.mark.parametrize("window", [1, 6, 37, 150])

@@ -132,6 +132,16 @@ def test_a_long_prompt_is_chunked_beside_decoding_and_short_prompts():
     assert [(s.id, count) for s, count in scheduler.schedule()] == [("0", 1), ("1", 5), ("3", 3), ("2", 1)]
 
 
+def test_a_stream_gets_a_token_after_each_chunk_of_a_long_prompt():
+    scheduler, cache = make_scheduler(200, 10, 8), {}
+    scheduler.add(stream := sequence(0, 2, 50))
+    step(scheduler, cache, 10)
+    scheduler.add(long := sequence(1, 270, 5))
+    for chunks in range(1, 31):
+        step(scheduler, cache, 10)
+        assert (long.computed, stream.generated) == (9 * chunks, 1 + chunks)
+
+
 def test_a_follower_takes_over_a_prefix_whose_leader_left():
     scheduler, cache = make_scheduler(100, 6, 8, kept=1), {}
     for id in (0, 1):

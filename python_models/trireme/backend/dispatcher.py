@@ -131,7 +131,10 @@ class Dispatcher:
         """When poll() and flush() are needed, even if nothing comes."""
         if self._cancelled:
             return 0
-        return self._quiet_heartbeat_due() if self._live else None
+        timers = [self._quiet_heartbeat_due()] if self._live else []
+        if self._ended:
+            timers.append(next(iter(self._ended.values())).active_at + _ACK_SECONDS)
+        return min(timers, default=None)
 
     def close(self) -> None:
         """Sends what is left without waiting to be asked. An instance fails any request that it then still has."""
@@ -161,10 +164,8 @@ class Dispatcher:
     def _on_ack(self, id: str, instance: _Instance) -> None:
         has_ended = id in self._ended
         delivery = self._ended.pop(id) if has_ended else self._live.get(id)
-        if delivery is None:  # It was given up. If this answers its Open, the instance must still close it.
-            error = f"The detokenizer took over {_ACK_SECONDS} s to take the request. Send it again."
-            delivery = Delivery(id, None, "", False, unsent=[Progress(id, error=error, error_code="UNAVAILABLE")])
-            has_ended = True
+        if delivery is None:
+            return _on_late_ack(id, instance)
         delivery.awaits_ack = False
         delivery.instance = delivery.instance or instance  # The first Ack is that of the Open.
         if has_ended or (delivery.is_streamed and delivery.unsent):
@@ -209,6 +210,14 @@ class Dispatcher:
 def send_to_detokenizer(sender: ResponseSender, message: ToDetokenizer, flags: int, caller: Caller) -> bool:
     """Through Triton, as a response of `llm`."""
     return send(sender, bytes_response("progress", msgspec.msgpack.encode(message)), flags, caller)
+
+
+def _on_late_ack(id: str, instance: _Instance) -> None:
+    """The wait for it was given up. If it answers an Open, the instance must still be told to close that stream."""
+    error = f"The detokenizer took over {_ACK_SECONDS} s to take the request. Send it again."
+    last = Progress(id, error=error, error_code="UNAVAILABLE")
+    # If it answers a heartbeat, the request's own ending is due or was sent, and then this one is ignored.
+    instance.due.setdefault(id, Delivery(id, sender=None, caller="", is_streamed=False, unsent=[last]))
 
 
 def _make_due(delivery: Delivery) -> None:

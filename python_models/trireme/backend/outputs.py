@@ -2,7 +2,7 @@
 
 from __future__ import annotations  # Triton adds its classes to pb_utils only after it has imported this module.
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -59,8 +59,8 @@ def heartbeat_response(id: str) -> pb_utils.InferenceResponse:
     )
 
 
-def bundle_response(bundle: list[PackedResponse]) -> pb_utils.InferenceResponse:
-    """For the gateway."""
+def bundle_response(bundle: Sequence[PackedResponse | msgspec.Raw]) -> pb_utils.InferenceResponse:
+    """For the gateway. A Raw is a response that is encoded already."""
     return pb_utils.InferenceResponse([_tensor(RESPONSE_TENSOR, msgspec.msgpack.encode(bundle))])
 
 

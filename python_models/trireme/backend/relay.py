@@ -14,8 +14,8 @@ import msgspec
 from trireme.backend.dispatcher import Delivery, Dispatcher, send_to_detokenizer
 from trireme.backend.drain import Drain
 from trireme.backend.metrics import Metrics
-from trireme.backend.tensors import FINAL, ResponseSender, send
-from trireme.backend.wire import Cancel, Progress, Refusal, Reply, StatusQuery, Tokenized, ToLlm
+from trireme.backend.tensors import FINAL, ResponseSender
+from trireme.backend.wire import Progress, Refusal, Reply, StatusQuery, Tokenized, ToLlm
 from trireme.config.callers import ErrorCode, Status, overloaded
 from trireme.config.errors import EngineError, RequestError
 from trireme.engine.messages import Update
@@ -127,9 +127,6 @@ class Relay:
             case Tokenized():
                 if refusal := self._submit(sender, message):
                     send_to_detokenizer(sender, refusal, FINAL, message.caller)
-            case Cancel(id):
-                self._cancel(id)
-                send(sender, None, FINAL)
             case StatusQuery():
                 send_to_detokenizer(sender, Reply(msgspec.json.encode(self._status()).decode()), FINAL, "status")
             case Reply():

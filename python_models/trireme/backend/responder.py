@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
+import msgspec
 import triton_python_backend_utils as pb_utils
 
 from trireme import host
@@ -16,7 +17,7 @@ from trireme.backend.link import Link
 from trireme.backend.outputs import PublicOutputs, bundle_response, heartbeat_response, pack
 from trireme.backend.tensors import FINAL, ResponseSender, error_response, send
 from trireme.backend.wire import Ack, Cancel, Open, Progress, Pull, Tokenized
-from trireme.config.callers import with_code
+from trireme.config.callers import ErrorCode, with_code
 from trireme.text.answer import Answer, AnswerDelta
 from trireme.text.tokenizer import Tokenizer
 
@@ -122,11 +123,11 @@ class Responder:
 
     def _send_bundle(self, members: list[tuple[_Stream, Progress]]) -> None:
         """Sends the gateway one response for all of these streams, on the call of the first."""
-        bundle = [_pack(stream, progress) for stream, progress in members]
+        bundle, endings = zip(*[_pack(stream, progress) for stream, progress in members], strict=True)
         carrier = members[0][0]
         if send(carrier.sender, bundle_response(bundle), caller="gateway"):
-            for (stream, progress), packed in zip(members, bundle, strict=True):
-                if packed.is_last and not stream.is_closed:
+            for (stream, progress), is_last in zip(members, endings, strict=True):
+                if is_last and not stream.is_closed:
                     send(stream.sender, None, FINAL)
                     self._mark_closed(stream, progress)
             return
@@ -143,8 +144,8 @@ class Responder:
         caller = stream.start.caller
         try:
             responses, is_last = self._responses(stream, progress)
-        except (ValueError, OverflowError) as error:  # A value does not fit its tensor.
-            responses, is_last = [bad_input_response(error)], True
+        except BaseException as error:
+            responses, is_last = [error_response(*_explain(error), caller)], True
         last = responses.pop() if responses else None
         sent = all(send(stream.sender, response, caller=caller) for response in responses)
         sent = sent and send(stream.sender, last, FINAL if is_last else 0, caller, may_be_large)
@@ -155,16 +156,15 @@ class Responder:
         """Also says whether they end the stream."""
         start = stream.start
         if start.caller == "gateway":
-            packed = _pack(stream, progress)
-            return [bundle_response([packed])], packed.is_last
-        delta, outcome = _detokenize(stream, progress)
+            packed, is_last = _pack(stream, progress)
+            return [bundle_response([packed])], is_last
         responses = []
-        if delta:
+        if delta := _detokenize(stream, progress):
             stream.cached_tokens += progress.cached_tokens
             responses.append(self._outputs.response(delta, start, progress.finish_reason, stream.cached_tokens))
-        if outcome.error and outcome.error_code != "CANCELLED":  # Nobody is left to read that one.
-            responses.append(error_response(outcome.error, outcome.error_code, start.caller))
-        return responses, outcome.is_last
+        if progress.error and progress.error_code != "CANCELLED":  # Nobody is left to read that one.
+            responses.append(error_response(progress.error, progress.error_code, start.caller))
+        return responses, progress.is_last
 
     def _mark_closed(self, stream: _Stream, progress: Progress) -> None:
         stream.is_closed = True
@@ -172,30 +172,37 @@ class Responder:
             self._link.send(Cancel(stream.id))
 
 
-def _detokenize(stream: _Stream, progress: Progress) -> tuple[AnswerDelta | None, Progress]:
-    """Returns what the tokens add to the answer, and the Progress, which is a failure's if they could not be read."""
+def _detokenize(stream: _Stream, progress: Progress) -> AnswerDelta | None:
+    """What the tokens add to the answer."""
     # A request that is not streamed gets exactly one response, so it gets no partial text before an error.
     if not progress.tokens or (progress.error and not stream.start.request.params.stream):
-        return None, progress
-    try:
-        ending = progress.finish_reason or progress.error
-        return stream.answer.extend(progress.tokens, progress.prompt_logprobs, ending), progress
-    except (ValueError, OverflowError, IndexError) as error:
-        return None, Progress(stream.id, error=_BAD_INPUT.format(error), error_code="INVALID_ARG")
-    except BaseException as error:  # A Rust panic is no Exception. In a thread, it would leave the client waiting.
-        return None, Progress(stream.id, error=f"The detokenizer failed: {type(error).__name__}: {error}")
+        return None
+    return stream.answer.extend(progress.tokens, progress.prompt_logprobs, progress.finish_reason or progress.error)
 
 
-def _pack(stream: _Stream, progress: Progress) -> PackedResponse:
-    """The stream's next response for the gateway. An error is part of it, so that it cannot overtake any text."""
-    delta, outcome = _detokenize(stream, progress)
-    packed = pack(delta, stream.start, progress) if delta else PackedResponse()
-    packed.request = stream.start.number
-    packed.index = stream.packed_responses
+def _pack(stream: _Stream, progress: Progress) -> tuple[msgspec.Raw, bool]:
+    """The stream's next response for the gateway, and whether that is its last.
+
+    An error is part of it, so that it cannot overtake any text. It is encoded alone, so that it cannot spoil a bundle.
+    """
+    index = stream.packed_responses
     stream.packed_responses += 1
-    if outcome.error:
-        packed.error = with_code(outcome.error, outcome.error_code)
-    return packed
+    try:
+        delta = _detokenize(stream, progress)
+        packed = pack(delta, stream.start, progress) if delta else PackedResponse()
+        packed.request = stream.start.number
+        packed.index = index
+        if progress.error:
+            packed.error = with_code(progress.error, progress.error_code)
+        return msgspec.Raw(msgspec.msgpack.encode(packed)), packed.is_last
+    except BaseException as error:
+        failure = PackedResponse(request=stream.start.number, index=index, error=with_code(*_explain(error)))
+        return msgspec.Raw(msgspec.msgpack.encode(failure)), True
+
+
+def _explain(error: BaseException) -> tuple[str, ErrorCode]:
+    """For a failure to make one stream's response, which must not end the thread. A Rust panic is no Exception."""
+    return f"The detokenizer failed: {error!r}", "INTERNAL"
 
 
 def bad_input_response(error: Exception) -> pb_utils.InferenceResponse:

@@ -12,6 +12,7 @@ import msgspec
 import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
+from trireme.backend import link
 from trireme.backend.gateway_wire import REQUEST_TENSOR, Detokenized, PackedRequest
 from trireme.backend.startup import InitializeArgs, model_options, starting
 from trireme.backend.tensors import (
@@ -23,7 +24,7 @@ from trireme.backend.tensors import (
     send,
     size_in_bytes,
 )
-from trireme.backend.wire import Cancel, Reply, StatusQuery, Tokenized, ToLlm
+from trireme.backend.wire import Reply, StatusQuery, Tokenized, ToLlm
 from trireme.config import callers
 from trireme.config.errors import RequestError
 from trireme.config.request import INPUTS, SamplingParams, tensor_of
@@ -127,7 +128,8 @@ class TritonPythonModel:
         params = raw.validate(self._defaults)
         packed = raw.unpacked
         if raw.caller == "cancel":
-            return Cancel(packed.cancels)
+            link.cancel(packed.cancels)  # The ensemble's next step may be a reloaded `llm`, which does not have it.
+            return Reply("")
         if raw.caller == "status":
             return StatusQuery()
         if raw.caller == "tokens":

@@ -31,13 +31,7 @@ class Reply(Struct, tag=True):
     text: str
 
 
-class Cancel(Struct, tag=True):
-    """A request's client has left, or has been sent an error."""
-
-    id: str
-
-
-ToLlm = Tokenized | StatusQuery | Reply | Cancel
+ToLlm = Tokenized | StatusQuery | Reply
 
 # From `llm` to any instance of `detokenizer`, through Triton.
 
@@ -96,6 +90,12 @@ class Progress(Struct, omit_defaults=True):
 
 class Ack(Struct, tag=True):
     """An Open or a Heartbeat has been handled."""
+
+    id: str
+
+
+class Cancel(Struct, tag=True):
+    """A request's client has left, or has been sent an error."""
 
     id: str
 

@@ -98,7 +98,8 @@ def serve(
         log.info("Stopping")
         deadline = time.monotonic() + flags.graceful_termination_timeout
         server.drain(flags.graceful_termination_timeout)
-        gateway.stop(deadline - time.monotonic())  # Clients that read slowly get the rest of the time.
+        # Clients that read slowly get the rest of the time.
+        gateway.stop(max(deadline - time.monotonic(), _FLUSH_SECONDS))
 
 
 @with_gateway_flags

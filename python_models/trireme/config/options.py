@@ -136,7 +136,7 @@ class ModelOptions:
     cuda_graphs: str | None = _flag(
         None,
         "Batch sizes to replay decode steps at, with commas between; 0 is none. Other steps are replayed up to twice "
-        "as many tokens as the largest. Default: 1, 2, 4, 8, 16, 24, … 512.",
+        "as many tokens as the largest, and at most 1024. Default: 1, 2, 4, 8, 16, 24, … 512.",
     )
     attention: Literal["auto", "flash-attn", "triton", "reference"] = _flag(
         "auto",

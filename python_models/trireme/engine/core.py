@@ -214,7 +214,8 @@ class Engine:
     def _update(self, sequence: Sequence, token: Token | None) -> Update:
         """Reports a sequence's new token, and removes the sequence if that ends it."""
         is_plain = token and not sequence.is_watched and token.id not in sequence.ending_ids
-        if is_plain and sequence.given + 1 < len(sequence.tokens) != sequence.max_length:  # Nor is it first or last.
+        is_first = len(sequence.tokens) == sequence.given + 1
+        if is_plain and not is_first and len(sequence.tokens) != sequence.max_length:
             return Update(sequence.id, token)
         if grammar := sequence.grammar:
             if token:

@@ -143,7 +143,7 @@ class ModelRunner:
 
     def _decode(self, inputs: Inputs) -> Tensor:
         """The forward pass, and the logits of every row."""
-        if inputs.adapters is None:
+        if inputs.adapters is None:  # This spares a plain step the context manager, which runs cold.
             return self._model.decode(inputs)
         with self._kernels.using_adapters(inputs.adapters):
             return self._model.decode(inputs)

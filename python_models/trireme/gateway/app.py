@@ -44,7 +44,7 @@ def make_app(settings: Settings) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Service]]:
         ensemble = EnsembleClient(settings.triton, settings.name)  # It must be made in the loop that will use it.
-        yield {"service": Service(settings, ensemble, Metrics())}
+        yield {"service": Service(settings, ensemble, Metrics(settings.shares_metrics))}
         await ensemble.close()
 
     def post(path: str, body: type[_Body], route: Callable[[Service, _Body], Awaitable[Response]]) -> None:

@@ -14,9 +14,9 @@ from trireme.backend.gateway_wire import PackedResponse
 from trireme.gateway.errors import GatewayError
 
 # Writing to all clients of a large bundle takes so long that more may queue up in Triton. So it is held for as long as
-# reading another would take, and queued tokens then share an event.
+# reading those would take, and queued tokens then share an event.
 _LARGE_BUNDLE = 32
-_HOLD_SECONDS = 0.002
+_HOLD_SECONDS = 0.003
 _MISSING_SECONDS = 30  # A response is lost if later ones have waited this long for it.
 _LOST = "A part of the answer was lost on its way from Triton. Send the request again."
 
@@ -25,6 +25,7 @@ _LOST = "A part of the answer was lost on its way from Triton. Send the request 
 class _Receiver:
     on_response: Callable[[PackedResponse], None]
     on_error: Callable[[GatewayError], None]
+    key: str
     next_index: int = 0
     early: dict[int, PackedResponse] = field(default_factory=dict)  # By index.
     patience: asyncio.TimerHandle | None = None  # Runs while some are early.
@@ -34,16 +35,17 @@ class Bundles:
     """The requests of one process that may share bundles."""
 
     def __init__(self) -> None:
-        self.key = secrets.token_hex(16)  # Whoever sends it with a request may get the others' responses.
+        self.key = _new_key()  # Whoever sends it with a request may get the others' responses.
         self._numbers = itertools.count(1)
         self._receivers: dict[int, _Receiver] = {}
         self._held: list[PackedResponse] = []
-        self._hold: asyncio.TimerHandle | None = None
 
-    def add(self, on_response: Callable[[PackedResponse], None], on_error: Callable[[GatewayError], None]) -> int:
+    def add(
+        self, on_response: Callable[[PackedResponse], None], on_error: Callable[[GatewayError], None], key: str = ""
+    ) -> int:
         """Returns the number by which a new request's responses will name it."""
         number = next(self._numbers)
-        self._receivers[number] = _Receiver(on_response, on_error)
+        self._receivers[number] = _Receiver(on_response, on_error, key)
         return number
 
     def remove(self, number: int) -> None:
@@ -52,15 +54,28 @@ class Bundles:
         if receiver and receiver.patience:
             receiver.patience.cancel()
 
+    def retire(self, key: str) -> None:
+        """New requests will not share bundles with those that have this key."""
+        if key == self.key:
+            self.key = _new_key()
+
+    def is_in_use(self, key: str) -> bool:
+        return any(receiver.key == key for receiver in self._receivers.values())
+
+    def fail_all(self, key: str, error: GatewayError) -> None:
+        """For a broken call, which may have taken responses of any of these requests with it."""
+        self._release()
+        for receiver in [receiver for receiver in self._receivers.values() if receiver.key == key]:
+            receiver.on_error(error)
+
     def receive(self, bundle: list[PackedResponse]) -> None:
         if len(bundle) < _LARGE_BUNDLE:
             for response in bundle:
                 self._deliver(response)
             return
+        if not self._held:
+            asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._release)
         self._held += bundle
-        if self._hold:
-            self._hold.cancel()
-        self._hold = asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._release)
 
     def _release(self) -> None:
         held, self._held = self._held, []
@@ -81,3 +96,7 @@ class Bundles:
         if receiver.early and not receiver.patience:
             lost = GatewayError("unavailable", _LOST)
             receiver.patience = asyncio.get_running_loop().call_later(_MISSING_SECONDS, receiver.on_error, lost)
+
+
+def _new_key() -> str:
+    return secrets.token_hex(16)

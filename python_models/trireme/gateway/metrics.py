@@ -1,14 +1,11 @@
 """The gateway's Prometheus metrics. They have TGI's names, so that its dashboards keep working."""
 
-import os
-
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from trireme.config.callers import Status
 from trireme.gateway.errors import Kind
 from trireme.gateway.events import End
-from trireme.gateway.settings import METRICS_FOLDER_VARIABLE
 
 _SECONDS = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300]
 _TOKENS: list[float] = [2**power for power in range(18)]
@@ -17,10 +14,10 @@ _TOKENS: list[float] = [2**power for power in range(18)]
 class Metrics:
     """Counts generations. An HTTP request with several prompts or samples is several of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, of_all_processes: bool) -> None:
         self._registry = CollectorRegistry()
         registry: CollectorRegistry | None = self._registry
-        if os.environ.get(METRICS_FOLDER_VARIABLE):  # The gateway has several processes, and any reports for all.
+        if of_all_processes:
             MultiProcessCollector(self._registry)  # type: ignore[no-untyped-call]
             registry = None
 

@@ -13,12 +13,15 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trireme.config.errors import EngineError
-from trireme.gateway.settings import METRICS_FOLDER_VARIABLE, Settings
+from trireme.gateway.settings import Settings
 from trireme.repository.address import Address
 from trireme.runtime.messages import Channel, Disconnected
+
+# prometheus_client reads this as it is imported. Set, it keeps each process's metrics in a file of that folder.
+_METRICS_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class GatewayProcesses:
     """Has the methods of Gateway. A child ends by itself when this process is gone."""
 
     def __init__(self, settings: Settings, count: int, set_up_logging: Callable[[], None]) -> None:
-        self._settings = settings
+        self._settings = replace(settings, shares_metrics=True)
         self._count = count
         self._set_up_logging = set_up_logging
         self._children: list[_Child] = []
@@ -89,7 +92,7 @@ class GatewayProcesses:
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                env=os.environ | {METRICS_FOLDER_VARIABLE: metrics_folder},
+                env=os.environ | {_METRICS_FOLDER_VARIABLE: metrics_folder},
                 pass_fds=[theirs.fileno(), listener.fileno()],
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C reaches only the parent, which decides when they stop.

@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass, field
 
-# prometheus_client reads this as it is imported. Set, it keeps each process's metrics in a file of that folder.
-METRICS_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -16,3 +13,4 @@ class Settings:
     cors_allow_origin: list[str]
     max_best_of: int  # The most samples for one prompt.
     max_client_batch_size: int  # The most prompts in one request.
+    shares_metrics: bool = False  # The gateway has several processes, and any reports for all.

@@ -35,6 +35,7 @@ _ERROR_KINDS: dict[ErrorCode, Kind] = {
     "CANCELLED": "unavailable",
 }
 _STATUS_SECONDS = 10
+_ALONE_POLL_SECONDS = 0.25
 _CUT_SHORT = "the answer was cut short"
 _BUNDLE_DECODER = msgspec.msgpack.Decoder(list[PackedResponse])
 _Reply = TypeVar("_Reply")
@@ -42,7 +43,10 @@ _TritonRequest = dict[str, Any]  # The form in which tritonclient takes a stream
 
 
 class Call:
-    """A generation, on a gRPC stream of its own. That is read to its end, even after its client has left."""
+    """A generation, on a gRPC stream of its own.
+
+    A request with a bundle key may carry others' text. So its stream is read to the end, even after its client has left.
+    """
 
     def __init__(
         self,
@@ -54,8 +58,8 @@ class Call:
         self._client = client
         self._on_response = on_response
         self._on_error = on_error
-        self._is_bundled = bool(request.bundle_key)
-        self._number = request.number = client.bundles.add(self._receive, self._fail)
+        self._bundle_key = request.bundle_key
+        self._number = request.number = client.bundles.add(self._receive, self._fail, request.bundle_key)
         self._is_over = False  # The caller has had its last response or an error, or has left.
         self._id = ""  # `llm`'s for it, which comes with the stream's first message.
         # The id of the request if it must be cancelled, else "". Until then the stream stays open for writing.
@@ -70,23 +74,26 @@ class Call:
         """
         if not self._end():
             return
-        if not self._is_bundled:
+        if self._bundle_key:
+            self._ask_to_cancel()
+        else:
             self._stream.cancel()
-        elif self._id:
-            self._stop_writing(self._id)
 
     async def read(self) -> None:
         try:
             async for result, failure in self._stream:
                 if failure is None:
                     self._on_bundle(_read_bundle(result))
+                elif self._is_over and self._id:  # Triton refuses the request to cancel while it unloads the model.
+                    self._client.bundles.retire(self._bundle_key)
+                    self._cancel_once_alone()
                 else:
                     self._fail(self._client.translate_error(failure.message()))
                     self._stop_writing()
             if not self._is_over:
                 self._fail(self._client.translate_error(_CUT_SHORT))
         except grpc.RpcError as error:
-            self._fail(self._client.translate_error(error.details()))
+            self._on_broken(self._client.translate_error(error.details()))
         except Exception as error:
             self._fail(error)
         finally:
@@ -95,7 +102,7 @@ class Call:
 
     async def _requests(self, request: PackedRequest) -> AsyncIterator[_TritonRequest]:
         yield self._client.triton_request(request, "gateway")
-        if self._is_bundled and (id := await self._to_cancel):
+        if self._bundle_key and (id := await self._to_cancel):
             yield self._client.triton_request(PackedRequest({}, cancels=id), "cancel")
 
     def _on_bundle(self, bundle: list[PackedResponse]) -> None:
@@ -103,7 +110,14 @@ class Call:
             return self._client.bundles.receive(bundle)
         self._id = bundle[0].opened
         if self._is_over:
-            self._stop_writing(self._id)
+            self._ask_to_cancel()
+
+    def _on_broken(self, error: GatewayError) -> None:
+        """The detokenizer may go on sending bundles on this stream for a while."""
+        self._fail(error)
+        self._client.bundles.retire(self._bundle_key)
+        if self._id:
+            self._client.bundles.fail_all(self._bundle_key, error)
 
     def _receive(self, response: PackedResponse) -> None:
         if self._is_over:
@@ -120,8 +134,7 @@ class Call:
         if not self._is_over:
             self._on_error(error)
             self._end()
-            if self._id:  # The engine may still have it.
-                self._stop_writing(self._id)
+            self._ask_to_cancel()  # The engine may still have it.
 
     def _end(self) -> bool:
         """Returns False if it was over already."""
@@ -130,10 +143,21 @@ class Call:
         self._client.bundles.remove(self._number)
         return was_live
 
-    def _stop_writing(self, id_to_cancel: str = "") -> None:
+    def _ask_to_cancel(self) -> None:
+        """Does nothing until the request's id has come."""
+        if self._id and not self._to_cancel.done():
+            self._to_cancel.set_result(self._id)
+
+    def _cancel_once_alone(self) -> None:
+        if self._client.bundles.is_in_use(self._bundle_key):
+            asyncio.get_running_loop().call_later(_ALONE_POLL_SECONDS, self._cancel_once_alone)
+        else:
+            self._stream.cancel()
+
+    def _stop_writing(self) -> None:
         """Triton closes the stream once it has answered all that was written."""
         if not self._to_cancel.done():
-            self._to_cancel.set_result(id_to_cancel)
+            self._to_cancel.set_result("")
 
 
 class EnsembleClient:

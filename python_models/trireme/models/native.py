@@ -133,7 +133,8 @@ class _RecordedBlocks:
         self.records_head = model.spec.head.scale == 1
 
         def to_head(first: Tensor, batches: Sequence[Batch]) -> Tensor:
-            hidden = modules.embedding(first, first) if self.records_embedding else first  # It reads no positions.
+            unread_positions = first  # A plain look-up ignores them, and a recording has only the one input.
+            hidden = modules.embedding(first, unread_positions) if self.records_embedding else first
             return modules.head(stack(hidden, batches))
 
         if self.records_head:

@@ -61,7 +61,7 @@ class Setup:
 
     @cached_property
     def max_concurrent_requests(self) -> int:
-        """The flag, or its default on this machine."""
+        """The flag, or its default on this machine. With the flag, no GPU is looked for."""
         return self.options.max_concurrent_requests or max_requests(self.options, self.gpus() > 0)
 
     def shards(self) -> int:

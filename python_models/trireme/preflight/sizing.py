@@ -172,21 +172,23 @@ def gpu_room(model: Model, sampler: Sampler, limits: Limits, budget: int, most_r
 
 
 def largest_step(model: Model, limits: Limits, budget: int, most_running: int) -> list[Chunk]:
-    """As many sequences as can run, with as many tokens as they can bring, as late in their contexts as can be.
+    """As many sequences as can run, with as many tokens as they can bring. The first is at its context's end.
 
     All use block 0, as only the sizes matter. They take the adapters in turn, as a mix of them needs the most memory.
     """
     longest = limits.max_total_tokens
-    tables = [[0] * blocks_for(longest, model.kernels.block_size)] * len(model.cache_layout.groups)
     left = budget + (limits.max_input_tokens if limits.encoder else 0)  # An encoder's input can overdraw the budget.
     chunks: list[Chunk] = []
     for later_sequences in reversed(range(min(most_running, budget))):
         tokens = min(longest, left - later_sequences)
         left -= tokens
+        # Further whole contexts would need no more on the device, but gigabytes of block tables on the host.
+        end = min(tokens + budget, longest) if chunks else longest
+        tables = [[0] * blocks_for(end, model.kernels.block_size)] * len(model.cache_layout.groups)
         adapter = (len(chunks) + 1) % (len(limits.adapters) + 1)
         if limits.encoder and tokens > 1:
             chunks.append(Chunk([0] * tokens, 0, tokens - 1, tables, samples=1, adapter=adapter))
         else:
             targets = [0] * (tokens - 1)
-            chunks.append(Chunk([0] * tokens, longest - tokens, 1, tables, samples=1, targets=targets, adapter=adapter))
+            chunks.append(Chunk([0] * tokens, end - tokens, 1, tables, samples=1, targets=targets, adapter=adapter))
     return chunks

@@ -32,6 +32,7 @@ class BatchSettings:
         self._rows: NDArray[Any] = np.empty(0, _ROW)
         self.has_rules = False  # Whether a bias or a ban may apply to some row.
         self.has_drafts = False  # Whether some row follows draft tokens.
+        self.is_greedy = True  # Whether all rows are.
 
     def update(self, contexts: list[SamplingContext]) -> None:
         last = self._contexts
@@ -53,6 +54,7 @@ class BatchSettings:
         self._contexts = contexts.copy()
         self.has_rules = bool(self._rows["rules"].any())
         self.has_drafts = bool(self._rows["drafts"].any())
+        self.is_greedy = not self._rows["settings"][:, Setting.INVERSE_TEMPERATURE].any()
 
     def table(self, generated: NDArray[np.int64]) -> NDArray[np.float64]:
         """The kernels' settings, with the draws for answers of these lengths, and with no row of counts."""

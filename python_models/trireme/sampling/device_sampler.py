@@ -43,7 +43,10 @@ class DeviceSampler(Sampler):
             wanted_rows = upload(list(wanted), logits.device)
             logprobs = logits[wanted_rows].log_softmax(1)  # Before any penalty.
         settings = self._process_logits(logits, contexts)
-        ids, highest = self._sample(logits, settings)
+        if self._settings.is_greedy:
+            highest, ids = logits.max(dim=1)
+        else:
+            ids, highest = self._sample(logits, settings)
 
         # Everything goes to the host in one copy, which `_read` takes apart.
         parts = [ids, highest]

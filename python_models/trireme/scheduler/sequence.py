@@ -64,7 +64,7 @@ class Sequence:
         self.ending_ids: Set[int] = frozenset()  # The tokens that end it.
         # Its last chunk, if that was of one token and the next can be the same object with the next token in it.
         self.decode_chunk: Chunk | None = None
-        self.row = 0  # Its place among the last step's sequences.
+        self.row = 0  # Its place among the last step's sequences, before they were sorted by adapter.
         self.prompt_logprobs: list[Token] = []
         self.arrived = time.monotonic()
         self.first_scheduled: float | None = None

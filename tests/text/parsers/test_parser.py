@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tests.support.calls import TOOLS, format_of, parser_for, read, read_decoded, tool
 from trireme.text.parsers.formats import REASONING_FORMATS, TOOL_ALIASES, TOOL_FORMATS
 from trireme.text.parsers.parts import join
+from trireme.text.parsers.schema_types import typed_json
 from trireme.text.parsers.write import write_calls
 
 TIDE, CLOCK = ("tide", {"port": "Delos", "days": 3}), ("clock", {})
@@ -85,6 +86,10 @@ def test_two_calls_after_reasoning(family):
 @pytest.mark.parametrize("family", ["hermes", "json"])
 def test_json_calls_and_what_only_looks_like_them(family, text, content, calls):
     assert read_decoded(format_of(family, "deepseek_r1"), text) == ("", content, calls)
+
+
+def test_a_lone_surrogate_in_a_value_stays_an_escape():
+    assert typed_json("é\ud83d", ["integer"]) == '"é\\ud83d"'
 
 
 @pytest.mark.parametrize(

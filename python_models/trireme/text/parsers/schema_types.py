@@ -112,7 +112,7 @@ def typed_json(text: str, types: Collection[str]) -> str:
             fits = kind in types or (kind == "integer" and "number" in types)
             if "string" not in types or (fits and kind != "string"):
                 return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()  # For a lone surrogate.
 
 
 def _python_literal(text: str) -> Any:

@@ -75,13 +75,17 @@ INLINE void sum_values(const typename A::Operand* weights, const SpanBlocks<type
     const auto* value = span.keys[first / BLOCK] + BLOCK * span.head_dim + d * A::STEP;
     const auto* ahead = span.next_keys[first / BLOCK] + d * A::STEP;
     const int64_t end = least(count, first + BLOCK), stride = span.width * A::STEP;
-    for (int64_t t = first; t < end; t += A::STEP, value += stride, ahead += stride) {
+    const auto add = [&](int64_t t, uint32_t kept_bits) __attribute__((always_inline)) {
       prefetch_bytes<V * LANES * A::STEP * sizeof *value>(ahead);
       Vec values[V];
-      UNROLL for (int v = 0; v < V; ++v) values[v] = A::fetch(value + v * LANES * A::STEP);
+      UNROLL for (int v = 0; v < V; ++v) values[v] = (Vec)((Bits)A::fetch(value + v * LANES * A::STEP) & kept_bits);
       UNROLL for (int r = 0; r < R; ++r)
         UNROLL for (int v = 0; v < V; ++v) sums[r][v] = A::add(sums[r][v], weights + r * SPAN + t, values[v]);
-    }
+    };
+    int64_t t = first;
+    for (; t + A::STEP <= end; t += A::STEP, value += stride, ahead += stride) add(t, 0xffffffff);
+    // The last value may be half of a pair. The other half could be a stale NaN, which a weight of 0 would let through.
+    if (A::STEP == 2 && t < end) add(t, 0xffff);
   }
   UNROLL for (int r = 0; r < R; ++r)
     UNROLL for (int v = 0; v < V; ++v) store(partials + r * Partial::floats(span.width) + d + v * LANES, sums[r][v]);

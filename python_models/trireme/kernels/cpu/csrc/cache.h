@@ -142,10 +142,10 @@ INLINE void scatter_pairs(const float* numbers, float factor, int64_t count, voi
 }
 
 #if defined(__AVX512BF16__)
-// A sequence's last value may be half of a pair. The other half is then cleared, as it could be a stale NaN.
-void cache_paired_token(const PagedAttention& c, const float* qkv, int64_t slot, bool next_slot_is_written) {
+// It must leave the other half of each pair of values alone. In a shared block, another sequence may be reading that.
+void cache_paired_token(const PagedAttention& c, const float* qkv, int64_t slot) {
   const int64_t block = slot / BLOCK, place = slot % BLOCK, is_odd = place % 2;
-  const __mmask32 halves = is_odd ? 0xaaaaaaaa : next_slot_is_written ? 0x55555555 : 0xffffffff;
+  const __mmask32 halves = is_odd ? 0xaaaaaaaa : 0x55555555;
   for (int64_t head = 0; head < c.kv_heads; ++head) {
     const float* key = qkv + (c.heads + head) * c.head_dim;
     const float* value = qkv + (c.heads + c.kv_heads) * c.head_dim + head * c.value_dim;
@@ -163,8 +163,7 @@ void cache_paired_token(const PagedAttention& c, const float* qkv, int64_t slot,
 void rotate_and_cache(const PagedAttention& c, const Batch& b, float* qkv, const float* mean_squares) {
   const int64_t rotated_heads = c.heads + c.kv_heads * c.writes_cache;
   const int64_t changed_heads = c.clip ? qkv_width(c) / c.head_dim : most(rotated_heads, c.normed_heads);
-  const int64_t tokens = b.query_starts[b.sequences];
-  parallel_for(tokens, [&](int64_t token) {
+  parallel_for(b.query_starts[b.sequences], [&](int64_t token) {
     float* row = qkv + token * qkv_width(c);
     const float *cos = b.cos + token * b.pairs, *sin = b.sin + token * b.pairs;
     const float* squares = mean_squares ? mean_squares + 2 * token : nullptr;
@@ -183,7 +182,7 @@ void rotate_and_cache(const PagedAttention& c, const Batch& b, float* qkv, const
     if (!c.writes_cache) return;
     const int64_t slot = b.slots[token];
 #if defined(__AVX512BF16__)
-    if (is_paired(c)) return cache_paired_token(c, row, slot, token + 1 < tokens && b.slots[token + 1] == slot + 1);
+    if (is_paired(c)) return cache_paired_token(c, row, slot);
 #endif
     with_dtype(c.dtype, [&](auto t) { cache_token<decltype(t)>(c, row, slot); });
   });

@@ -89,14 +89,6 @@ struct SortedPairs {
   }
 };
 
-template <class F>
-void for_each_row(int64_t rows, const F& f) {
-  constexpr int64_t ROWS_PER_TASK = 4;
-  parallel_for(ceil_div(rows, ROWS_PER_TASK), [&](int64_t task) {
-    for (int64_t r = task * ROWS_PER_TASK; r < least(rows, (task + 1) * ROWS_PER_TASK); ++r) f(r);
-  });
-}
-
 // Takes the gate and up side by side.
 struct ClampedProduct {
   int64_t size;

@@ -49,11 +49,9 @@ void norm_row(const Norm& n, const float* x, const float* residual, float* y) {
 }
 
 void Norm::run(const Call& call) const {
-  constexpr int64_t ROWS_PER_TASK = 8;
   const float *x = call.inputs[0], *residual = call.inputs[1];
-  parallel_for(ceil_div(call.rows, ROWS_PER_TASK), [&](int64_t task) {
-    for (int64_t r = task * ROWS_PER_TASK; r < least(call.rows, (task + 1) * ROWS_PER_TASK); ++r)
-      norm_row(*this, x + r * size, residual ? residual + r * size : nullptr, call.output + r * size);
+  for_each_row(call.rows, [&](int64_t r) {
+    norm_row(*this, x + r * size, residual ? residual + r * size : nullptr, call.output + r * size);
   });
 }
 

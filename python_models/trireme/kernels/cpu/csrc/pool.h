@@ -19,6 +19,15 @@ void parallel_for(int64_t count, const F& f) {
   run_tasks(count, [](const void* context, int64_t i) { (*static_cast<const F*>(context))(i); }, &f);
 }
 
+// For work that is too little for each row to be a task.
+template <class F>
+void for_each_row(int64_t rows, const F& f) {
+  constexpr int64_t ROWS_PER_TASK = 8;
+  parallel_for((rows + ROWS_PER_TASK - 1) / ROWS_PER_TASK, [&](int64_t task) {
+    for (int64_t row = task * ROWS_PER_TASK; row < rows && row < (task + 1) * ROWS_PER_TASK; ++row) f(row);
+  });
+}
+
 // Aligned memory of the calling thread, valid until it asks for the same kind again.
 enum class Scratch { rows, panel, sums, low_rank, extra, tiles, tasks, partials, expert_rows, expert_hidden, count };
 void* scratch(Scratch kind, size_t bytes);

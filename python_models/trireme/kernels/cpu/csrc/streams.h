@@ -6,21 +6,13 @@
 namespace trireme {
 namespace {
 
-template <class F>
-INLINE void for_each_row(const Call& call, const F& f) {
-  constexpr int64_t ROWS_PER_TASK = 8;
-  parallel_for(ceil_div(call.rows, ROWS_PER_TASK), [&](int64_t task) {
-    for (int64_t row = task * ROWS_PER_TASK; row < least(call.rows, (task + 1) * ROWS_PER_TASK); ++row) f(row);
-  });
-}
-
 // Takes the streams and their features' weights.
 struct SumStreams {
   int64_t streams, size;
   OPERANDS(streams, size)
 
   void run(const Call& call) const {
-    for_each_row(call, [&](int64_t row) {
+    for_each_row(call.rows, [&](int64_t row) {
       for (int64_t i = 0; i < size; i += LANES) {
         const int64_t left = size - i;
         Vec sum{};
@@ -42,7 +34,7 @@ struct SpreadOverStreams {
 
   void run(const Call& call) const {
     const float *x = call.inputs[0], *weights = call.inputs[1], *residual = call.inputs[2];
-    for_each_row(call, [&](int64_t row) {
+    for_each_row(call.rows, [&](int64_t row) {
       for (int64_t stream = 0; stream < streams; ++stream) {
         const Vec weight = splat(weights ? scale * weights[row * streams + stream] : scale);
         for (int64_t i = 0; i < size; i += LANES) {
@@ -70,7 +62,7 @@ struct StreamGates {
   }
 
   void run(const Call& call) const {
-    for_each_row(call, [&](int64_t row) {
+    for_each_row(call.rows, [&](int64_t row) {
       for (int64_t i = row * streams; i < (row + 1) * streams; ++i)
         call.output[i] = gate(call.inputs[0] + i * size, call.inputs[1] + i * size);
     });
