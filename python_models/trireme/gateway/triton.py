@@ -45,7 +45,7 @@ _TritonRequest = dict[str, Any]  # The form in which tritonclient takes a stream
 class Call:
     """A generation, on a gRPC stream of its own.
 
-    A request with a bundle key may carry others' text. So its stream is read to the end, even after its client has left.
+    A request with a bundle key may carry others' text. So its stream is read to the end, even if its client leaves.
     """
 
     def __init__(
