@@ -95,11 +95,12 @@ void pack_rows(const float* x, int64_t rows, int64_t inputs, int64_t depth, X* p
 }
 
 // How few rows read their weights. On Zen 4, more streams or prefetching into L1 cost a fifth of the bandwidth.
+// Integer tiles read a long stretch of one stream before the next. On Zen 5, two such streams are a sixth slower than one.
 #if defined(__AVX512BF16__)
-constexpr int MOST_STREAMS = 2;
+constexpr int MOST_STREAMS = 2, INTEGER_STREAMS = 1;
 constexpr bool STREAMS_INTO_L1 = false;
 #else
-constexpr int MOST_STREAMS = 4;
+constexpr int MOST_STREAMS = 4, INTEGER_STREAMS = 4;
 constexpr bool STREAMS_INTO_L1 = true;
 #endif
 

@@ -134,7 +134,7 @@ struct Integer : Codes {
   using Inputs = Run<SPANS>;
   static constexpr int TILE = LANES / 2, FEW = 4;
   static constexpr int QUADS = RUN / 4;
-  static constexpr int streams(int) { return MOST_STREAMS; }
+  static constexpr int streams(int) { return INTEGER_STREAMS; }
 
   const int64_t row_bytes = q.runs * sizeof(Inputs);
 

@@ -10,7 +10,7 @@ namespace trireme {
 namespace {
 
 constexpr int64_t ROW_BLOCK_BYTES = 384 << 10;  // Of packed rows, kept in L2 while the weights stream by.
-constexpr int64_t PREFETCH_BYTES = 1024;
+constexpr int64_t PREFETCH_BYTES = 4096;        // How far a thread fetches ahead, over all its streams.
 
 // Overwrites the sums, which are [rows][2].
 NOINLINE void finish_tile(const Linear& m, int64_t panel, Vec* sums, int64_t rows, const float* residual, float* y,
@@ -74,7 +74,7 @@ struct Product {
       const int64_t share = task / apart, first = first_panel + panels * share / shares + task % apart;
       const int64_t count = ceil_div(first_panel + panels * (share + 1) / shares - first, apart);
       if (count == 0) return;
-      const Prefetch ahead{weights(first) + PREFETCH_BYTES, LINE, f.panel_bytes / f.steps};
+      const Prefetch ahead{weights(first) + PREFETCH_BYTES / STREAMS, LINE, f.panel_bytes / f.steps};
       Vec sums[2 * R * STREAMS];
       with_count<STREAMS>(count, [&](auto p) { f.template multiply<R, p.value>(packed, first, apart, ahead, sums); });
       for (int64_t p = 0; p < count; ++p) finish_tile(m, first + p * apart, sums + 2 * R * p, R, residual, y, stride);
