@@ -1,4 +1,4 @@
-"""A gateway's client that leaves while Triton reloads or unloads the model."""
+"""A gateway's client that leaves while Triton reloads or unloads the model, and the metrics afterwards."""
 
 import json
 import os
@@ -30,6 +30,7 @@ def test_its_request_does_not_keep_the_old_engine(servers, reloads):
     body = json.dumps({"prompt": [5], "max_tokens": 60000, "ignore_eos": True, "stream": True}).encode()
     with InferenceServerClient(f"127.0.0.1:{server.grpc_port}") as triton:
         triton.load_model("ensemble")
+        wait_for(lambda: len(server.ranks()) == 1)  # That was a reload, if the model was loaded already.
         [engine] = server.ranks()
         with urllib.request.urlopen(gateway.url + "/v1/completions", body, timeout=120):
             if reloads:
@@ -41,3 +42,9 @@ def test_its_request_does_not_keep_the_old_engine(servers, reloads):
                 wait_for(lambda: gateway.call("/health")[0] == 503)
             assert alive(engine)
         wait_for(lambda: not alive(engine))
+    wait_for(lambda: server.metric("engine_up") == reloads)
+    assert server.metric("requests_running") == server.metric("cache_usage_ratio") == 0
+    if reloads:  # The old model has gone, and has left the series that it shared to the new one.
+        before = server.metric("generated_tokens_total")
+        assert gateway.call("/v1/completions", {"prompt": [5], "max_tokens": 3, "ignore_eos": True})[0] == 200
+        assert server.metric("generated_tokens_total") == before + 3

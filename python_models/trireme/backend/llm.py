@@ -55,7 +55,6 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self._relay.close()
-        del self._relay  # Its metrics must be deleted while tritonserver still answers this process.
 
     def _unload(self) -> None:
         """An older Triton calls a model ready until it is unloaded. This works only under explicit model control."""

@@ -1,11 +1,18 @@
-"""The engine's Prometheus metrics, which Triton serves on its metrics port."""
+"""The engine's Prometheus metrics, which Triton serves on its metrics port.
 
+During a reload, the old `llm` and the new one run side by side. Triton gives both the same series, but frees it when
+either deletes its own metric. The other then writes to freed memory. So no metric is ever deleted, and each `llm`
+only adds its share to a series.
+"""
+
+import ctypes
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
 _WAIT_BUCKETS = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
 _TOKEN_TIME_BUCKETS = [0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5]
+_GAUGE_STEPS = 2**30  # Sums of whole multiples of one over this are exact, so a gauge comes back to exactly 0.
 
 
 class Metrics:
@@ -13,9 +20,8 @@ class Metrics:
 
     def __init__(self, model: str) -> None:
         self._labels = {"model": model}
-        self._families: list[Any] = []  # Triton removes a metric once its family is garbage-collected.
         self._published: dict[Any, float] = {}
-        self.up = self._add("GAUGE", "engine_up", "1 if every shard is ready")
+        self.up = self._add("GAUGE", "engine_up", "Engines whose every shard is ready")
         self.running = self._add("GAUGE", "requests_running", "Requests that hold cache and get tokens")
         self.waiting = self._add("GAUGE", "requests_waiting", "Requests queued or preempted")
         self.cache_usage = self._add("GAUGE", "cache_usage_ratio", "Share of the KV cache held by live requests")
@@ -31,17 +37,17 @@ class Metrics:
         )
 
     def publish(self, metric: Any, value: float) -> None:
-        """Sets a gauge, or raises a counter, to this value."""
-        previous = self._published.get(metric, 0)
-        if value == previous:
-            return
-        if metric in (self.tokens, self.restarts):
-            metric.increment(value - previous)
-        else:
-            metric.set(value)
-        self._published[metric] = value
+        """Sets this model's share of a gauge or a counter."""
+        value = round(value * _GAUGE_STEPS) / _GAUGE_STEPS
+        if change := value - self._published.get(metric, 0):
+            metric.increment(change)
+            self._published[metric] = value
+
+    def clear_gauges(self) -> None:
+        for gauge in (self.up, self.running, self.waiting, self.cache_usage, self.snapshots):
+            self.publish(gauge, 0)
 
     def _add(self, kind: str, name: str, description: str, buckets: list[float] | None = None) -> Any:
         family = pb_utils.MetricFamily(f"trireme_{name}", description, getattr(pb_utils.MetricFamily, kind))
-        self._families.append(family)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(family))  # It keeps its metrics, even as the interpreter exits.
         return family.Metric(labels=self._labels, buckets=buckets)

@@ -74,6 +74,7 @@ class Relay:
         self._arrivals.put(None)
         os.eventfd_write(self._wakeup, 1)
         self._thread.join()
+        self._metrics.clear_gauges()
         os.close(self._wakeup)
 
     # The loop.
