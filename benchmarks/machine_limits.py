@@ -1,6 +1,7 @@
 """Names this machine's processor, and measures how fast it can read memory and multiply, on all its cores.
 
 Each limit is the best time of the best of several methods, so that a share of it is never flattered.
+Other machines on the same host can slow most tries, so that method's median is given too.
 """
 
 import ctypes
@@ -10,8 +11,10 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -24,7 +27,15 @@ _PREFETCH_DISTANCES = (0, 1024, 4096)  # In bytes.
 _READ_UNIT = 64 * max(_STREAMS) * 1021
 _PRODUCTS = ((1024, 1536, 576), (1536, 1536, 1536))  # Rows, outputs and inputs.
 _FIRST_TRIES = 3
-_FURTHER_TRIES = 12
+_FURTHER_TRIES = 40
+
+
+@dataclass(frozen=True, order=True)
+class Rate:
+    """Bytes or operations a second."""
+
+    limit: float  # The best try.
+    median: float
 
 
 def processor() -> str:
@@ -37,7 +48,7 @@ def processor() -> str:
     return f"{name}, {available_cores()} cores"
 
 
-def bytes_per_second(size: int) -> float:
+def bytes_per_second(size: int) -> Rate:
     """Over about so many bytes on huge pages, in the number of streams and with the prefetching that suit best."""
     threads = available_cores()
     unit = _READ_UNIT * threads
@@ -48,10 +59,10 @@ def bytes_per_second(size: int) -> float:
             raise RuntimeError("read_probe.c did not read every word once.")
 
     methods = [partial(read, streams, ahead) for streams in _STREAMS for ahead in _PREFETCH_DISTANCES]
-    return words.nbytes / _best_seconds([*methods, words.view(torch.float32).sum])
+    return _rate(words.nbytes, [*methods, words.view(torch.float32).sum])
 
 
-def operations_per_second() -> float:
+def operations_per_second() -> Rate:
     """Multiplications and additions in a large matrix product, in the faster of float32 and bfloat16."""
     dtypes = [torch.float32]
     if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
@@ -61,7 +72,7 @@ def operations_per_second() -> float:
         methods = []
         for dtype in dtypes:
             methods += _products(torch.randn(rows, inputs, dtype=dtype), torch.randn(outputs, inputs, dtype=dtype))
-        rates.append(2 * rows * outputs * inputs / _best_seconds(methods))
+        rates.append(_rate(2 * rows * outputs * inputs, methods))
     return max(rates)
 
 
@@ -86,22 +97,24 @@ def _read_probe() -> Callable[[int, int, int, int, int], int]:
     return probe
 
 
-def _best_seconds(methods: list[Callable[[], object]]) -> float:
+def _rate(work: int, methods: list[Callable[[], object]]) -> Rate:
     """Tries each method a few times, and then the fastest one some more."""
     torch.set_num_threads(available_cores())
-    times = {method: _shortest(method, _FIRST_TRIES) for method in methods}
-    fastest = min(times, key=times.__getitem__)
-    return min(times[fastest], _shortest(fastest, _FURTHER_TRIES))
+    shortest = {method: min(_times(method, _FIRST_TRIES)) for method in methods}
+    fastest = min(shortest, key=shortest.__getitem__)
+    further = _times(fastest, _FURTHER_TRIES)
+    return Rate(work / min(shortest[fastest], *further), work / median(further))
 
 
-def _shortest(work: Callable[[], object], tries: int) -> float:
+def _times(work: Callable[[], object], tries: int) -> list[float]:
     times = []
     for _ in range(tries):
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
-    return min(times)
+    return times
 
 
 if __name__ == "__main__":
-    print(f"{processor()}: {bytes_per_second(1 << 28) / 1e9:.1f} GB/s, {operations_per_second() / 1e9:.0f} GFLOP/s")
+    reads, products = bytes_per_second(1 << 28), operations_per_second()
+    print(f"{processor()}: {reads.limit / 1e9:.1f} GB/s, {products.limit / 1e9:.0f} GFLOP/s")

@@ -91,7 +91,10 @@ def compare(workload: Workload, sides: list[Side], launcher: Launcher, ids: list
 def shares_of_limits(workload: Workload, results: report.Results, model_id: str) -> list[str]:
     """Measures the machine now, and sets one client's decoding or prefill against it."""
     reads, products = machine_limits.bytes_per_second(1 << 28), machine_limits.operations_per_second()
-    lines = [f"Limits: {reads / 1e9:.1f} GB/s over 256 MB, {products / 1e9:.0f} GFLOP/s"]
+    lines = [
+        f"Limits: {reads.limit / 1e9:.1f} GB/s over 256 MB, {products.limit / 1e9:.0f} GFLOP/s",
+        f"Median tries: {reads.median / 1e9:.1f} GB/s, {products.median / 1e9:.0f} GFLOP/s",
+    ]
     for side, figures in results.items():
         if workload.clients > 1 or side.program != "trireme":
             continue
@@ -99,10 +102,10 @@ def shares_of_limits(workload: Workload, results: report.Results, model_id: str)
             continue
         if workload.new_tokens > 1:
             # A smaller model gets more from the processor's caches, so its limit is measured at its own size too.
-            limit = max(reads, machine_limits.bytes_per_second(work.bytes_per_token(workload)))
+            limit = max(reads, machine_limits.bytes_per_second(work.bytes_per_token(workload))).limit
             lines.append(report.read_share(workload, figures, work, limit))
         if workload.input_tokens > workload.new_tokens:
-            lines.append(report.product_share(workload, figures, work, products))
+            lines.append(report.product_share(workload, figures, work, products.limit))
     return lines
 
 
