@@ -69,7 +69,7 @@ def test_a_mixture_of_experts_has_no_fixed_work(load, tmp_path):
 
 @pytest.mark.parametrize("workload", WORKLOADS.values(), ids=WORKLOADS)
 def test_llama_cpp_has_room_for_each_workload(load, workload):
-    _, slots, _, context = load("comparison.llama_cpp_peer").slot_flags(workload)
+    _, slots, _, context = load("comparison.llama_cpp_peer").slot_flags("llama.cpp", workload)
     assert int(context) // int(slots) > workload.total_tokens
     assert int(slots) == (2 if workload.shared_tokens else workload.clients)
 
