@@ -95,13 +95,13 @@ void pack_rows(const float* x, int64_t rows, int64_t inputs, int64_t depth, X* p
 }
 
 // How few rows read their weights. On Zen 4, more streams or prefetching into L1 cost a fifth of the bandwidth.
-// Integer tiles read a long stretch of one stream before the next. On Zen 5, two such streams are a sixth slower than one.
+// On Zen 5, integer tiles and tall tiles are up to a sixth faster with only one stream.
 #if defined(__AVX512BF16__)
-constexpr int MOST_STREAMS = 2, INTEGER_STREAMS = 1;
-constexpr bool STREAMS_INTO_L1 = false;
+constexpr int MOST_STREAMS = 2;
+constexpr bool STREAMS_INTO_L1 = false, PREFERS_ONE_STREAM = true;
 #else
-constexpr int MOST_STREAMS = 4, INTEGER_STREAMS = 4;
-constexpr bool STREAMS_INTO_L1 = true;
+constexpr int MOST_STREAMS = 4;
+constexpr bool STREAMS_INTO_L1 = true, PREFERS_ONE_STREAM = false;
 #endif
 
 // A format, as Product in linear.h wants it.
@@ -109,6 +109,7 @@ template <class W>
 struct Dense {
   using X = typename Operand<W>::type;
   static constexpr int TILE = ROWS, FEW = ROWS / 2, STEP_LINES = LINES<W>;
+  static constexpr bool READS_AS_IT_GOES = true;  // Or hold() reads the whole panel at once.
   static constexpr int streams(int rows) { return least(MOST_STREAMS, ROWS / rows); }
 
   const Linear& m;

@@ -134,7 +134,8 @@ struct Integer : Codes {
   using Inputs = Run<SPANS>;
   static constexpr int TILE = LANES / 2, FEW = 4;
   static constexpr int QUADS = RUN / 4;
-  static constexpr int streams(int) { return INTEGER_STREAMS; }
+  static constexpr bool READS_AS_IT_GOES = true;
+  static constexpr int streams(int) { return PREFERS_ONE_STREAM ? 1 : MOST_STREAMS; }
 
   const int64_t row_bytes = q.runs * sizeof(Inputs);
 

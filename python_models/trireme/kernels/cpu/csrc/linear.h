@@ -92,14 +92,24 @@ struct Product {
     }
   }
 
-  // Many rows wait on arithmetic. A panel's tiles share out the fetching of the next panel.
+  // A panel's tiles share out the fetching of one panel's worth of weights, at an even pace.
+  INLINE Prefetch prefetch_for_tiles(int64_t panel, int64_t count) const {
+    if constexpr (PREFERS_ONE_STREAM && F::READS_AS_IT_GOES) {
+      // The first tile reads a panel `count` times as fast as that, so it needs a head start.
+      const int64_t step = ceil_div(f.panel_bytes, f.steps * count);
+      return {weights(panel + 1) - f.panel_bytes / count + 2 * PREFETCH_BYTES, step / F::STEP_LINES, step};
+    }
+    const int64_t gap = f.panel_bytes / F::STEP_LINES;  // The next panel, again in several streams.
+    return {weights(panel + 1), gap, ceil_div(gap, f.steps * count)};
+  }
+
+  // Many rows wait on arithmetic.
   void reuse_panels() const {
     const int64_t blocks = ceil_div(tiles, most(4, ROW_BLOCK_BYTES / (F::TILE * f.row_bytes)));
     for_tasks(blocks * panels, [&](int64_t task) {
       const int64_t block = task / panels, panel = first_panel + task % panels;
       const int64_t begin = tiles * block / blocks, count = tiles * (block + 1) / blocks - begin;
-      const int64_t gap = f.panel_bytes / F::STEP_LINES;  // Again in several streams.
-      Prefetch ahead{weights(panel + 1), gap, ceil_div(gap, f.steps * count)};
+      Prefetch ahead = prefetch_for_tiles(panel, count);
       const auto multiply = f.hold(panel);
       for (int64_t tile = begin; tile < begin + count; ++tile, ahead.from += ahead.step * f.steps) {
         const int64_t row = first_row(tile), height = first_row(tile + 1) - row, at = row * stride;

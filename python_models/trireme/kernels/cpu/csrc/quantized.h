@@ -195,6 +195,7 @@ struct Book {
 enum class Levels { integers, book, floats };  // What a code stands for.
 
 struct Widened : Codes {
+  static constexpr bool READS_AS_IT_GOES = false;
   static constexpr int TILE = ROWS, FEW = ROWS / 2;
   static constexpr int streams(int rows) { return rows == 1 ? 2 : 1; }
 
