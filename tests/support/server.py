@@ -199,9 +199,10 @@ class Server:
             text = response.read().decode()
         return response.status, json.loads(text) if "json" in response.headers.get("content-type", "") else text
 
-    def metric(self, name):
+    def metric(self, name, model=""):
         with urllib.request.urlopen(f"http://127.0.0.1:{self.metrics_port}/metrics", timeout=10) as response:
-            return float(re.search(rf"^trireme_{name}{{.*}} (\S+)", response.read().decode(), re.MULTILINE)[1])
+            text = response.read().decode()
+        return float(re.search(rf"^trireme_{name}{{.*{model}.*}} (\S+)", text, re.MULTILINE)[1])
 
 
 class SharedTriton:

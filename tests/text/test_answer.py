@@ -16,7 +16,7 @@ from trireme.text.tokenizer import Tokenizer, converted
 def tokenizer(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     request.param().save_pretrained(folder)
-    return Tokenizer(converted(tokenizer_files(folder), "llama"))
+    return Tokenizer(converted(tokenizer_files(folder), "llama"), reasoning_parser="deepseek_r1")
 
 
 def stream(tokenizer, text, last=(), **fields):
