@@ -10,6 +10,7 @@ import numpy as np
 from tritonclient.grpc import InferenceServerClient, InferInput, InferRequestedOutput, InferResult
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
+from trireme.config import callers
 from trireme.config.errors import EngineError, LoadError, RequestError
 from trireme.config.options import DEFAULT_NAME, model_name
 from trireme.config.request import INPUTS, SamplingParams, tensor_of
@@ -74,19 +75,20 @@ class Client:
         always = [entry.name for entry in fields(SamplingDefaults) if has_defaults and entry.name not in unset]
         inputs = _input_tensors(params, always)
         results: SimpleQueue[InferResult | InferenceServerException] = SimpleQueue()
-        # With this header an error keeps its status code, which tells a bad request from a fault of the server.
-        self._triton.start_stream(
-            lambda result, error: results.put(error or result), headers={"triton_grpc_error": "true"}
-        )
+        # The header triton_grpc_error would keep an error's code too, but can crash Triton 2.51.
+        parameters = {callers.PARAMETER: "client"}
+        self._triton.start_stream(lambda result, error: results.put(error or result))
         finished = False
         try:
-            self._triton.async_stream_infer(self._name, inputs, outputs=_OUTPUTS)
+            self._triton.async_stream_infer(self._name, inputs, outputs=_OUTPUTS, parameters=parameters)
             while not finished:
                 result = results.get()
                 if isinstance(result, InferenceServerException):
-                    if "INVALID_ARGUMENT" in str(result.status()):
-                        raise RequestError(result.message())
-                    raise EngineError(f"The request to {self._address} failed: {result.message()}")
+                    message, code = callers.split_code(result.message())
+                    finished = code is not None  # Our own errors end the request.
+                    if code == "INVALID_ARG":
+                        raise RequestError(message)
+                    raise EngineError(f"The request to {self._address} failed: {message}")
                 output = _read_output(result)
                 finished = bool(output.finish_reason)
                 yield output

@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -12,7 +13,10 @@ import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
 from tests.support import tiny
-from tests.support.server import TRIREME, Server, Stream, tensors, wait_for
+from tests.support.server import TRIREME, Server, tensors, wait_for
+from trireme.client import Client
+from trireme.config.errors import RequestError
+from trireme.config.request import SamplingParams
 
 LONG = {"input_ids": [5, 6, 7], "max_tokens": 60000, "ignore_eos": True}
 
@@ -32,8 +36,10 @@ def test_overload_is_unavailable(server):
         with pytest.raises(InferenceServerException, match="max_concurrent_requests of 4") as caught:
             client.infer("ensemble_unary", tensors(tritonclient.http, {"text_input": "Hi"}))
         assert caught.value.status() == "503"
-    with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
-        Stream(server.grpc_port, {"text_input": "Hi"}, headers={"triton_grpc_error": "true"}).finish()
+    with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{server.grpc_port}") as client:
+        with pytest.raises(InferenceServerException, match="max_concurrent_requests of 4") as caught:
+            client.infer("ensemble_unary", tensors(tritonclient.grpc, {"text_input": "Hi"}))
+        assert caught.value.status() == "StatusCode.UNAVAILABLE"
     for path in ("/generate", "/generate_stream", "/v1/completions"):
         status, body = server.call(path, {"inputs": "Hi", "prompt": "Hi"})
         assert (status, body["error_type"]) == (429, "overloaded")
@@ -44,6 +50,15 @@ def test_overload_is_unavailable(server):
         stream.cancel()
     wait_for(lambda: server.metric("requests_running") == 0)
     assert server.generate(text_input="Hi", max_tokens=2, ignore_eos=True)["num_output_tokens"] == 2
+
+
+def test_refusals_of_our_own_client_do_not_crash_triton(server):
+    for _ in range(200):
+        with closing(Client(f"127.0.0.1:{server.grpc_port}")) as client:
+            with pytest.raises(RequestError, match=r"^[^<]*max_total_tokens is 65536"):
+                list(client.generate(SamplingParams(text_input="Hi", max_tokens=70000)))
+            [output] = client.generate(SamplingParams(text_input="Hi", max_tokens=2, ignore_eos=True))
+            assert len(output.token_ids) == 2
 
 
 @pytest.mark.parametrize("gateway", [False, True])

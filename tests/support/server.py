@@ -77,10 +77,10 @@ def tensors(module, fields):
 class Stream:
     """One request over a gRPC stream."""
 
-    def __init__(self, port, fields, headers=None, model="ensemble"):
+    def __init__(self, port, fields, model="ensemble"):
         self._results = queue.Queue()
         self._client = tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{port}")
-        self._client.start_stream(lambda result, error: self._results.put(error or result), headers=headers)
+        self._client.start_stream(lambda result, error: self._results.put(error or result))
         self._client.async_stream_infer(model, tensors(tritonclient.grpc, fields))
         self.responses = []
 

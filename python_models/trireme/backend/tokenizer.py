@@ -81,7 +81,7 @@ class _RawRequest:
 
     @property
     def _is_from_gateway(self) -> bool:
-        return self.caller not in ("", "unary")
+        return self.caller not in ("", "client", "unary")
 
 
 class TritonPythonModel:

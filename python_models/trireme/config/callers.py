@@ -1,4 +1,4 @@
-"""The private protocol between the ensemble and Trireme's own clients of it: `ensemble_unary` and the gateway.
+"""The private protocol between the ensemble and Trireme's own clients of it: `ensemble_unary`, the gateway and Client.
 
 They name themselves in a request parameter, and get more than other clients do.
 """
@@ -14,6 +14,7 @@ PARAMETER = "trireme_caller"
 
 Caller = Literal[
     "",  # Any other client.
+    "client",  # Is like any other client, but finds an error's code in its text.
     "unary",  # Gets heartbeats, and then the whole answer in one response.
     # The rest are the gateway, whose messages backend/gateway_wire.py describes.
     "gateway",  # Generates.
