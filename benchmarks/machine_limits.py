@@ -54,12 +54,13 @@ def bytes_per_second(size: int) -> Rate:
     unit = _READ_UNIT * threads
     words = lazy_zeros((max(size // unit, 1) * unit // 8,), torch.int64, torch.device("cpu")).fill_(1)
 
-    def read(streams: int, ahead: int) -> None:
+    def read(streams: int, ahead: int, threads: int = threads) -> None:
         if _read_probe()(words.data_ptr(), words.nbytes, streams, ahead, threads) != len(words):
             raise RuntimeError("read_probe.c did not read every word once.")
 
     methods = [partial(read, streams, ahead) for streams in _STREAMS for ahead in _PREFETCH_DISTANCES]
-    return _rate(words.nbytes, [*methods, words.view(torch.float32).sum])
+    alone = partial(read, 1, max(_PREFETCH_DISTANCES), threads=1)  # On a shared host, one core can outrun two.
+    return _rate(words.nbytes, [*methods, alone, words.view(torch.float32).sum])
 
 
 def operations_per_second() -> Rate:

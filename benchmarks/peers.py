@@ -21,6 +21,7 @@ import torch
 from comparison import perplexity, report
 from comparison.launcher import Launcher
 from comparison.model_work import model_work
+from comparison.paired_share import paired_read_share
 from comparison.sides import NEEDED_FLAGS, Side
 from rich.console import Console
 
@@ -88,7 +89,9 @@ def compare(workload: Workload, sides: list[Side], launcher: Launcher, ids: list
     return {side: figures[side.name] for side in sides if side.name in figures}
 
 
-def shares_of_limits(workload: Workload, results: report.Results, model_id: str) -> list[str]:
+def shares_of_limits(
+    workload: Workload, results: report.Results, arguments: argparse.Namespace, launcher: Launcher, ids: list[int]
+) -> list[str]:
     """Measures the machine now, and sets one client's decoding or prefill against it."""
     reads, products = machine_limits.bytes_per_second(1 << 28), machine_limits.operations_per_second()
     lines = [
@@ -98,12 +101,13 @@ def shares_of_limits(workload: Workload, results: report.Results, model_id: str)
     for side, figures in results.items():
         if workload.clients > 1 or side.program != "trireme":
             continue
-        if not (work := model_work(ModelOptions(model_id, quantize=side.scheme or None))):
+        if not (work := model_work(ModelOptions(arguments.model_id, quantize=side.scheme or None))):
             continue
         if workload.new_tokens > 1:
             # A smaller model gets more from the processor's caches, so its limit is measured at its own size too.
             limit = max(reads, machine_limits.bytes_per_second(work.bytes_per_token(workload))).limit
             lines.append(report.read_share(workload, figures, work, limit))
+            lines.append(paired_read_share(workload, launcher.target(side, workload), work, ids, arguments.repeats))
         if workload.input_tokens > workload.new_tokens:
             lines.append(report.product_share(workload, figures, work, products.limit))
     return lines
@@ -132,7 +136,7 @@ def run_workloads(arguments: argparse.Namespace, runs: dict[Workload, list[Side]
         results = compare(workload, sides, launcher, ids, arguments.repeats)
         lines = [f"{side.name} FAILED, and is left out" for side in sides if side not in results]
         lines += report.leads(workload, results) + report.own_ratios(workload, results)
-        lines += shares_of_limits(workload, results, arguments.model_id)
+        lines += shares_of_limits(workload, results, arguments, launcher, ids)
         lines = [f"{workload.name}: {line}" for line in lines]
         console.print(table(title, [*results.values()]))
         print(*lines, sep="\n", flush=True)
