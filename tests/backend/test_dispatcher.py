@@ -25,7 +25,7 @@ def clock():
 @pytest.fixture
 def dispatcher(monkeypatch, clock):
     monkeypatch.setitem(sys.modules, "triton_python_backend_utils", MagicMock())  # It exists only inside Triton.
-    module = import_module("trireme.backend.dispatcher")
+    module = import_module("trireme.backend.relay.dispatcher")
     monkeypatch.setattr(module, "time", clock)
     with closing(module.Dispatcher()) as dispatcher:
         yield dispatcher

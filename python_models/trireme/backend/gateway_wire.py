@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from msgspec import Struct
 
+from trireme.config.callers import AdapterUpdate, EngineTimes
 from trireme.text.details import Timings, TokenDetail
 from trireme.text.parsers.parts import Call, Content, Part, Thought
 
@@ -24,6 +25,7 @@ class PackedRequest(Struct, array_like=True):
     bundle_key: str = ""  # Requests with the same key share bundles. Without one, it has bundles of its own.
     number: int = 0  # By which its responses name it.
     cancels: str = ""  # For the caller "cancel": the id of the request to abort.
+    adapter_update: AdapterUpdate | None = None  # For the caller "adapters".
 
 
 class PackedPart(Struct, omit_defaults=True):
@@ -52,6 +54,7 @@ class Extras(Struct, omit_defaults=True):
     parts: list[PackedPart] = []  # Empty if the response's text is all that it says.
     reasoning_tokens: int = 0
     stop_string: str | None = None
+    times: EngineTimes | None = None  # In the last response only.
     # In the first response only.
     prompt: list[TokenDetail] = []
     prompt_ids: list[int] = []

@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 import triton_python_backend_utils as pb_utils
 
-from trireme.backend.drain import Drain
-from trireme.backend.metrics import Metrics
-from trireme.backend.relay import Relay
+from trireme.backend.relay.drain import Drain
+from trireme.backend.relay.loop import Relay
+from trireme.backend.relay.metrics import Metrics
 from trireme.backend.startup import InitializeArgs, model_options, starting
 from trireme.backend.tensors import FINAL, error_response, input_bytes
 from trireme.backend.wire import Tokenized, ToLlm

@@ -82,7 +82,7 @@ def free_cached_tensors() -> None:
 
 def _has_extras(delta: AnswerDelta, start: Tokenized, progress: Progress) -> bool:
     is_asked_for = start.with_ids or delta.details is not None
-    return bool(is_asked_for or progress.is_first or delta.reasoning_tokens or delta.stop_string or _has_markup(delta))
+    return bool(is_asked_for or progress.is_first or progress.is_last or delta.reasoning_tokens or _has_markup(delta))
 
 
 def _has_markup(delta: AnswerDelta) -> bool:
@@ -91,7 +91,7 @@ def _has_markup(delta: AnswerDelta) -> bool:
 
 
 def _extras(delta: AnswerDelta, start: Tokenized, progress: Progress) -> Extras:
-    extras = Extras(reasoning_tokens=delta.reasoning_tokens, stop_string=delta.stop_string)
+    extras = Extras(reasoning_tokens=delta.reasoning_tokens, stop_string=delta.stop_string, times=progress.times)
     if delta.details:
         extras.tokens = delta.details.tokens or []
         extras.prompt = delta.details.prompt or []

@@ -36,6 +36,14 @@ def request_parameters(request: pb_utils.InferenceRequest) -> dict[str, Any]:
         return {"whose name or value is not valid UTF-8": True}
 
 
+def request_id(request: pb_utils.InferenceRequest) -> str:
+    """The `id` that its client gave, which Triton passes to each step. Empty if there is none, or it is not UTF-8."""
+    try:
+        return str(request.request_id())
+    except UnicodeError:
+        return ""
+
+
 def input_bytes(request: pb_utils.InferenceRequest, name: str) -> bytes:
     """The contents of a UINT8 input."""
     data: bytes = pb_utils.get_input_tensor_by_name(request, name).as_numpy().tobytes()

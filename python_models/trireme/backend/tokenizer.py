@@ -5,6 +5,7 @@ from __future__ import annotations  # Triton adds its classes to pb_utils only a
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, get_args
 
@@ -14,17 +15,19 @@ from numpy.typing import NDArray
 
 from trireme.backend import link
 from trireme.backend.gateway_wire import REQUEST_TENSOR, Detokenized, PackedRequest
+from trireme.backend.request_log import MOST_ID_CHARACTERS, RequestRecord, prompt_excerpt
 from trireme.backend.startup import InitializeArgs, model_options, starting
 from trireme.backend.tensors import (
     FINAL,
     ResponseSender,
     bytes_response,
     error_response,
+    request_id,
     request_parameters,
     send,
     size_in_bytes,
 )
-from trireme.backend.wire import Reply, StatusQuery, Tokenized, ToLlm
+from trireme.backend.wire import ChangeAdapters, Reply, StatusQuery, Tokenized, ToLlm
 from trireme.config import callers
 from trireme.config.errors import RequestError
 from trireme.config.request import INPUTS, SamplingParams, tensor_of
@@ -42,6 +45,7 @@ class _RawRequest:
 
     def __init__(self, request: pb_utils.InferenceRequest) -> None:
         self.arrived = time.monotonic()
+        self.id = request_id(request)[:MOST_ID_CHARACTERS]
         self._parameters = request_parameters(request)
         self._arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         self.caller: callers.Caller = self._parameters.pop(callers.PARAMETER, "")
@@ -81,7 +85,7 @@ class _RawRequest:
 
     @property
     def _is_from_gateway(self) -> bool:
-        return self.caller not in ("", "client", "unary")
+        return self.caller not in callers.PUBLIC_CALLERS
 
 
 class TritonPythonModel:
@@ -89,6 +93,7 @@ class TritonPythonModel:
         with starting(args):
             setup = prepare(model_options(args))
             self._tokenizer = setup.tokenizer()
+            self._options = setup.options
             self._limits = setup.limits
             self._defaults = setup.sampling_defaults
         self._threads = ThreadPoolExecutor(2)
@@ -107,7 +112,7 @@ class TritonPythonModel:
         if raw.is_quick:
             return self._response(raw)
         if not self._queue_slots.acquire(blocking=False):
-            return error_response(callers.overloaded(self._capacity), "UNAVAILABLE", raw.caller)
+            return self._refuse(raw, callers.overloaded(self._capacity), "UNAVAILABLE")
         self._threads.submit(self._respond_from_thread, raw, request.get_response_sender())
         return None
 
@@ -120,9 +125,14 @@ class TritonPythonModel:
         try:
             return bytes_response("request", msgspec.msgpack.encode(self._message_for_llm(raw)))
         except RequestError as error:
-            return error_response(str(error), "INVALID_ARG", raw.caller)
+            return self._refuse(raw, str(error), "INVALID_ARG")
         except BaseException as error:  # A Rust panic is no Exception. In a thread, it would leave the client waiting.
-            return error_response(f"The tokenizer failed: {type(error).__name__}: {error}", "INTERNAL", raw.caller)
+            return self._refuse(raw, f"The tokenizer failed: {type(error).__name__}: {error}", "INTERNAL")
+
+    def _refuse(self, raw: _RawRequest, message: str, code: callers.ErrorCode) -> pb_utils.InferenceResponse:
+        if raw.caller in callers.PUBLIC_CALLERS and not self._options.disable_log_requests:
+            RequestRecord(raw.id, "triton", model=self._options.model_id, failure=code).write()
+        return error_response(message, code, raw.caller)
 
     def _message_for_llm(self, raw: _RawRequest) -> ToLlm:
         params = raw.validate(self._defaults)
@@ -132,14 +142,24 @@ class TritonPythonModel:
             return Reply("")
         if raw.caller == "status":
             return StatusQuery()
+        if raw.caller == "adapters" and packed.adapter_update:
+            return ChangeAdapters(packed.adapter_update)
         if raw.caller == "tokens":
             return Reply(msgspec.json.encode(self._tokenizer.spans(params)).decode())
         if raw.caller == "text":
             return Reply(msgspec.json.encode(self._detokenize(params.input_ids or ())).decode())
         request = self._tokenizer.tokenize(params, self._limits)
-        request.check(self._limits)
-        seconds = time.monotonic() - raw.arrived
-        return Tokenized(request, raw.caller, seconds, packed.with_ids, packed.bundle_key, packed.number)
+        request.check(replace(self._limits, adapters=(params.adapter_id,)))  # Only `llm` knows the present ones.
+        return Tokenized(
+            request,
+            raw.caller,
+            validation_seconds=time.monotonic() - raw.arrived,
+            with_ids=packed.with_ids,
+            bundle_key=packed.bundle_key,
+            number=packed.number,
+            request_id=raw.id,
+            logged_prompt=prompt_excerpt(params, self._options.max_log_len or 0),
+        )
 
     def _detokenize(self, ids: tuple[int, ...]) -> Detokenized:
         size = max(self._limits.vocab_size, self._tokenizer.size)

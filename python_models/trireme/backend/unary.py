@@ -8,7 +8,7 @@ import triton_python_backend_utils as pb_utils
 
 from trireme.backend.link import cancel
 from trireme.backend.startup import InitializeArgs, config_parameters, declared_outputs, starting
-from trireme.backend.tensors import FINAL, ResponseSender, error_response, request_parameters
+from trireme.backend.tensors import FINAL, ResponseSender, error_response, request_id, request_parameters
 from trireme.config import callers
 
 
@@ -28,6 +28,7 @@ class TritonPythonModel:
                 inputs=request.inputs(),
                 requested_output_names=self._outputs,
                 parameters=parameters,
+                request_id=request_id(request),
             )
             threading.Thread(target=_forward, args=(call, request.get_response_sender()), daemon=True).start()
         return [None] * len(requests)

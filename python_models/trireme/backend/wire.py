@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from trireme.config.callers import Caller, ErrorCode
+from trireme.config.callers import AdapterUpdate, Caller, EngineTimes, ErrorCode
 from trireme.config.request import Request
 from trireme.text.answer import Token
 
@@ -19,6 +19,9 @@ class Tokenized(Struct, tag=True):
     with_ids: bool = False
     bundle_key: str = ""
     number: int = 0
+    # For the log.
+    request_id: str = ""
+    logged_prompt: str = ""
 
 
 class StatusQuery(Struct, tag=True):
@@ -31,7 +34,13 @@ class Reply(Struct, tag=True):
     text: str
 
 
-ToLlm = Tokenized | StatusQuery | Reply
+class ChangeAdapters(Struct, tag=True):
+    """The caller asks for an update of the adapters, and for the Status after it."""
+
+    update: AdapterUpdate
+
+
+ToLlm = Tokenized | StatusQuery | ChangeAdapters | Reply
 
 # From `llm` to any instance of `detokenizer`, through Triton.
 
@@ -72,6 +81,7 @@ class Progress(Struct, omit_defaults=True):
     queue_seconds: float | None = None  # With the first token only.
     cached_tokens: int = 0  # With the first token only.
     finish_reason: str = ""
+    times: EngineTimes | None = None  # With the finish reason.
     # A failure travels as data, because an error from `llm` would make Triton drop the text that is still on its way.
     error: str = ""
     error_code: ErrorCode = "INTERNAL"

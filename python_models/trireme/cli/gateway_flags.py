@@ -1,19 +1,23 @@
 """The gateway's flags, which `trireme serve` and `trireme gateway` share."""
 
 import inspect
+import os
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any
 
 import typer
+from urllib3.exceptions import LocationParseError
+from urllib3.util import Url, parse_url
 
 from trireme.cli import logs
 from trireme.cli.flags import JsonOutput, with_flags
 from trireme.config.errors import LoadError
-from trireme.gateway.settings import Settings
+from trireme.gateway.settings import Otlp, RequestLog, Settings
 from trireme.repository.address import Address
 
 _option = partial(typer.Option, rich_help_panel="Gateway")
+_OTLP_HTTP_PORT = 4318
 
 
 @dataclass(frozen=True)
@@ -51,22 +55,46 @@ class GatewayFlags:
         ),
     ] = 90
     json_output: JsonOutput = False
+    otlp_endpoint: Annotated[
+        str | None, _option(envvar="OTLP_ENDPOINT", help="Where to send traces, such as http://collector:4317.")
+    ] = None
+    otlp_service_name: Annotated[str, _option(envvar="OTLP_SERVICE_NAME", help="The service's name in them.")] = (
+        "trireme"
+    )
 
     @property
     def address(self) -> Address:
         return Address(self.hostname, self.port)
 
-    def settings(self, triton: str, name: str, metrics: str | None) -> Settings:
-        """For a gateway in front of the ensemble `name`, given HOST:PORT of Triton's gRPC service and its metrics."""
+    def otlp(self) -> Otlp | None:
+        """As in TGI, an address alone means gRPC. A path or the usual port of OTLP over HTTP means that instead."""
+        if not self.otlp_endpoint:
+            return None
+        try:
+            url = parse_url(self.otlp_endpoint if "://" in self.otlp_endpoint else f"http://{self.otlp_endpoint}")
+        except LocationParseError:
+            url = Url()
+        if url.scheme not in ("http", "https") or not url.host:
+            raise LoadError("--otlp-endpoint is not an address. Give one such as http://collector:4317.")
+        path = (url.path or "").rstrip("/")
+        protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+        is_grpc = protocol == "grpc" if protocol else not path and url.port != _OTLP_HTTP_PORT
+        path = "" if is_grpc else path or "/v1/traces"
+        return Otlp(url._replace(path=path).url, is_grpc, self.otlp_service_name)
+
+    def settings(self, triton: str, names: list[str], metrics: str | None, request_log: RequestLog) -> Settings:
+        """For a gateway in front of these ensembles, given HOST:PORT of Triton's gRPC service and its metrics."""
         return Settings(
             triton,
-            name,
+            names,
             metrics,
             api_key=self.api_key,
             payload_limit=self.payload_limit,
             cors_allow_origin=[origin for given in self.cors_allow_origin or () for origin in given.split(",")],
             max_best_of=self.max_best_of,
             max_client_batch_size=self.max_client_batch_size,
+            request_log=request_log,
+            otlp=self.otlp(),
         )
 
 

@@ -14,7 +14,6 @@ from trireme.config.options import flag_name
 log = logging.getLogger(__name__)
 
 _BATCHING = "every request joins the batch at the next step"
-_TRACING = "Trireme exports no traces"
 _STATISTICS = "Trireme sends nothing anywhere"
 # Flags that are ignored, and the reason that the log gives.
 NO_EFFECT = {
@@ -30,8 +29,6 @@ NO_EFFECT = {
     "disable_grammar_support": "grammars cost only the requests that have one",
     "enable_prefill_logprobs": "they are always available",
     "messages_api_enabled": "/invocations tells a chat by its body",
-    "otlp_endpoint": _TRACING,
-    "otlp_service_name": _TRACING,
     "usage_stats": _STATISTICS,
     "disable_usage_stats": _STATISTICS,
     "disable_crash_reports": _STATISTICS,

@@ -4,6 +4,8 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from trireme.config.options import REQUEST_LINE
+
 _handler = logging.StreamHandler()
 
 
@@ -18,7 +20,10 @@ class _Plain(logging.Formatter):
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        return json.dumps({"timestamp": time, "level": record.levelname, "message": super().format(record)})
+        line = {"timestamp": time, "level": record.levelname, "message": super().format(record)}
+        if line["message"].startswith(REQUEST_LINE + "{"):
+            line |= {"message": REQUEST_LINE.strip(), **json.loads(line["message"].removeprefix(REQUEST_LINE))}
+        return json.dumps(line)
 
 
 def set_up(as_json: bool = False) -> None:

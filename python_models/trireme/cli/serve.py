@@ -21,7 +21,7 @@ from trireme.cli.gateway_flags import GatewayFlags, with_gateway_flags
 from trireme.cli.launcher import LauncherFlags, with_launcher_flags
 from trireme.config.errors import LoadError
 from trireme.config.options import DEFAULT_NAME, ModelOptions, model_name
-from trireme.gateway.settings import Settings
+from trireme.gateway.settings import RequestLog, Settings
 from trireme.repository.address import Address, TritonAddresses, give_way, require_free
 
 if TYPE_CHECKING:
@@ -72,7 +72,9 @@ def serve(
     ports = give_way({"http": http_port, "grpc": grpc_port, "metrics": metrics_port}, flags.port)
     triton = TritonAddresses(**{service: Address(hostname, port) for service, port in ports.items()})
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        # These four raise for a mistake, before the download that may take minutes.
+        # These five raise for a mistake, before the download that may take minutes.
+        request_log = RequestLog(not options.disable_log_requests, options.max_log_len or 0)
+        settings = flags.settings(str(triton.grpc.reachable), [name], str(triton.metrics.reachable), request_log)
         require_free(flags.address, triton)
         model_name(name, "llm")
         tritonserver_command([])
@@ -82,9 +84,8 @@ def serve(
         repository = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trireme-")))
         write_repository(setup, repository, name)
         log.info("Starting tritonserver")
-        server = Server(repository, name, triton, verbose)
+        server = Server(repository, name, triton, verbose, _triton_tracing(settings, stack))
         stack.callback(server.stop)
-        settings = flags.settings(str(triton.grpc.reachable), name, str(triton.metrics.reachable))
         gateway = _make_gateway(flags, settings)  # A slow import, done while the model loads.
         server.wait_until_ready()
         stack.callback(gateway.stop, _FLUSH_SECONDS)
@@ -107,18 +108,30 @@ def gateway(
     flags: GatewayFlags,
     triton: Annotated[str, typer.Option(help="HOST:PORT of a running Triton's gRPC service.")] = "127.0.0.1:8001",
     triton_metrics: Annotated[str | None, typer.Option(help="HOST:PORT of its metrics, to add to /metrics.")] = None,
-    name: Name = DEFAULT_NAME,
+    name: Annotated[
+        list[str] | None,
+        typer.Option(help="An ensemble to serve; may be repeated, and the first is the default. Default: all of them."),
+    ] = None,
+    disable_log_requests: Annotated[
+        bool, typer.Option("--disable-log-requests", envvar="DISABLE_LOG_REQUESTS", help="Log no line for a request.")
+    ] = False,
+    max_log_len: Annotated[
+        int, typer.Option(envvar="MAX_LOG_LEN", min=0, help="Characters of each prompt to put in that line.")
+    ] = 0,
 ) -> None:
     """Serve TGI's and OpenAI's routes in front of a Triton that is already running."""
+    names = name or []
     for flag, address in (("--triton", triton), ("--triton-metrics", triton_metrics)):
         if address is not None and not re.fullmatch(r"[^/\s]+:\d{1,5}", address):
             raise LoadError(f"{flag} cannot be {address!r}. Give HOST:PORT, such as 127.0.0.1:8001.")
     _stop_on_signals()
-    server = _make_gateway(flags, flags.settings(triton, name, triton_metrics))
+    request_log = RequestLog(not disable_log_requests, max_log_len)
+    server = _make_gateway(flags, flags.settings(triton, names, triton_metrics, request_log))
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         stack.callback(server.stop, flags.graceful_termination_timeout)
         server.start(flags.address)
-        log.info("Ready: TGI's and OpenAI's routes on http://%s, before %s at %s", flags.address, name, triton)
+        served = ", ".join(names) or "the ensembles"
+        log.info("Ready: TGI's and OpenAI's routes on http://%s, before %s at %s", flags.address, served, triton)
         while True:
             time.sleep(0.5)
             server.check()
@@ -140,6 +153,14 @@ def worker(
         from trireme.runtime.node import follow
 
         follow(fetch(options, refresh=True), node_rank)
+
+
+def _triton_tracing(settings: Settings, stack: ExitStack) -> list[str]:
+    if not settings.otlp:
+        return []
+    from trireme.gateway.observe.otlp import triton_arguments
+
+    return stack.enter_context(triton_arguments(settings.otlp))
 
 
 def _make_gateway(flags: GatewayFlags, settings: Settings) -> "Gateway | GatewayProcesses":

@@ -22,10 +22,13 @@ Caller = Literal[
     "status",  # Generates nothing. The reply is a Status, as JSON.
     "tokens",  # Generates nothing. The reply is a PromptSpans, as JSON.
     "text",  # Generates nothing. The reply is input_ids as a Detokenized, as JSON.
+    "adapters",  # Carries out an AdapterUpdate. The reply is the Status after it.
 ]
+PUBLIC_CALLERS = ("", "client", "unary")  # These send and get the documented tensors.
 ErrorCode = Literal["INVALID_ARG", "UNAVAILABLE", "INTERNAL", "CANCELLED"]  # As Triton names them.
 
 OVERLOADED = "The server is at its max_concurrent_requests"
+NO_ADAPTER_UPDATES = "Adapters cannot be changed on this server. Start it with --allow-adapter-updates."
 _CODE_TAG = re.compile(f"<({'|'.join(get_args(ErrorCode))})>")
 
 
@@ -41,6 +44,29 @@ class Status:
     sampling_defaults: SamplingDefaults
     running: int
     waiting: int
+    cache_usage: float = 0.0
+    running_adapters: tuple[str, ...] = ()  # Those of requests that get tokens.
+    waiting_adapters: tuple[str, ...] = ()
+    allows_adapter_updates: bool = False
+
+
+@dataclass(frozen=True)
+class AdapterUpdate:
+    """A change to the adapters of a live server. The fields have vLLM's names."""
+
+    action: Literal["load", "unload"]
+    lora_name: str
+    lora_path: str = ""
+
+
+@dataclass(frozen=True)
+class EngineTimes:
+    """A finished request's course through the engine, in Unix time."""
+
+    arrived: float
+    scheduled: float
+    first_token: float
+    last_token: float
 
 
 def overloaded(capacity: int) -> str:

@@ -18,6 +18,8 @@ DRAIN_FILE = "drain"
 FORMAT_VERSION = 1
 # Starts each line that our Triton models log, which tells them from Triton's own.
 LOG_MARK = "[trireme]"
+# Starts the log's line for a request. A JSON object follows.
+REQUEST_LINE = "Request "
 # Each model logs this as it starts, so that `trireme serve` can watch its process.
 MODEL_PROCESS = "The model %s runs in process %s"
 _QUANTIZE = (
@@ -158,6 +160,11 @@ class ModelOptions:
         variable="TRIREME_PREFIX_CACHE_SNAPSHOTS",
         may_be_zero=True,
     )
+    allow_adapter_updates: bool = _flag(False, "Let clients [load and unload adapters](live-adapters.md) as it serves.")
+    disable_log_requests: bool = _flag(False, "Leave out [the log's line](observability.md#the-log) for each request.")
+    max_log_len: int | None = _flag(
+        None, "Characters of each prompt to put in that line. Default: none.", may_be_zero=True
+    )
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -257,10 +264,10 @@ def _parse_value(name: str, entry: Field[Any], value: Any) -> Any:
 
 
 def model_name(name: str, part: str) -> str:
-    """Triton's name for the tokenizer, llm, detokenizer or unary model of the ensemble called `name`."""
+    """Triton's name for the tokenizer, llm, detokenizer, unary or adapters model of the ensemble called `name`."""
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", name, re.ASCII) or name in ("tokenizer", "llm", "detokenizer"):
         raise LoadError(f"--name cannot be {name!r}. Use letters, digits, _, . and -, and not a step's own name.")
-    return part if name == DEFAULT_NAME and part != "unary" else f"{name}_{part}"
+    return part if name == DEFAULT_NAME and part not in ("unary", "adapters") else f"{name}_{part}"
 
 
 def flag_name(name: str) -> str:

@@ -217,6 +217,15 @@ OUTPUTS = {
 }
 
 
+# Of the model `ensemble_adapters`.
+ADAPTER_INPUTS = {
+    "action": Tensor("STRING", "`load` or `unload`."),
+    "lora_name": Tensor("STRING", "The name that requests give as `adapter_id`."),
+    "lora_path": Tensor("STRING", "To load: a folder on the server, or a Hub id."),
+}
+ADAPTER_OUTPUTS = {"lora_names": Tensor("STRING", "All adapters that are now served.", many=True)}
+
+
 @dataclass(frozen=True)
 class Limits:
     """What the loaded model allows a request."""
@@ -226,6 +235,9 @@ class Limits:
     vocab_size: int
     encoder: bool = False  # The prompt is an encoder's input, not the start of the answer.
     adapters: tuple[str, ...] = ()  # The names in --lora-adapters. The engine numbers them from 1.
+    # The KV cache's size, which is known once the model has loaded.
+    block_size: int = field(default=0, compare=False)
+    cache_blocks: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)

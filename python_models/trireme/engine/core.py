@@ -65,6 +65,8 @@ class Engine:
         self._live: dict[str, Sequence] = {}
         self._stop_watchers: dict[str, StopWatcher] = {}
         self._probation = Probation()
+        self._draft_tokens = 0
+        self._accepted_draft_tokens = 0
 
     @property
     def idle(self) -> bool:
@@ -72,7 +74,14 @@ class Engine:
 
     def load(self) -> Load:
         cache = self.scheduler.cache
-        return Load(len(self.scheduler.running), len(self.scheduler.waiting), cache.usage, cache.snapshots)
+        return Load(
+            running=len(self.scheduler.running),
+            waiting=len(self.scheduler.waiting),
+            cache_usage=cache.usage,
+            snapshots=cache.snapshots,
+            draft_tokens=self._draft_tokens,
+            accepted_draft_tokens=self._accepted_draft_tokens,
+        )
 
     def submit(self, message: Submit, grammar: Grammar | None = None) -> None:
         """A request that has a grammar comes with it compiled, by `grammars`."""
@@ -204,9 +213,11 @@ class Engine:
 
     def _accept_drafts(self, sequence: Sequence, sampled: list[Token | None]) -> Iterator[Update]:
         """Takes the token after each draft token, for as long as the drafts were right."""
+        self._draft_tokens += len(sampled)
         for draft, token in zip(sequence.draft_tokens, sampled, strict=True):
             if sequence.tokens[-1] != draft or sequence.is_masked or self._live.get(sequence.id) is not sequence:
                 return
+            self._accepted_draft_tokens += 1
             sequence.computed += 1
             sequence.append(token.id if token else 0)
             yield self._update(sequence, token)

@@ -39,3 +39,6 @@ class Load:
     waiting: int = 0
     cache_usage: float = 0.0  # The share of the cache that live requests hold.
     snapshots: int = 0  # Recurrent states that the prefix cache keeps.
+    # Since this engine started.
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0

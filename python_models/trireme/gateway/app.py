@@ -3,15 +3,20 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from importlib.resources import files
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import starlette.exceptions
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
+from opentelemetry.trace import NoOpTracer
+from prometheus_client import generate_latest
 
+from trireme.gateway.catalog import Catalog
+from trireme.gateway.dialects.adapters import LoadAdapterRequest, UnloadAdapterRequest, load_adapter, unload_adapter
 from trireme.gateway.dialects.anthropic.requests import CountTokensRequest, MessagesRequest
 from trireme.gateway.dialects.anthropic.routes import count_tokens, messages
 from trireme.gateway.dialects.openai.chat import chat_completions
@@ -23,14 +28,24 @@ from trireme.gateway.dialects.responses.routes import responses
 from trireme.gateway.dialects.tgi.generate import compat_generate, generate, generate_stream
 from trireme.gateway.dialects.tgi.info import info
 from trireme.gateway.dialects.tgi.schema import GenerateRequest
-from trireme.gateway.dialects.tokenize import DetokenizeRequest, chat_tokenize, detokenize, tokenize
+from trireme.gateway.dialects.tokenize import (
+    DetokenizeRequest,
+    VllmTokenizeRequest,
+    chat_tokenize,
+    detokenize,
+    tokenize,
+)
 from trireme.gateway.errors import ErrorBody, GatewayError
 from trireme.gateway.guard import HEALTH_PATHS, Guard
 from trireme.gateway.http import Body, error_response, json_response, parse_body
-from trireme.gateway.metrics import Metrics
+from trireme.gateway.observe.metrics import Metrics
+from trireme.gateway.observe.middleware import Observer
+from trireme.gateway.observe.router_gauges import RouterGauges
 from trireme.gateway.service import Service
 from trireme.gateway.settings import Settings
-from trireme.gateway.triton import EnsembleClient
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import TracerProvider
 
 # The playground may load nothing, may call only this server, and may not be framed.
 _PLAYGROUND_POLICY = (
@@ -40,18 +55,34 @@ _PLAYGROUND_POLICY = (
 _Body = TypeVar("_Body", bound=Body)
 
 
-def make_app(settings: Settings) -> FastAPI:
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Service]]:
-        ensemble = EnsembleClient(settings.triton, settings.name)  # It must be made in the loop that will use it.
-        yield {"service": Service(settings, ensemble, Metrics(settings.shares_metrics))}
-        await ensemble.close()
+@dataclass(frozen=True)
+class _Shared:
+    """What all of a process's requests have in common."""
 
-    def post(path: str, body: type[_Body], route: Callable[[Service, _Body], Awaitable[Response]]) -> None:
+    settings: Settings
+    catalog: Catalog
+    metrics: Metrics
+
+
+def make_app(settings: Settings) -> FastAPI:
+    traces = _tracer_provider(settings)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, _Shared]]:
+        catalog = Catalog(settings.triton, settings.names)  # It must be made in the loop that will use it.
+        yield {"shared": _Shared(settings, catalog, Metrics(settings.shares_metrics))}
+        await catalog.close()
+        if traces:
+            traces.shutdown()
+
+    def post(
+        path: str, body: type[_Body], route: Callable[[Service, _Body], Awaitable[Response]], tokenizes: bool = False
+    ) -> None:
         """FastAPI's own parsing is not used, as TGI's clients need not send a Content-Type."""
 
         async def endpoint(request: Request) -> Response:
-            return await route(_service(request), parse_body(body, await request.body()))
+            parsed = parse_body(body, await request.body())
+            return await route(await _service(request, parsed, tokenizes), parsed)
 
         app.add_route(path, endpoint, ["POST"])
 
@@ -64,13 +95,15 @@ def make_app(settings: Settings) -> FastAPI:
     post("/generate", GenerateRequest, generate)
     post("/generate_stream", GenerateRequest, generate_stream)
     app.add_route("/tokenize", _tokenize, ["POST"])
-    post("/detokenize", DetokenizeRequest, detokenize)
-    post("/chat_tokenize", ChatRequest, chat_tokenize)
+    post("/detokenize", DetokenizeRequest, detokenize, tokenizes=True)
+    post("/chat_tokenize", ChatRequest, chat_tokenize, tokenizes=True)
     post("/v1/completions", CompletionRequest, completions)
     post("/v1/chat/completions", ChatRequest, chat_completions)
     post("/v1/responses", ResponsesRequest, responses)
     post("/v1/messages", MessagesRequest, messages)
     post("/v1/messages/count_tokens", CountTokensRequest, count_tokens)
+    post("/v1/load_lora_adapter", LoadAdapterRequest, load_adapter)
+    post("/v1/unload_lora_adapter", UnloadAdapterRequest, unload_adapter)
     app.add_route("/invocations", _invocations, ["POST"])
     for path in HEALTH_PATHS:
         app.add_route(path, _health)
@@ -81,6 +114,8 @@ def make_app(settings: Settings) -> FastAPI:
     app.add_route("/v1/models/{name:path}", _retrieve_model)
 
     app.add_middleware(Guard, settings=settings)
+    tracer = traces.get_tracer("trireme") if traces else NoOpTracer()
+    app.add_middleware(Observer, tracer=tracer, log=settings.request_log)
     if origins := settings.cors_allow_origin:  # Added last, so it runs first: a preflight request carries no key.
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
@@ -88,9 +123,25 @@ def make_app(settings: Settings) -> FastAPI:
     return app
 
 
-def _service(request: Request) -> Service:
-    service: Service = request.state.service
-    return service
+def _tracer_provider(settings: Settings) -> "TracerProvider | None":
+    if not settings.otlp:
+        return None
+    from trireme.gateway.observe.otlp import tracer_provider  # A slow import.
+
+    return tracer_provider(settings.otlp)
+
+
+def _shared(request: Request) -> _Shared:
+    shared: _Shared = request.state.shared
+    return shared
+
+
+async def _service(request: Request, body: Body | None = None, tokenizes: bool = False) -> Service:
+    """For the model that the body names, or else the path's query."""
+    shared = _shared(request)
+    find = shared.catalog.find_tokenizer if tokenizes else shared.catalog.find
+    served = await find(getattr(body, "model", "") or request.query_params.get("model", ""))
+    return Service(shared.settings, shared.catalog, served, shared.metrics, request.state.observation)
 
 
 class _Invocation(Body):
@@ -105,46 +156,51 @@ async def _invocations(request: Request) -> Response:
     body = await request.body()
     invocation = parse_body(_Invocation, body)
     if invocation.messages:
-        return await chat_completions(_service(request), parse_body(ChatRequest, body))
+        chat = parse_body(ChatRequest, body)
+        return await chat_completions(await _service(request, chat), chat)
     if invocation.prompt:
-        return await completions(_service(request), parse_body(CompletionRequest, body))
-    return await compat_generate(_service(request), parse_body(GenerateRequest, body))
+        completion = parse_body(CompletionRequest, body)
+        return await completions(await _service(request, completion), completion)
+    return await compat_generate(await _service(request), parse_body(GenerateRequest, body))
 
 
 async def _tokenize(request: Request) -> Response:
-    return await tokenize(_service(request), await request.body())
+    body = await request.body()
+    parsed = parse_body(VllmTokenizeRequest, body)
+    return await tokenize(await _service(request, parsed, tokenizes=True), parsed, body)
 
 
 async def _health(request: Request) -> Response:
-    """This route needs no key, so it does not say what is wrong."""
+    """Whether any model can serve, or the one in the query. It needs no key, so it does not say what is wrong."""
+    catalog = _shared(request).catalog
     with suppress(GatewayError):
-        status = await _service(request).ensemble.status()
-        if not status.trouble:
+        statuses = await catalog.statuses()
+        ensembles = [(await catalog.find(model)).ensemble] if (model := request.query_params.get("model")) else statuses
+        if any(name in statuses and not statuses[name].trouble for name in ensembles):
             return Response()
     return json_response(ErrorBody("unhealthy", "healthcheck"), status=503)
 
 
 async def _info(request: Request) -> Response:
-    return await info(_service(request))
+    return await info(await _service(request))
 
 
 async def _list_models(request: Request) -> Response:
-    return await list_models(_service(request))
+    return await list_models(_shared(request).catalog)
 
 
 async def _retrieve_model(request: Request) -> Response:
-    return await retrieve_model(_service(request), request.path_params["name"])
+    return await retrieve_model(_shared(request).catalog, request.path_params["name"])
 
 
 async def _metrics(request: Request) -> Response:
-    """The gateway's metrics, and then Triton's."""
-    service = _service(request)
-    status = None
-    with suppress(GatewayError):
-        status = await service.ensemble.status()
-    address = service.settings.metrics
+    """The gateway's metrics, those for routers, and then Triton's."""
+    shared = _shared(request)
+    statuses = await shared.catalog.statuses()
+    own = shared.metrics.render(statuses.values()) + generate_latest(RouterGauges(statuses))
+    address = shared.settings.metrics
     from_triton = await asyncio.to_thread(_fetch_triton_metrics, address) if address else b""
-    return Response(service.metrics.render(status) + from_triton, media_type="text/plain; version=0.0.4")
+    return Response(own + from_triton, media_type="text/plain; version=0.0.4")
 
 
 def _fetch_triton_metrics(address: str) -> bytes:
@@ -160,6 +216,7 @@ async def _playground(request: Request) -> Response:
 
 
 async def _on_error(request: Request, error: GatewayError) -> Response:
+    request.state.observation.fail(error.kind)
     return error_response(error, request.scope["path"])
 
 

@@ -62,6 +62,7 @@ def _extend(response: PackedResponse, later: PackedResponse) -> None:
         extras.token_ids += more.token_ids
         extras.reasoning_tokens += more.reasoning_tokens
         extras.stop_string = more.stop_string
+        extras.times = more.times
     response.text += later.text
     response.new_tokens += later.new_tokens
     response.finish_reason = later.finish_reason

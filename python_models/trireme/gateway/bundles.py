@@ -40,6 +40,9 @@ class Bundles:
         self._receivers: dict[int, _Receiver] = {}
         self._held: list[PackedResponse] = []
 
+    def __len__(self) -> int:
+        return len(self._receivers)
+
     def add(
         self, on_response: Callable[[PackedResponse], None], on_error: Callable[[GatewayError], None], key: str = ""
     ) -> int:

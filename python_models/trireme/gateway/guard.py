@@ -31,6 +31,7 @@ class Guard:
             _check_not_a_form(scope, headers)
             body = await self._read_body(receive)
         except GatewayError as error:
+            scope["state"]["observation"].fail(error.kind)
             challenge = _challenge(scope["path"]) if error.kind == "unauthorized" else None
             return await error_response(error, scope["path"], challenge)(scope, receive, send)
         if body is not None:

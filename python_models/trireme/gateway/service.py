@@ -9,13 +9,16 @@ from functools import partial
 import msgspec
 
 from trireme.backend.gateway_wire import Extras, PackedPart, PackedResponse
+from trireme.config.callers import overloaded
 from trireme.config.request import SamplingParams
 from trireme.gateway.arrivals import Arrivals
+from trireme.gateway.catalog import Catalog, Served
 from trireme.gateway.errors import GatewayError
 from trireme.gateway.events import Durations, End, Event, EventStream, Reasoning, Text, ToolCall, Usage
-from trireme.gateway.metrics import Metrics
+from trireme.gateway.observe.metrics import Metrics
+from trireme.gateway.observe.observation import GenerationSpan, Observation
 from trireme.gateway.settings import Settings
-from trireme.gateway.triton import Call, EnsembleClient
+from trireme.gateway.triton import Call, EnsembleClient, Origin
 from trireme.text.details import Timings
 
 
@@ -37,7 +40,8 @@ class Job:
 class _Generation:
     """One request to the ensemble. Turns its responses into the events of one choice."""
 
-    def __init__(self, choice: int, params: SamplingParams, seed: int) -> None:
+    def __init__(self, choice: int, params: SamplingParams, seed: int, span: GenerationSpan) -> None:
+        self.span = span
         self.params = replace(params, seed=seed)
         self.end: End | None = None
         self.choice = choice
@@ -53,14 +57,17 @@ class _Generation:
         text = Text(self.choice, response.text)
         events: list[Event] = [text]
         if not self._generated_tokens:
+            self.span.note_first_token()
             text.prompt_tokens = response.prompt_tokens
         self._generated_tokens += response.new_tokens
+        self.span.generated_tokens = self._generated_tokens
         if extras := response.extras:
             self._add_extras(extras, text)
             if extras.parts:
                 events = self._parsed_events(extras.parts, text)
         if response.finish_reason:
             self.end = self._end(response)
+            self.span.finish(self.end, response.extras.times if response.extras else None)
             events.append(self.end)
         return events
 
@@ -114,24 +121,36 @@ class _Generation:
 
 @dataclass(frozen=True)
 class Service:
-    """What every route is given: the settings, the connection to Triton, and the metrics."""
+    """What every route is given: the settings, the model that the request has chosen, and where to report."""
 
     settings: Settings
-    ensemble: EnsembleClient
+    catalog: Catalog
+    served: Served
     metrics: Metrics
+    observation: Observation
+
+    @property
+    def ensemble(self) -> EnsembleClient:
+        return self.catalog.ensemble(self.served)
 
     async def generate(self, job: Job) -> EventStream:
         """Runs all of a job's choices at once. If one fails, or the stream is closed, the others are cancelled."""
-        await self._check_size(job)
-        generations = _generations(job)
+        status = await self.ensemble.cached_status()
+        _check_size(job, status.max_concurrent_requests)
+        self.observation.describe(status.model_id, job.prompts)
+        generations = _generations(job, self.observation)
         self.metrics.record_started(len(generations))
         arrivals = Arrivals()
         calls: list[Call] = []
         ends: list[End] = []
         try:
+            # Triton would refuse it too, but a flood of such requests would first queue there, ahead of all others.
+            if len(self.ensemble.bundles) + job.size > status.max_concurrent_requests:
+                raise GatewayError("overloaded", overloaded(status.max_concurrent_requests))
             for generation in generations:
+                origin = Origin(self.observation.request_id, generation.span.headers())
                 on_response = partial(arrivals.put, generation.choice)
-                calls.append(self.ensemble.start(generation.params, job.with_ids, on_response, arrivals.fail))
+                calls.append(self.ensemble.start(generation.params, job.with_ids, origin, on_response, arrivals.fail))
             while len(ends) < len(generations):
                 choice, response = await arrivals.get()
                 generation = generations[choice]
@@ -142,20 +161,21 @@ class Service:
                 yield events
         except GatewayError as error:
             self.metrics.record_failed(error.kind, len(generations) - len(ends))
+            self.observation.fail(error.kind)
             raise error.with_field_names(job.field_names) from None
         finally:
             for call in calls:
                 call.cancel()
-        yield [_usage(ends, job.samples)]
+        usage = _usage(ends, job.samples)
+        self.observation.count(usage)
+        yield [usage]
 
-    async def _check_size(self, job: Job) -> None:
-        """A job that could never fit is the client's mistake. As an overload, it would be retried for ever."""
-        if job.size == 1:
-            return
-        capacity = (await self.ensemble.cached_status()).max_concurrent_requests
-        if job.size > capacity:
-            cause = f"This asks for {job.size} answers at once, and --max-concurrent-requests is {capacity}."
-            raise GatewayError("validation", f"{cause} Ask for fewer.")
+
+def _check_size(job: Job, capacity: int) -> None:
+    """A job that could never fit is the client's mistake. As an overload, it would be retried for ever."""
+    if job.size > capacity:
+        cause = f"This asks for {job.size} answers at once, and --max-concurrent-requests is {capacity}."
+        raise GatewayError("validation", f"{cause} Ask for fewer.")
 
 
 def _is_json(text: str) -> bool:
@@ -166,11 +186,11 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _generations(job: Job) -> list[_Generation]:
+def _generations(job: Job, observation: Observation) -> list[_Generation]:
     generations: list[_Generation] = []
     for params in job.prompts:
         for seed in _seeds(params.seed, job.samples):
-            generations.append(_Generation(len(generations), params, seed))
+            generations.append(_Generation(len(generations), params, seed, observation.generation()))
     return generations
 
 

@@ -1,7 +1,8 @@
 """The gateway's connection to Triton: an asyncio gRPC client of the ensemble."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,12 +13,13 @@ from tritonclient.grpc.aio import InferenceServerClient, InferRequestedOutput, I
 from trireme.backend.gateway_wire import REQUEST_TENSOR, RESPONSE_TENSOR, Detokenized, PackedRequest, PackedResponse
 from trireme.client import input_tensor
 from trireme.config import callers
-from trireme.config.callers import Caller, ErrorCode, Status
+from trireme.config.callers import AdapterUpdate, Caller, ErrorCode, Status
 from trireme.config.errors import RequestError
 from trireme.config.request import SamplingParams
 from trireme.gateway.arrivals import Arrivals
 from trireme.gateway.bundles import Bundles
 from trireme.gateway.errors import GatewayError, Kind
+from trireme.gateway.status import StatusWatch
 from trireme.text.details import PromptSpans
 
 _OUTPUTS = [InferRequestedOutput(RESPONSE_TENSOR)]
@@ -34,12 +36,23 @@ _ERROR_KINDS: dict[ErrorCode, Kind] = {
     "UNAVAILABLE": "unavailable",
     "CANCELLED": "unavailable",
 }
-_STATUS_SECONDS = 10
 _ALONE_POLL_SECONDS = 0.25
 _CUT_SHORT = "the answer was cut short"
 _BUNDLE_DECODER = msgspec.msgpack.Decoder(list[PackedResponse])
 _Reply = TypeVar("_Reply")
 _TritonRequest = dict[str, Any]  # The form in which tritonclient takes a stream's requests.
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What Triton is told of the HTTP request that a generation belongs to."""
+
+    request_id: str = ""
+    trace_headers: Mapping[str, str] = field(default_factory=dict)
+
+
+def connect(address: str) -> InferenceServerClient:
+    return InferenceServerClient(address, channel_args=_CHANNEL_OPTIONS)
 
 
 class Call:
@@ -52,6 +65,7 @@ class Call:
         self,
         client: "EnsembleClient",
         request: PackedRequest,
+        origin: Origin,
         on_response: Callable[[PackedResponse], None],
         on_error: Callable[[Exception], None],
     ) -> None:
@@ -64,7 +78,7 @@ class Call:
         self._id = ""  # `llm`'s for it, which comes with the stream's first message.
         # The id of the request if it must be cancelled, else "". Until then the stream stays open for writing.
         self._to_cancel: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._stream = client.open_stream(self._requests(request))
+        self._stream = client.open_stream(self._requests(request, origin.request_id), origin.trace_headers)
 
     def cancel(self) -> None:
         """Does nothing once the request has ended.
@@ -100,8 +114,8 @@ class Call:
             self._stop_writing()
             self._stream.cancel()
 
-    async def _requests(self, request: PackedRequest) -> AsyncIterator[_TritonRequest]:
-        yield self._client.triton_request(request, "gateway")
+    async def _requests(self, request: PackedRequest, request_id: str) -> AsyncIterator[_TritonRequest]:
+        yield self._client.triton_request(request, "gateway") | {"request_id": request_id}
         if self._bundle_key and (id := await self._to_cancel):
             yield self._client.triton_request(PackedRequest({}, cancels=id), "cancel")
 
@@ -122,6 +136,8 @@ class Call:
     def _receive(self, response: PackedResponse) -> None:
         if self._is_over:
             return
+        if response.index == 0:
+            self._client.watch.note_alive()
         if response.new_tokens:
             self._on_response(response)
         if response.error:
@@ -165,10 +181,10 @@ class EnsembleClient:
 
     def __init__(self, address: str, name: str) -> None:
         self.bundles = Bundles()
+        self.watch = StatusWatch(partial(self._query, PackedRequest({}), "status", Status))
         self._address = address
         self._name = name
-        self._triton = InferenceServerClient(address, channel_args=_CHANNEL_OPTIONS)
-        self._last_status: Status | None = None
+        self._triton = connect(address)
         self._readers: set[asyncio.Task[None]] = set()  # The event loop does not keep a task alive.
 
     async def close(self) -> None:
@@ -179,7 +195,7 @@ class EnsembleClient:
     async def generate(self, params: SamplingParams, with_ids: bool = False) -> AsyncGenerator[PackedResponse, None]:
         """Yields the responses to one request. Closing the generator early cancels the request."""
         arrivals = Arrivals()
-        call = self.start(params, with_ids, partial(arrivals.put, 0), arrivals.fail)
+        call = self.start(params, with_ids, Origin(), partial(arrivals.put, 0), arrivals.fail)
         try:
             while True:
                 _, response = await arrivals.get()
@@ -193,40 +209,36 @@ class EnsembleClient:
         self,
         params: SamplingParams,
         with_ids: bool,
+        origin: Origin,
         on_response: Callable[[PackedResponse], None],
         on_error: Callable[[Exception], None],
     ) -> Call:
         """Starts a request. Its responses are passed on in order, up to one with a finish reason or else an error."""
         request = PackedRequest(_checked_fields(params), with_ids, self.bundles.key if params.stream else "")
-        call = Call(self, request, on_response, on_error)
+        call = Call(self, request, origin, on_response, on_error)
         reader = asyncio.create_task(call.read())
         self._readers.add(reader)
         reader.add_done_callback(self._readers.discard)
         return call
 
     async def tokenize(self, params: SamplingParams) -> PromptSpans:
-        return await self._query(params, "tokens", PromptSpans)
+        return await self._query(PackedRequest(_checked_fields(params)), "tokens", PromptSpans)
 
     async def detokenize(self, ids: Sequence[int]) -> Detokenized:
-        return await self._query(SamplingParams(input_ids=tuple(ids)), "text", Detokenized)
+        fields = _checked_fields(SamplingParams(input_ids=tuple(ids)))
+        return await self._query(PackedRequest(fields), "text", Detokenized)
 
     async def status(self) -> Status:
-        """Also a health check, because the query passes through all three of the ensemble's steps."""
-        try:
-            async with asyncio.timeout(_STATUS_SECONDS):
-                status = await self._query(SamplingParams(), "status", Status)
-        except TimeoutError:
-            raise GatewayError("unavailable", f"The model did not answer within {_STATUS_SECONDS} s.") from None
-        self._last_status = status
-        return status
+        return await self.watch.fresh()
 
     async def cached_status(self) -> Status:
-        """For what does not change while the model stays loaded, such as its id and its adapters."""
-        return self._last_status or await self.status()
+        return await self.watch.recent()
 
-    async def _query(self, params: SamplingParams, caller: Caller, reply: type[_Reply]) -> _Reply:
-        request = self.triton_request(PackedRequest(_checked_fields(params)), caller)
-        stream = self.open_stream(_only(request))
+    async def update_adapters(self, update: AdapterUpdate) -> None:
+        self.watch.last = await self._query(PackedRequest({}, adapter_update=update), "adapters", Status)
+
+    async def _query(self, request: PackedRequest, caller: Caller, reply: type[_Reply]) -> _Reply:
+        stream = self.open_stream(_only(self.triton_request(request, caller)))
         try:
             # Read to its end, or Triton would count the request as cancelled.
             messages = [message async for message in stream]
@@ -243,8 +255,8 @@ class EnsembleClient:
 
     # For a Call.
 
-    def open_stream(self, requests: AsyncIterator[_TritonRequest]) -> Any:
-        return self._triton.stream_infer(requests)
+    def open_stream(self, requests: AsyncIterator[_TritonRequest], headers: Mapping[str, str] | None = None) -> Any:
+        return self._triton.stream_infer(requests, headers=headers or None)
 
     def triton_request(self, request: PackedRequest, caller: Caller) -> _TritonRequest:
         inputs = [input_tensor(REQUEST_TENSOR, msgspec.msgpack.encode(request))]
@@ -254,8 +266,9 @@ class EnsembleClient:
     def translate_error(self, text: str) -> GatewayError:
         message, code = callers.split_code(text)
         if code is None:  # The error is Triton's or gRPC's own, so our models were not reached.
-            self._last_status = None  # Triton may come back with another model.
+            self.watch.doubt()
             return GatewayError("unavailable", f"Triton at {self._address} does not serve {self._name}: {message}")
+        self.watch.note_alive()
         if message.startswith(f"{REQUEST_TENSOR} is not valid UTF-8"):  # It took the packed request for a prompt.
             return GatewayError("unavailable", f"Triton at {self._address} runs an earlier Trireme. Upgrade that one.")
         return GatewayError("overloaded" if message.startswith(callers.OVERLOADED) else _ERROR_KINDS[code], message)

@@ -1,6 +1,7 @@
 """Writes a Triton model repository for a checkpoint.
 
 It has five models: the ensemble, its three steps, and a unary model that calls the ensemble and joins its responses.
+With --allow-adapter-updates, a sixth loads and unloads adapters.
 """
 
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from tritonclient.grpc import model_config_pb2 as pb
 
 from trireme.config.errors import LoadError
 from trireme.config.options import DEFAULT_NAME, FORMAT_VERSION, model_name
-from trireme.config.request import INPUTS, OUTPUTS, Tensor, tensor_of
+from trireme.config.request import ADAPTER_INPUTS, ADAPTER_OUTPUTS, INPUTS, OUTPUTS, Tensor, tensor_of
 from trireme.preflight.setup import Setup
 
 _HEADER = "# Written by `trireme build`"
@@ -48,7 +49,8 @@ def repository_files(setup: Setup, ensemble: str) -> dict[str, str]:
         f"{config.name}/config.pbtxt": header + text_format.MessageToString(config, use_short_repeated_primitives=True)
         for config in _configs(setup, ensemble)
     }
-    for part in (*_STEPS, "unary"):
+    callers = ("unary", "adapters") if setup.options.allow_adapter_updates else ("unary",)
+    for part in (*_STEPS, *callers):
         files[f"{model_name(ensemble, part)}/1/model.py"] = f"from trireme.backend.{part} import TritonPythonModel\n"
     files[f"{ensemble}/1/.keep"] = ""  # Triton wants a version folder, and git keeps no empty one.
     return files
@@ -71,9 +73,16 @@ def _configs(setup: Setup, name: str) -> list[pb.ModelConfig]:
         step.input_map.update({tensor: tensor for tensor in inputs})
         step.output_map.update({tensor: tensor for tensor in outputs})
     unary = _config(model_name(name, "unary"), _INPUTS, OUTPUTS)
-    _use_python_backend(unary, {"format_version": str(FORMAT_VERSION), "ensemble": ensemble.name})
+    of_caller = {"format_version": str(FORMAT_VERSION), "ensemble": ensemble.name}
+    _use_python_backend(unary, of_caller)
     _spell_out_batch(unary, 1)
-    return [*configs, unary]
+    configs.append(unary)
+    if setup.options.allow_adapter_updates:
+        adapters = _config(model_name(name, "adapters"), ADAPTER_INPUTS, ADAPTER_OUTPUTS)
+        _use_python_backend(adapters, of_caller)
+        adapters.max_batch_size = 0
+        configs.append(adapters)
+    return configs
 
 
 def _config(name: str, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> pb.ModelConfig:
@@ -83,7 +92,7 @@ def _config(name: str, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tenso
         for tensor_name, tensor in tensors.items():
             entries.add(name=tensor_name, data_type=f"TYPE_{tensor.datatype}", dims=[-1 if tensor.many else 1])
     for entry in config.input:
-        entry.optional = entry.name in _INPUTS
+        entry.optional = entry.name in _INPUTS or entry.name == "lora_path"
     return config
 
 

@@ -9,6 +9,7 @@ import subprocess
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,8 +36,11 @@ _NO_GPU_NOISE = re.compile(r"^(?=[WE]\d{4} |Error: ).*(cuda|nvml|dcgm|pinned.*me
 class Server:
     """A tritonserver that serves one generated repository, whose ensemble is called `name`."""
 
-    def __init__(self, repository: Path, name: str, addresses: TritonAddresses, verbose: bool) -> None:
-        arguments = [f"--model-repository={repository}", f"--exit-timeout-secs={_EXIT_SECONDS}"]
+    def __init__(
+        self, repository: Path, name: str, addresses: TritonAddresses, verbose: bool, tracing: Sequence[str] = ()
+    ) -> None:
+        """`tracing` holds Triton's arguments for it."""
+        arguments = [f"--model-repository={repository}", f"--exit-timeout-secs={_EXIT_SECONDS}", *tracing]
         # Without this Triton starts a further Python for each model, to complete configs that are complete.
         arguments += ["--disable-auto-complete-config"]
         # Our models put no tensor in pinned memory or on a GPU, where Triton would reserve a pool of each kind.

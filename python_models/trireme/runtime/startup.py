@@ -4,7 +4,7 @@ import gc
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.distributed import Store
@@ -64,7 +64,8 @@ def start_rank(launch: Launch, rank: int, store: Store | None = None) -> Rank:
         log.info("Decode steps are replayed at batch sizes: %s", ", ".join(map(str, sizes)) or "none")
         log.info("Other steps are replayed at token counts: %s", ", ".join(map(str, counts)) or "none")
     runner = ModelRunner(model, size.blocks, max_length, sequences, sizes, counts, bool(size.limits.adapters))
-    return Rank(model, runner, size.blocks, size.limits)
+    limits = replace(size.limits, block_size=model.kernels.block_size, cache_blocks=max(size.blocks, default=0))
+    return Rank(model, runner, size.blocks, limits)
 
 
 def _load(launch: Launch, rank: int, store: Store | None) -> Model:

@@ -7,6 +7,7 @@ there. A request that keeps killing the engine is failed, so that it cannot take
 import logging
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -73,6 +74,12 @@ class Supervisor:
     def abort(self, id: str) -> None:
         if self._live.pop(id, None) and not self.restarting:
             self._processes.send(Abort(id))
+
+    def load_adapter(self, name: str, path: str) -> Future[None]:
+        raise NotImplementedError
+
+    def unload_adapter(self, name: str) -> Future[None]:
+        raise NotImplementedError
 
     def poll(self, timeout: float | None = None, also: Sequence[Any] = ()) -> list[Update]:
         """Returns new updates, waiting as EngineProcesses.steps does. Raises EngineError once restarts are given up."""

@@ -31,6 +31,7 @@ class VllmTokenizeRequest(Body):
     inputs: object = None
     messages: object = None
     prompt: str | None = None
+    model: str = ""
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
@@ -44,14 +45,14 @@ class VllmTokenizeResponse(Struct):
 
 class DetokenizeRequest(Body):
     tokens: list[int]
+    model: str = ""
 
 
 class DetokenizeResponse(Struct):
     prompt: str
 
 
-async def tokenize(service: Service, body: bytes) -> Response:
-    request = parse_body(VllmTokenizeRequest, body)
+async def tokenize(service: Service, request: VllmTokenizeRequest, body: bytes) -> Response:
     if request.inputs is not None:
         return await _tgi_tokenize(service, parse_body(GenerateRequest, body))
     if (request.prompt is None) == (request.messages is None):

@@ -16,7 +16,6 @@ from trireme.gateway.dialects.anthropic.requests import (
 )
 from trireme.gateway.dialects.anthropic.signature import hidden_thinking
 from trireme.gateway.dialects.history import History, function_tool
-from trireme.gateway.dialects.openai.models import adapter_id
 from trireme.gateway.dialects.sampling import with_sampling_fields
 from trireme.gateway.errors import GatewayError
 from trireme.gateway.http import as_json
@@ -48,7 +47,7 @@ async def prompt_params(service: Service, request: CountTokensRequest) -> Sampli
         messages=as_json(_history(request).messages),
         chat_template_kwargs=as_json(template_kwargs) if template_kwargs else "",
         reasoning_effort=request.output_config.effort,
-        adapter_id=await adapter_id(service, request.model),
+        adapter_id=service.served.adapter,
     )
     return _with_tools(params, request)
 

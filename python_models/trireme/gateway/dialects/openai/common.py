@@ -11,7 +11,6 @@ from typing import Literal
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from trireme.config.request import SamplingParams
-from trireme.gateway.dialects.openai.models import adapter_id
 from trireme.gateway.dialects.openai.requests import OpenAIRequest
 from trireme.gateway.dialects.openai.tokens import PromptLogprobs
 from trireme.gateway.dialects.sampling import with_sampling_fields
@@ -97,7 +96,7 @@ async def with_sampling(params: SamplingParams, request: OpenAIRequest, service:
         raise GatewayError("validation", f"n may be {service.settings.max_best_of} (--max-best-of), not {request.n}.")
     params = replace(
         params,
-        adapter_id=await adapter_id(service, request.model),
+        adapter_id=service.served.adapter,
         truncate=await _truncation(service, request.truncate_prompt_tokens, params.max_tokens),
         add_special_tokens=request.add_special_tokens,
         stream=request.stream,

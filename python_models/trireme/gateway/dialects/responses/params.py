@@ -5,7 +5,6 @@ from typing import Any
 
 from trireme.config.request import SamplingParams
 from trireme.gateway.dialects.history import History, function_tool
-from trireme.gateway.dialects.openai.models import adapter_id
 from trireme.gateway.dialects.responses.requests import (
     AllowedTools,
     CallItem,
@@ -47,7 +46,7 @@ async def sampling_params(service: Service, request: ResponsesRequest) -> Sampli
         reasoning_effort=request.reasoning.effort or "",
         thinking_token_budget=request.thinking_token_budget,
         parse_response=True,
-        adapter_id=await adapter_id(service, request.model),
+        adapter_id=service.served.adapter,
         max_tokens=request.max_output_tokens,
         stop_words=(request.stop,) if isinstance(request.stop, str) else tuple(request.stop),
         presence_penalty=request.presence_penalty,

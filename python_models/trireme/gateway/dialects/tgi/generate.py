@@ -65,7 +65,7 @@ async def _sampling_params(service: Service, request: GenerateRequest, stream: b
     params = SamplingParams(
         text_input=request.inputs,
         truncate=given.truncate,
-        adapter_id=given.adapter_id,
+        adapter_id=given.adapter_id or service.served.adapter,
         max_tokens=given.max_new_tokens,
         stop_words=tuple(given.stop),
         temperature=given.temperature if given.is_sampled else 0,

@@ -5,18 +5,21 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
 
 import msgspec
 
-from trireme.backend.dispatcher import Delivery, Dispatcher, send_to_detokenizer
-from trireme.backend.drain import Drain
-from trireme.backend.metrics import Metrics
+from trireme.backend.relay.dispatcher import Dispatcher, send_to_detokenizer
+from trireme.backend.relay.drain import Drain
+from trireme.backend.relay.metrics import Metrics
+from trireme.backend.relay.stream import Stream
+from trireme.backend.request_log import MOST_ID_CHARACTERS, RequestRecord
 from trireme.backend.tensors import FINAL, ResponseSender
-from trireme.backend.wire import Progress, Refusal, Reply, StatusQuery, Tokenized, ToLlm
-from trireme.config.callers import ErrorCode, Status, overloaded
+from trireme.backend.wire import ChangeAdapters, Progress, Refusal, Reply, StatusQuery, Tokenized, ToLlm
+from trireme.config.callers import NO_ADAPTER_UPDATES, PUBLIC_CALLERS, AdapterUpdate, ErrorCode, Status, overloaded
 from trireme.config.errors import EngineError, RequestError
 from trireme.engine.messages import Update
 from trireme.preflight.setup import Setup
@@ -24,22 +27,8 @@ from trireme.runtime.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-_HOUSEKEEPING_SECONDS = 0.05  # How often a busy relay publishes its metrics and looks at the shutdown's deadline.
+_HOUSEKEEPING_SECONDS = 0.25  # How often a busy relay publishes its metrics and looks at the shutdown's deadline.
 _STOPPING = "The server is shutting down. Send the request again later."
-
-
-@dataclass
-class _Stream:
-    """A request that the engine is working on. Times are time.monotonic()'s."""
-
-    delivery: Delivery
-    arrived_at: float = field(default_factory=time.monotonic)
-    first_token_at: float = 0.0
-    generated_tokens: int = 0
-
-    @property
-    def id(self) -> str:
-        return self.delivery.id
 
 
 class Relay:
@@ -55,11 +44,10 @@ class Relay:
         self._metrics = metrics
         self._drain = drain
         self._on_failure = on_failure
-        self._streams: dict[str, _Stream] = {}
+        self._streams: dict[str, Stream] = {}
         self._arrivals: SimpleQueue[tuple[ResponseSender, ToLlm] | None] = SimpleQueue()  # None means "close".
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)  # Interrupts the wait for the engine.
         self._dispatcher = Dispatcher()
-        self._generated_tokens = 0
         self._housekeeping_due: float | None = None
         self._publish_metrics()
         self._thread = threading.Thread(target=self._run, name="relay", daemon=True)
@@ -127,9 +115,13 @@ class Relay:
         match message:
             case Tokenized():
                 if refusal := self._submit(sender, message):
+                    self._log(message, failure=refusal.error_code)
                     send_to_detokenizer(sender, refusal, FINAL, message.caller)
             case StatusQuery():
-                send_to_detokenizer(sender, Reply(msgspec.json.encode(self._status()).decode()), FINAL, "status")
+                self._send_status(sender)
+            case ChangeAdapters(update):
+                if refusal := self._change_adapters(sender, update):
+                    send_to_detokenizer(sender, refusal, FINAL, refusal.caller)
             case Reply():
                 send_to_detokenizer(sender, message, FINAL, "status")
 
@@ -143,10 +135,29 @@ class Relay:
             request = self._engine.admit(message.request)
         except RequestError as error:
             return Refusal(str(error), "INVALID_ARG", message.caller)
-        stream = _Stream(self._dispatcher.open(sender, message))
+        stream = Stream(self._dispatcher.open(sender, message), message)
         self._streams[stream.id] = stream
         self._engine.submit(stream.id, request)
         return None
+
+    def _change_adapters(self, sender: ResponseSender, update: AdapterUpdate) -> Refusal | None:
+        if not self._setup.options.allow_adapter_updates:
+            return Refusal(NO_ADAPTER_UPDATES, "INVALID_ARG", "adapters")
+        if reason := self._reason_to_refuse():
+            return Refusal(reason, "UNAVAILABLE", "adapters")
+        if update.action == "load":
+            change = self._engine.load_adapter(update.lora_name, update.lora_path)
+        else:
+            change = self._engine.unload_adapter(update.lora_name)
+        change.add_done_callback(partial(self._on_adapters_changed, sender))  # The engine calls it on this thread.
+        return None
+
+    def _on_adapters_changed(self, sender: ResponseSender, change: Future[None]) -> None:
+        if error := change.exception():
+            code: ErrorCode = "INVALID_ARG" if isinstance(error, RequestError) else "UNAVAILABLE"
+            send_to_detokenizer(sender, Refusal(str(error), code, "adapters"), FINAL, "adapters")
+        else:
+            self._send_status(sender)
 
     def _reason_to_refuse(self) -> str:
         """Empty while new requests are taken."""
@@ -163,37 +174,39 @@ class Relay:
         progress = self._dispatcher.next_progress(stream.delivery)
         progress.tokens.append(update.token)
         stream.generated_tokens += 1
-        self._generated_tokens += 1
+        self._metrics.count_token(stream.adapter)
         if update.queue_seconds is not None:  # It is the first token.
             stream.first_token_at = time.monotonic()
+            stream.queue_seconds = update.queue_seconds
+            stream.cached_tokens = update.cached_tokens
             progress.prompt_logprobs = update.prompt_logprobs
             progress.queue_seconds = update.queue_seconds
             progress.cached_tokens = update.cached_tokens
-            self._metrics.queue_time.observe(update.queue_seconds)
-            self._metrics.first_token.observe(stream.first_token_at - stream.arrived_at)
+            self._metrics.count_first_token(stream)
         if update.finish_reason:
             self._finish(stream, progress, update.finish_reason)
 
     # The ways in which a request ends.
 
-    def _finish(self, stream: _Stream, last: Progress, finish_reason: str) -> None:
-        if stream.generated_tokens > 1:
-            decode_seconds = time.monotonic() - stream.first_token_at
-            self._metrics.per_token.observe(decode_seconds / (stream.generated_tokens - 1))
+    def _finish(self, stream: Stream, last: Progress, finish_reason: str) -> None:
+        self._metrics.count_finished(stream)
         del self._streams[stream.id]
         self._publish_metrics()  # Before the response, so that a client that has its answer finds it counted.
+        self._log(stream.start, stream, finish_reason)
         last.finish_reason = finish_reason
+        last.times = stream.times()
         self._dispatcher.end(stream.delivery)
 
-    def _fail(self, stream: _Stream, message: str, code: ErrorCode) -> None:
+    def _fail(self, stream: Stream, message: str, code: ErrorCode) -> None:
         """Sends the error for a request that the engine no longer holds."""
         del self._streams[stream.id]
+        self._log(stream.start, stream, failure=code)
         last = self._dispatcher.next_progress(stream.delivery)
         last.error = message
         last.error_code = code
         self._dispatcher.end(stream.delivery)
 
-    def _abort(self, stream: _Stream, message: str, code: ErrorCode) -> None:
+    def _abort(self, stream: Stream, message: str, code: ErrorCode) -> None:
         self._engine.abort(stream.id)
         self._fail(stream, message, code)
 
@@ -217,11 +230,32 @@ class Relay:
         self._dispatcher.close()
         self._publish_metrics()
 
-    # Status and metrics.
+    # The log, the status and the metrics.
+
+    def _log(self, start: Tokenized, stream: Stream | None = None, finish_reason: str = "", failure: str = "") -> None:
+        if start.caller not in PUBLIC_CALLERS or self._setup.options.disable_log_requests:
+            return
+        record = RequestRecord(
+            start.request_id,
+            "triton",
+            model=self._setup.options.model_id,
+            adapter=start.request.params.adapter_id[:MOST_ID_CHARACTERS],
+            prompt_tokens=len(start.request.prompt),
+            finish_reason=finish_reason,
+            failure=failure,
+            prompt=start.logged_prompt,
+        )
+        if stream:
+            stream.describe(record)
+        record.write()
+
+    def _send_status(self, sender: ResponseSender) -> None:
+        send_to_detokenizer(sender, Reply(msgspec.json.encode(self._status()).decode()), FINAL, "status")
 
     def _status(self) -> Status:
         source = self._setup.bundle.base
         running = self._running_count()
+        adapted = [stream for stream in self._streams.values() if stream.adapter]
         return Status(
             trouble=self._reason_to_refuse() or ("The engine is restarting." if self._engine.restarting else ""),
             model_id=self._setup.options.model_id,
@@ -231,6 +265,10 @@ class Relay:
             sampling_defaults=self._setup.sampling_defaults,
             running=running,
             waiting=len(self._streams) - running,
+            cache_usage=self._engine.load.cache_usage,
+            running_adapters=tuple(sorted({stream.adapter for stream in adapted if stream.generated_tokens})),
+            waiting_adapters=tuple(sorted({stream.adapter for stream in adapted if not stream.generated_tokens})),
+            allows_adapter_updates=self._setup.options.allow_adapter_updates,
         )
 
     def _running_count(self) -> int:
@@ -245,5 +283,6 @@ class Relay:
         metrics.publish(metrics.running, running)
         metrics.publish(metrics.cache_usage, self._engine.load.cache_usage)
         metrics.publish(metrics.snapshots, self._engine.load.snapshots)
-        metrics.publish(metrics.tokens, self._generated_tokens)
+        metrics.count_drafts(self._engine.load)
+        metrics.publish_counts()
         metrics.publish(metrics.restarts, self._engine.restarts)

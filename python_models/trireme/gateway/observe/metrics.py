@@ -1,5 +1,7 @@
 """The gateway's Prometheus metrics. They have TGI's names, so that its dashboards keep working."""
 
+from collections.abc import Collection
+
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 
@@ -60,8 +62,8 @@ class Metrics:
         self._prompt_tokens.observe(end.prompt_tokens)
         self._generated_tokens.observe(end.generated_tokens)
 
-    def render(self, status: Status | None) -> bytes:
-        """Prometheus' text format. `status` is None if Triton does not answer."""
-        self._waiting.set(status.waiting if status else 0)
-        self._running.set(status.running if status else 0)
+    def render(self, statuses: Collection[Status]) -> bytes:
+        """Prometheus' text format. `statuses` are those of the ensembles that answer."""
+        self._waiting.set(sum(status.waiting for status in statuses))
+        self._running.set(sum(status.running for status in statuses))
         return generate_latest(self._registry)

@@ -1,0 +1,1 @@
+"""Seeing what happened: request ids, the log, traces and metrics."""
