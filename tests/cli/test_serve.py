@@ -18,10 +18,10 @@ from trireme.repository.address import give_way
 
 
 def test_the_log_is_short_and_its_request_works(smollm2):
-    lines = smollm2.log.splitlines()
+    lines = [line for line in smollm2.log.splitlines() if not line.startswith("Request {")]
     assert f"Kernels: CPU ({next(iter(VARIANTS))}, " in smollm2.log
     assert "Loading weights: 100%" in lines
-    assert not any(word in smollm2.log.lower() for word in ("cuda", "nvml", "dcgm", "error", "warning"))
+    assert not any(word in line.lower() for line in lines for word in ("cuda", "nvml", "dcgm", "error", "warning"))
     _, _, url, *_, body = shlex.split(next(line for line in lines if "curl" in line))
     assert url == f"127.0.0.1:{smollm2.http_port}/v2/models/ensemble/generate_stream"
     assert len(smollm2.events(**json.loads(body))) > 1

@@ -8,14 +8,17 @@ import urllib.request
 import anthropic
 import openai
 import pytest
+import tritonclient.grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import tiny
 from tests.support.adapters import adapt
 from tests.support.otlp import Receiver, attributes
-from tests.support.server import TRIREME, Server, wait_for
+from tests.support.server import TRIREME, Server, tensors, wait_for
 from trireme.cli.gateway_flags import GatewayFlags
 from trireme.config.errors import LoadError
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's client says so of /v1/completions.
 
 # Spans are sent at once, by the gateway and by Triton.
 ENVIRONMENT = os.environ | {"OTEL_BSP_SCHEDULE_DELAY": "50"}
@@ -91,14 +94,15 @@ def test_refusals_have_ids_and_lines(server):
 
 
 def test_triton_s_own_clients_have_lines(server):
-    server.generate(id="plain", text_input=SECRET, max_tokens=3, ignore_eos=True)
-    assert line_of(server, "plain").items() >= {"route": "triton", "generated_tokens": 3}.items()
-    server.post("ensemble/generate", {"id": "wrong", "text_input": SECRET, "top_p": 7})
-    assert line_of(server, "wrong")["failure"] == "INVALID_ARG"
-    inputs = [{"name": "text_input", "datatype": "BYTES", "shape": [1, 1], "data": [SECRET]}]
-    inputs.append({"name": "max_tokens", "datatype": "INT32", "shape": [1, 1], "data": [1]})
-    assert server.post("ensemble_unary/infer", {"id": "unary", "inputs": inputs})[1]["id"] == "unary"
-    assert (line_of(server, "unary")["generated_tokens"], SECRET in server.log) == (1, False)
+    good = tensors(tritonclient.grpc, {"text_input": SECRET, "max_tokens": 3, "ignore_eos": True})
+    with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{server.grpc_port}") as client:
+        assert client.infer("ensemble_unary", good, request_id="unary").get_response().id == "unary"
+        client.start_stream(lambda result, error: None)
+        client.async_stream_infer("ensemble", good, request_id="plain")
+        client.async_stream_infer("ensemble", tensors(tritonclient.grpc, {"top_p": 7.0}), request_id="wrong")
+    for id in ("unary", "plain"):
+        assert line_of(server, id).items() >= {"route": "triton", "generated_tokens": 3}.items()
+    assert (line_of(server, "wrong")["failure"], SECRET in server.log) == ("INVALID_ARG", False)
 
 
 def traced(server, receiver, names, sampled="01"):
@@ -170,7 +174,8 @@ def test_metrics_count_prefix_hits_drafts_and_adapters(server):
     assert (gain("prompt_tokens"), gain("cached_prompt_tokens"), cached > 0) == (100, cached, True)
     assert (gain("adapter_requests"), gain("adapter_generated_tokens")) == (1, 40)
     assert after["trireme_adapter_requests_total"].labels["adapter"] == "sql"
-    assert 20 <= gain("accepted_draft_tokens") <= min(gain("draft_tokens"), 39)
+    # From the fifth token on, each step proposes one draft and so gains two tokens.
+    assert gain("accepted_draft_tokens") == gain("draft_tokens") == 18
 
 
 def test_routers_see_the_load_and_a_client_that_leaves_is_logged(server):
