@@ -3,8 +3,9 @@
 import json
 import socket
 import subprocess
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
@@ -50,6 +51,23 @@ def test_overload_is_unavailable(server):
         stream.cancel()
     wait_for(lambda: server.metric("requests_running") == 0)
     assert server.generate(text_input="Hi", max_tokens=2, ignore_eos=True)["num_output_tokens"] == 2
+
+
+def test_a_gateway_that_fills_the_server_refuses_more_without_asking_triton(server):
+    body = json.dumps({"prompt": [5], "max_tokens": 60000, "ignore_eos": True, "stream": True}).encode()
+    with ExitStack() as stack:
+        triton = stack.enter_context(tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{server.grpc_port}"))
+
+        def asked():
+            return triton.get_inference_statistics("tokenizer").model_stats[0].execution_count
+
+        for _ in range(4):
+            stack.enter_context(urllib.request.urlopen(server.url + "/v1/completions", body, timeout=120))
+        before = asked()
+        assert {server.call("/v1/completions", {"prompt": "Hi"})[0] for _ in range(100)} == {429}
+        assert asked() - before < 50, "only a status query now and then"
+        assert server.call("/health")[0] == 200
+    wait_for(lambda: server.metric("requests_running") == 0)
 
 
 def test_refusals_of_our_own_client_do_not_crash_triton(server):

@@ -174,8 +174,8 @@ def test_metrics_count_prefix_hits_drafts_and_adapters(server):
     assert (gain("prompt_tokens"), gain("cached_prompt_tokens"), cached > 0) == (100, cached, True)
     assert (gain("adapter_requests"), gain("adapter_generated_tokens")) == (1, 40)
     assert after["trireme_adapter_requests_total"].labels["adapter"] == "sql"
-    # From the fifth token on, each step proposes one draft and so gains two tokens.
-    assert gain("accepted_draft_tokens") == gain("draft_tokens") == 18
+    # Three wrong drafts continue the prompt. From the fifth token on, each step has one right draft and two tokens.
+    assert (gain("accepted_draft_tokens"), gain("draft_tokens")) == (18, 3 + 18)
 
 
 def test_routers_see_the_load_and_a_client_that_leaves_is_logged(server):

@@ -1,6 +1,8 @@
 """The models that the gateway serves, and the meaning of a request's `model`."""
 
 import asyncio
+import math
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +19,8 @@ from trireme.gateway.triton import EnsembleClient, connect
 
 # These mean the default model. huggingface_hub sends "dummy" when it is given only an address.
 _NO_NAMES = ("", "tgi", "dummy")
-_INDEX_SECONDS = 10
+_LISTING_SECONDS = 10
+_RELIST_SECONDS = 2  # For health checks and metrics, which a router may ask for many times a second.
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,8 @@ class Catalog:
         # One that is unloaded stays here, so that its requests fail instead of going to another.
         self._ensembles = {name: EnsembleClient(address, name) for name in names or [DEFAULT_NAME]}
         self._found = set(names)
-        self._discover = SharedQuery(self._read_index)
+        self._discover = SharedQuery(self._find_ensembles)
+        self._listed_at = -math.inf
 
     async def close(self) -> None:
         await asyncio.gather(self._triton.close(), *(ensemble.close() for ensemble in self._ensembles.values()))
@@ -108,6 +112,7 @@ class Catalog:
 
     async def names(self) -> Names:
         """Of the models that answer now. Raises if none does."""
+        await self._discover()
         statuses, failures = await self._ask_all(EnsembleClient.status)
         if not statuses:
             raise failures[0]
@@ -115,8 +120,23 @@ class Catalog:
 
     async def statuses(self) -> dict[str, Status]:
         """Of the ensembles that answer, by name. It is quick even under overload."""
+        await self._discover_if_due()
         statuses, _ = await self._ask_all(lambda ensemble: ensemble.watch.soon())
         return statuses
+
+    async def is_healthy(self, model: str) -> bool:
+        """Whether that model can serve, or without a name whether any can. It does not wait for one that hangs."""
+        await self._discover_if_due()
+        names = [(await self.find(model)).ensemble] if model else self._to_ask()
+        checks = [asyncio.create_task(_can_serve(self._ensembles[name])) for name in names]
+        try:
+            for check in asyncio.as_completed(checks):
+                if await check:
+                    return True
+            return False
+        finally:
+            for task in checks:
+                task.cancel()
 
     def _last_names(self) -> Names:
         return Names({name: each.watch.last for name, each in self._ensembles.items() if each.watch.last})
@@ -137,6 +157,7 @@ class Catalog:
         return Served(name, model if is_adapter else "")
 
     async def _find_afresh(self, model: str) -> Served:
+        await self._discover()
         statuses, failures = await self._ask_all(EnsembleClient.status)
         names = Names(statuses)
         matches = names.exact(model)
@@ -164,26 +185,41 @@ class Catalog:
             except GatewayError as error:
                 failures.append(error)
 
-        if not self._names:
-            await self._discover()
-        names = [name for name in self._ensembles if name in self._found] or [DEFAULT_NAME]
+        names = self._to_ask()
         await asyncio.gather(*map(ask_one, names))
         return {name: statuses[name] for name in names if name in statuses}, failures
 
-    async def _read_index(self) -> None:
-        """Finds the ensembles that Triton has loaded since. If it keeps its index from us, only the default is seen."""
+    def _to_ask(self) -> list[str]:
+        return [name for name in self._ensembles if name in self._found] or [DEFAULT_NAME]
+
+    async def _discover_if_due(self) -> None:
+        if not self._found or time.monotonic() - self._listed_at > _RELIST_SECONDS:
+            await self._discover()
+
+    async def _find_ensembles(self) -> None:
+        """Adds those that Triton has loaded since. If it will not list its models, only the default is seen."""
+        if self._names:
+            return
         with suppress(InferenceServerException):
-            index = await self._triton.get_model_repository_index(client_timeout=_INDEX_SECONDS)
-            ready = {model.name for model in index.models if model.state == "READY"}
+            # The repository's index would list them too, but Triton reads its storage for that.
+            statistics = await self._triton.get_inference_statistics(client_timeout=_LISTING_SECONDS)
+            ready = {model.name for model in statistics.model_stats}
             for name in sorted(ready - self._found):
                 if await self._is_ours(name, ready):
                     self._found.add(name)
                     if name not in self._ensembles:
                         self._ensembles[name] = EnsembleClient(self._address, name)
+            self._listed_at = time.monotonic()
 
     async def _is_ours(self, name: str, ready: set[str]) -> bool:
         with suppress(LoadError):  # No ensemble of ours can have that name.
             if (llm := model_name(name, "llm")) in ready:
-                config = (await self._triton.get_model_config(llm, client_timeout=_INDEX_SECONDS)).config
+                config = (await self._triton.get_model_config(llm, client_timeout=_LISTING_SECONDS)).config
                 return {"format_version", "model_id"} <= set(config.parameters)
         return False
+
+
+async def _can_serve(ensemble: EnsembleClient) -> bool:
+    with suppress(GatewayError):
+        return not (await ensemble.watch.soon()).trouble
+    return False
