@@ -1,0 +1,1 @@
+"""trireme batch: answers a file in the format of OpenAI's Batch API."""
