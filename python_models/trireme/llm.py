@@ -179,7 +179,7 @@ def _generation(index: int, request: Request, answer: Answer, updates: list[Upda
 def _conversations(messages: Any) -> list[Conversation]:
     """Takes one conversation or several."""
     is_list = isinstance(messages, Iterable) and not isinstance(messages, str | Mapping)
-    items = list(messages) if is_list else [None]
+    items: list[Any] = list(messages) if is_list else [None]
     conversations = [items] if items and isinstance(items[0], dict) else items
     if not all(isinstance(each, list | tuple) and each and isinstance(each[0], dict) for each in conversations):
         example = '[{"role": "user", "content": "Hello"}]'

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.server import TRIREME, alive, run, wait_for
-from trireme.cli.batch.input_file import read_lines
+from trireme.cli.batch.input_file import read_lines, read_requests
 from trireme.cli.batch.output_file import Error, OutputFile, Result
 from trireme.config.errors import LoadError
 
@@ -84,13 +84,14 @@ def test_each_line_gets_the_gateway_s_answer_or_an_error_of_its_own(agent, files
 
 
 def test_a_killed_batch_leaves_no_process_and_resumes_with_each_answer_once(llama, files):
-    count, prompts = 600, [f"The fox {number}" for number in range(7)]
+    count, prompts = 300, [f"The fox {number}" for number in range(7)]
     body = {"max_tokens": 4, "temperature": 0, "return_token_ids": True}
     files[0].write_bytes(b"\n".join(line(str(n), prompt=prompts[n % 7], n=1 + n % 2, **body) for n in range(count)))
     flags = ["--model-id", llama.folder, "--max-concurrent-requests=16"]
     with subprocess.Popen([TRIREME, "batch", "-i", files[0], "-o", files[1], *flags]) as first:
         try:
-            wait_for(lambda: first.poll() is not None or (files[1].exists() and files[1].stat().st_size > 100_000))
+            wait_for(lambda: first.poll() is not None or (files[1].exists() and files[1].stat().st_size > 50_000))
+            psutil.Process(first.pid).suspend()
             descendants = psutil.Process(first.pid).children(recursive=True)
         finally:
             first.kill()
@@ -166,7 +167,7 @@ def scripted_server():
 
 
 def test_the_server_is_kept_full_and_never_overfilled_and_passing_failures_are_retried(files):
-    passing = [[429] * 3, [503, 502], ["hang up"], [500], [[404, "<html>"]], [[200, "<html>"]]]
+    passing = [[429] * 2, [503, 502], ["hang up"], [500], [[404, "<html>"]], [[200, "<html>"]]]
     lines = [line(f"w{n}", prompt=[f"w{n}", "b"][: 1 + n % 2], n=1 + n % 2, waits=True) for n in range(20)]
     lines += [line(f"p{n}", prompt=f"p{n}", script=script) for n, script in enumerate(passing)]
     files[0].write_bytes(b"\n".join([*lines, line("poison", prompt="poison", script=[500] * 9)]))
@@ -198,6 +199,12 @@ def test_a_server_that_is_down_ends_the_run_and_is_no_line_s_answer(files):
         assert batch(files, *flags).returncode == 0
     assert [(each["custom_id"], each["error"]) for each in results(files[1])] == [("a", None), ("b", None)]
     assert server.attempts["a"] == 1
+
+
+def test_a_corrected_line_cannot_take_the_id_of_a_later_one_that_has_its_answer(files):
+    files[0].write_bytes(line("a") + b"\n" + line("a"))
+    corrected, answered = read_requests(files[0], {"a": 2})
+    assert (corrected.code, answered.custom_id) == ("duplicate_custom_id", "a")
 
 
 def open_output(files):

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _INTERRUPTED = 130  # The shell's code for Ctrl-C.
+_OPEN_FILES = 65536
 
 
 @with_model_flags
@@ -75,7 +76,7 @@ def batch(
                 run = Run(client, capacity, output)
                 if server:
                     run.watch(server.check)
-                run.answer(read_requests(input_file))
+                run.answer(read_requests(input_file, output.earlier_ids))
         except KeyboardInterrupt:
             raise typer.Exit(_INTERRUPTED) from None
 
@@ -99,8 +100,8 @@ def _require_same_models(output: "OutputFile", client: "GatewayClient", models: 
 
 def _allow_many_connections() -> None:
     """A request in flight has a socket at each end, and 512 of them pass the usual limit on open files."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def _report(output: "OutputFile", total: int) -> None:

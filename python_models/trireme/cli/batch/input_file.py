@@ -2,7 +2,7 @@
 
 import codecs
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,8 +75,9 @@ def read_lines(path: Path) -> Iterator[Line]:
         raise LoadError(f"Cannot read --input-file {path} ({error.strerror}). Give a local file.") from None
 
 
-def read_requests(path: Path) -> Iterator[LineRequest | BadLine]:
-    first_lines: dict[str, int] = {}
+def read_requests(path: Path, taken: Mapping[str, int]) -> Iterator[LineRequest | BadLine]:
+    """`taken` has the line's number for each custom_id that has a result already."""
+    first_lines = dict(taken)
     for line in read_lines(path):
         yield _parse(line, first_lines)
 

@@ -60,6 +60,7 @@ class OutputFile:
         self.done: set[int] = set()  # The numbers of the input lines that have a result.
         self.errors = 0
         self.first_error: Error | None = None
+        self.earlier_ids: dict[str, int] = {}  # The line of each custom_id that the earlier run has answered.
         self.earlier_models: set[str] = set()  # Those that wrote the earlier run's answers.
         self._synced_at = time.monotonic()
         try:
@@ -124,6 +125,8 @@ class OutputFile:
             self._refuse(place, f"belongs to another input: line {number} of this one is not what it answers")
         if number in self.done:
             self._refuse(place, f"is a second result for line {number} of the input")
+        if result.custom_id:
+            self.earlier_ids[result.custom_id] = number
         self._count(number, result)
 
     def _refuse(self, place: int, cause: str) -> NoReturn:
