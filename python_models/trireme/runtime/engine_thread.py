@@ -103,7 +103,10 @@ class EngineThread:
         for id, request in call.requests.items():
             if not call.is_over:
                 self._calls[id] = call
-                self._supervisor.submit(id, request)
+                try:
+                    self._supervisor.submit(id, request)
+                except RequestError as error:  # The engine has changed since it was admitted.
+                    self._deliver([Update(id, error=str(error), mistake=True)])
             elif self._calls.pop(id, None):
                 self._supervisor.abort(id)
 
