@@ -3,40 +3,24 @@
 import json
 import logging
 import re
-import signal
-import tempfile
 import time
 from contextlib import ExitStack, suppress
-from functools import partial
-from importlib.metadata import version
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from trireme import host
 from trireme.cli import logs
 from trireme.cli.flags import GrpcPort, JsonOutput, Name, with_model_flags
 from trireme.cli.gateway_flags import GatewayFlags, with_gateway_flags
 from trireme.cli.launcher import LauncherFlags, with_launcher_flags
+from trireme.cli.servers import FLUSH_SECONDS, make_gateway, start_servers, stop_on_signals
+from trireme.cli.version import Version
 from trireme.config.errors import LoadError
 from trireme.config.options import DEFAULT_NAME, ModelOptions, model_name
-from trireme.gateway.settings import RequestLog, Settings
+from trireme.gateway.settings import RequestLog
 from trireme.repository.address import Address, TritonAddresses, give_way, require_free
 
-if TYPE_CHECKING:
-    from trireme.gateway.processes import GatewayProcesses
-    from trireme.gateway.server import Gateway
-
 log = logging.getLogger(__name__)
-
-_FLUSH_SECONDS = 2  # For the gateway to send its last errors, when Triton has failed.
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"trireme {version('trireme-llm')}")
-        raise typer.Exit
 
 
 @with_launcher_flags
@@ -54,42 +38,24 @@ def serve(
     ] = False,
     name: Name = DEFAULT_NAME,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show all of Triton's log.")] = False,
-    _version: Annotated[
-        bool, typer.Option("--version", "-V", callback=_show_version, is_eager=True, help="Print the version.")
-    ] = False,
+    _version: Version = False,
 ) -> None:
     """Serve a model through tritonserver, with TGI's and OpenAI's routes in front of it."""
     launcher.apply()
-    from trireme.preflight.check import fetch
-    from trireme.repository.configs import write_repository
     from trireme.repository.health import address_file
-    from trireme.repository.server import Server
-    from trireme.repository.tritonserver import tritonserver_command
 
-    _stop_on_signals()
+    stop_on_signals()
     # Triton's own ports cannot check a key, so with --api-key they stay on loopback.
     hostname = "127.0.0.1" if flags.api_key and not expose_triton else flags.hostname
     ports = give_way({"http": http_port, "grpc": grpc_port, "metrics": metrics_port}, flags.port)
     triton = TritonAddresses(**{service: Address(hostname, port) for service, port in ports.items()})
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        # These five raise for a mistake, before the download that may take minutes.
+        # These raise for a mistake, before the download that may take minutes.
         request_log = RequestLog(not options.disable_log_requests, options.max_log_len or 0)
         settings = flags.settings(str(triton.grpc.reachable), [name], str(triton.metrics.reachable), request_log)
         require_free(flags.address, triton)
         model_name(name, "llm")
-        tritonserver_command([])
-        host.require_shared_memory(16 << 20, "Triton's Python backend")
-
-        setup = fetch(options, refresh=True)
-        repository = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trireme-")))
-        write_repository(setup, repository, name)
-        log.info("Starting tritonserver")
-        server = Server(repository, name, triton, verbose, _triton_tracing(settings, stack))
-        stack.callback(server.stop)
-        gateway = _make_gateway(flags, settings)  # A slow import, done while the model loads.
-        server.wait_until_ready()
-        stack.callback(gateway.stop, _FLUSH_SECONDS)
-        gateway.start(flags.address)
+        server, gateway = start_servers(stack, options, name, triton, flags, settings, verbose)
         with suppress(KeyboardInterrupt):  # The first signal drains the server, and a second one ends it at once.
             address_file().write_text(str(flags.address.reachable))
             _announce(flags, triton, name)
@@ -100,7 +66,7 @@ def serve(
         deadline = time.monotonic() + flags.graceful_termination_timeout
         server.drain(flags.graceful_termination_timeout)
         # Clients that read slowly get the rest of the time.
-        gateway.stop(max(deadline - time.monotonic(), _FLUSH_SECONDS))
+        gateway.stop(max(deadline - time.monotonic(), FLUSH_SECONDS))
 
 
 @with_gateway_flags
@@ -124,9 +90,9 @@ def gateway(
     for flag, address in (("--triton", triton), ("--triton-metrics", triton_metrics)):
         if address is not None and not re.fullmatch(r"[^/\s]+:\d{1,5}", address):
             raise LoadError(f"{flag} cannot be {address!r}. Give HOST:PORT, such as 127.0.0.1:8001.")
-    _stop_on_signals()
+    stop_on_signals()
     request_log = RequestLog(not disable_log_requests, max_log_len)
-    server = _make_gateway(flags, flags.settings(triton, names, triton_metrics, request_log))
+    server = make_gateway(flags, flags.settings(triton, names, triton_metrics, request_log))
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         stack.callback(server.stop, flags.graceful_termination_timeout)
         server.start(flags.address)
@@ -147,38 +113,12 @@ def worker(
     logs.set_up(json_output)
     if node_rank >= options.nnodes:
         raise LoadError(f"--node-rank {node_rank} needs --nnodes {node_rank + 1} or more, as the head has it.")
-    _stop_on_signals()
+    stop_on_signals()
     with suppress(KeyboardInterrupt):
         from trireme.preflight.check import fetch
         from trireme.runtime.node import follow
 
         follow(fetch(options, refresh=True), node_rank)
-
-
-def _triton_tracing(settings: Settings, stack: ExitStack) -> list[str]:
-    if not settings.otlp:
-        return []
-    from trireme.gateway.observe.triton_spans import forwarding  # A slow import.
-
-    return stack.enter_context(forwarding(settings.otlp))
-
-
-def _make_gateway(flags: GatewayFlags, settings: Settings) -> "Gateway | GatewayProcesses":
-    if flags.api_server_count > 1:
-        from trireme.gateway.processes import GatewayProcesses
-
-        return GatewayProcesses(settings, flags.api_server_count, partial(logs.set_up, flags.json_output))
-    from trireme.gateway.server import Gateway
-
-    return Gateway(settings)
-
-
-def _stop_on_signals() -> None:
-    """Makes each signal that asks for a stop raise KeyboardInterrupt."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it, and that must stay so.
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 
 def _announce(flags: GatewayFlags, triton: TritonAddresses, name: str) -> None:

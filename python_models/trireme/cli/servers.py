@@ -60,9 +60,9 @@ def start_servers(
 def _triton_tracing(settings: Settings, stack: ExitStack) -> list[str]:
     if not settings.otlp:
         return []
-    from trireme.gateway.observe.otlp import triton_arguments
+    from trireme.gateway.observe.triton_spans import forwarding  # A slow import.
 
-    return stack.enter_context(triton_arguments(settings.otlp))
+    return stack.enter_context(forwarding(settings.otlp))
 
 
 def make_gateway(flags: GatewayFlags, settings: Settings) -> "Gateway | GatewayProcesses":
