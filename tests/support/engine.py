@@ -74,8 +74,7 @@ class LocalEngine:
         for number, prompt in enumerate(prompts):
             values = {"input_ids": prompt, "return_log_probs": True, **fields, **(each[number] if each else {})}
             request = self.tokenizer.tokenize(SamplingParams.parse(values), self.rank.limits).admit(self.rank.limits)
-            grammar = self.engine.grammars.compile(request, []) if request.grammar else None
-            self.engine.submit(Submit(str(number), request), grammar)
+            self.engine.submit(Submit(str(number), request))
             outputs[str(number)] = Output()
         while not self.engine.idle:
             for update in self.engine.step():

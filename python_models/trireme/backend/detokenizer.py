@@ -6,26 +6,26 @@ and a Responder then gets the tokens from `llm` directly. So the model may have 
 
 from __future__ import annotations  # Triton adds its classes to pb_utils only after it has imported this module.
 
-import msgspec
 import triton_python_backend_utils as pb_utils
 
+from trireme.backend import door
 from trireme.backend.gateway_wire import PackedResponse
 from trireme.backend.link import connect, listener_of
 from trireme.backend.outputs import PublicOutputs, bundle_response, free_cached_tensors, heartbeat_response
-from trireme.backend.responder import LLM_STOPPED, Responder, bad_input_response
+from trireme.backend.responder import LLM_STOPPED, Responder
 from trireme.backend.startup import InitializeArgs, declared_outputs, model_options, starting
 from trireme.backend.tensors import FINAL, ResponseSender, error_response, input_bytes, send
-from trireme.backend.wire import Heartbeat, Open, Refusal, Reply, ToDetokenizer
+from trireme.backend.wire import Heartbeat, Open, Refusal, Reply
 from trireme.preflight.setup import prepare
-
-_DECODER = msgspec.msgpack.Decoder(ToDetokenizer)
 
 
 class TritonPythonModel:
     def initialize(self, args: InitializeArgs) -> None:
         with starting(args):
             options = model_options(args)
-            self._tokenizer = prepare(options).tokenizer()
+            setup = prepare(options)
+            self._tokenizer = setup.tokenizer()
+        self._limits = setup.limits
         self._outputs = PublicOutputs(declared_outputs(args), options.flat_text_output)
         self._responders: dict[str, Responder] = {}  # By listener. There are two while `llm` is being reloaded.
 
@@ -33,9 +33,9 @@ class TritonPythonModel:
         for request in requests:
             sender = request.get_response_sender()
             try:
-                message = _DECODER.decode(input_bytes(request, "progress"))
-            except (ValueError, RecursionError, msgspec.DecodeError) as error:
-                sender.send(bad_input_response(error), flags=FINAL)
+                message = door.read_for_detokenizer(input_bytes(request, "progress"), self._limits)
+            except door.BadMessageError as error:
+                send(sender, error_response(str(error), "INVALID_ARG", error.caller), FINAL)
                 continue
             match message:
                 case Open():

@@ -6,22 +6,17 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
 import triton_python_backend_utils as pb_utils
 
+from trireme.backend import door
 from trireme.backend.relay.drain import Drain
 from trireme.backend.relay.loop import Relay
 from trireme.backend.relay.metrics import Metrics
 from trireme.backend.startup import InitializeArgs, model_options, starting
-from trireme.backend.tensors import FINAL, error_response, input_bytes
-from trireme.backend.wire import Tokenized, ToLlm
-from trireme.config.errors import RequestError
+from trireme.backend.tensors import FINAL, error_response, input_bytes, send
 from trireme.config.options import DRAIN_FILE
-from trireme.config.request import SamplingParams
 from trireme.preflight.check import fetch
 from trireme.runtime.supervisor import Supervisor
-
-_DECODER = msgspec.msgpack.Decoder(ToLlm)
 
 
 class TritonPythonModel:
@@ -39,13 +34,9 @@ class TritonPythonModel:
         for request in requests:
             sender = request.get_response_sender()
             try:
-                message = _DECODER.decode(input_bytes(request, "request"))
-                if isinstance(message, Tokenized):
-                    # Triton lets any client call this model directly, so the fields are checked again.
-                    SamplingParams.parse(vars(message.request.params))
-            except (msgspec.DecodeError, RequestError, UnicodeError, RecursionError) as error:
-                text = f"request is not the tokenizer's output ({error}). Call the model ensemble instead."
-                sender.send(error_response(text, "INVALID_ARG"), flags=FINAL)
+                message = door.read_for_llm(input_bytes(request, "request"))
+            except door.BadMessageError as error:
+                send(sender, error_response(str(error), "INVALID_ARG", error.caller), FINAL)
             else:
                 self._relay.add(sender, message)
 

@@ -23,7 +23,7 @@ from trireme.text.tokenizer import Tokenizer
 
 LLM_STOPPED = "The model llm has stopped. Send the request again later."
 _QUICK_TOKENS = 1024
-_BAD_INPUT = "progress is not llm's output ({}). Call the model ensemble instead."
+_ALREADY_OPEN = "progress opens a request that is open already. Call the model ensemble instead."
 _BUNDLE_FAILED = f"Triton could not take the response. {host.MORE_SHARED_MEMORY}"
 
 
@@ -61,12 +61,10 @@ class Responder:
     def open(self, sender: ResponseSender, message: Open, is_cancelled: bool) -> None:
         """Keeps the sender, and asks `llm` for the request's tokens."""
         id, start = message.id, message.start
-        try:
-            stream = _Stream(id, sender, Answer(self._tokenizer, start.request), start)
-        except (ValueError, OverflowError) as error:
-            send(sender, bad_input_response(error), FINAL)
-            self.acknowledge(id, cancel=True)
+        if id in self._streams:
+            send(sender, error_response(_ALREADY_OPEN, "INVALID_ARG"), FINAL)
             return
+        stream = _Stream(id, sender, Answer(self._tokenizer, start.request), start)
         if start.caller == "unary":  # A call between models holds one of Triton's threads until its first response.
             stream.is_closed = not send(sender, heartbeat_response(id), caller=start.caller)
         elif start.bundle_key:
@@ -203,10 +201,6 @@ def _pack(stream: _Stream, progress: Progress) -> tuple[msgspec.Raw, bool]:
 def _explain(error: BaseException) -> tuple[str, ErrorCode]:
     """For a failure to make one stream's response, which must not end the thread. A Rust panic is no Exception."""
     return f"The detokenizer failed: {error!r}", "INTERNAL"
-
-
-def bad_input_response(error: Exception) -> pb_utils.InferenceResponse:
-    return error_response(_BAD_INPUT.format(error), "INVALID_ARG")
 
 
 def _stopped(id: str) -> Progress:

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+from trireme.config.errors import RequestError
+
+_MOST_TOOLS = 10_000
+
 
 @dataclass(frozen=True)
 class Parsing:
@@ -19,3 +23,12 @@ class Parsing:
     def holds_answer(self) -> bool:
         """Whether all that follows the reasoning is held to the grammar, and not only the calls."""
         return self.must_call or self.has_guide
+
+    def check(self) -> None:
+        """Raises RequestError if the parsers cannot take it."""
+        if len(self.tools) > _MOST_TOOLS:
+            raise RequestError(f"tools may hold {_MOST_TOOLS} functions, not {len(self.tools)}. Send fewer.")
+        if not all(name.strip() for name in self.tools):
+            raise RequestError("Each of tools needs a name.")
+        if self.earlier_calls < 0:
+            raise RequestError(f"earlier_calls must be at least 0, not {self.earlier_calls}.")

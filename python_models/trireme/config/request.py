@@ -1,17 +1,22 @@
 """A request's fields. SamplingParams is their one table, for validation, config.pbtxt and docs/reference.md."""
 
 import secrets
+from array import array
 from collections.abc import Collection, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trireme.config import limits as size_limits
 from trireme.config.errors import RequestError, did_you_mean
 from trireme.config.parsing import Parsing
 
 PROMPT_FIELDS = ("text_input", "messages", "input_ids")
+MOST_BANNED_SEQUENCES = 2 * size_limits.WORDS  # Each of bad_words is banned with and without a leading space.
+_MOST_BANNED_TOKENS = MOST_BANNED_SEQUENCES * size_limits.WORD_LENGTH
 
 
 @dataclass(frozen=True)
@@ -251,6 +256,16 @@ class Request:
     grammar: str = ""  # The schema, pattern or grammar for structured output, in llguidance's form.
     parsing: Parsing | None = None  # Set if the answer is parsed. Then `grammar` is one for a ChatGrammar.
 
+    @cached_property
+    def bias_arrays(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """The ids and the amounts. It may have one for each token, so a step must not loop over them."""
+        return np.fromiter(self.bias, np.int64), np.fromiter(self.bias.values(), np.float32)
+
+    @cached_property
+    def banned_endings(self) -> list[tuple[bytes, int]]:
+        """Each banned sequence's earlier tokens, packed for a quick comparison, and its last."""
+        return [(pack_tokens(word[:-1]), word[-1]) for word in self.banned]
+
     def check(self, limits: Limits) -> None:
         """Raises RequestError if the model cannot serve it."""
         length = len(self.prompt)
@@ -278,7 +293,18 @@ class Request:
                 f"min_tokens is {self.params.min_tokens}, but max_tokens is {max_tokens or room}. "
                 "Lower the first or raise the second."
             )
+        self._check_rules()
         self._check_token_ids(limits)
+
+    def _check_rules(self) -> None:
+        if not all(self.banned):
+            raise RequestError("bad_words holds a sequence of no tokens. Leave it out.")
+        if (tokens := sum(map(len, self.banned))) > _MOST_BANNED_TOKENS:
+            raise RequestError(f"bad_words may make {_MOST_BANNED_TOKENS} tokens in all, not {tokens}. Send fewer.")
+        if not all(-100 <= amount <= 100 for amount in self.bias.values()):
+            raise RequestError("logit_bias must give token ids a number from -100 to 100.")
+        if self.parsing:
+            self.parsing.check()
 
     def _check_token_ids(self, limits: Limits) -> None:
         end = [] if self.params.end_id == -1 else [self.params.end_id]
@@ -303,6 +329,10 @@ class Request:
         max_tokens = self.params.max_tokens or limits.max_total_tokens - len(self.prompt)
         seed = secrets.randbits(64) if self.params.seed is None else self.params.seed
         return replace(self, params=replace(self.params, max_tokens=max_tokens, seed=seed))
+
+
+def pack_tokens(tokens: list[int]) -> bytes:
+    return array("i", tokens).tobytes()
 
 
 def _parse_many(name: str, tensor: Tensor, values: Any) -> tuple[Any, ...]:

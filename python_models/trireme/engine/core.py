@@ -12,10 +12,12 @@ from itertools import islice
 from torch import Tensor
 
 from trireme.config.request import Limits, SamplingParams
+from trireme.engine.guided import Guided
 from trireme.engine.messages import Load, Submit, Update
 from trireme.engine.probation import Probation
 from trireme.engine.stops import StopWatcher
-from trireme.sampling.grammar import Grammar, GrammarCompiler, grammar_error
+from trireme.sampling.grammar import GrammarCompiler
+from trireme.sampling.grammar_workers import GrammarWorkers
 from trireme.sampling.sampler import ModelOutput, Sampled, Sampler, read_logprobs
 from trireme.scheduler.chunk import Chunk
 from trireme.scheduler.scheduler import Scheduler, Work
@@ -54,6 +56,7 @@ class Engine:
     ) -> None:
         self.scheduler = scheduler
         self.grammars = GrammarCompiler(tokenizer, limits.vocab_size, sampler.ending_ids(SamplingParams()))
+        self._guided = Guided(self.grammars, GrammarWorkers(limits.vocab_size, sampler.is_on_host), scheduler)
         self._run_model = run_model
         self._sampler = sampler
         self._tokenizer = tokenizer
@@ -83,17 +86,18 @@ class Engine:
             accepted_draft_tokens=self._accepted_draft_tokens,
         )
 
-    def submit(self, message: Submit, grammar: Grammar | None = None) -> None:
-        """A request that has a grammar comes with it compiled, by `grammars`."""
+    def submit(self, message: Submit) -> None:
         request = message.request
         adapter = self._adapter_numbers[request.params.adapter_id]
         sequence = Sequence(message.id, request, self._rules, message.generated, adapter)
-        sequence.grammar = grammar
-        sequence.is_watched = bool(grammar or request.params.stop_words)
+        sequence.is_watched = bool(request.grammar or request.params.stop_words)
         eos_ids = () if request.params.ignore_eos else self._sampler.ending_ids(request.params)
         sequence.ending_ids = {*eos_ids, *request.params.stop_token_ids}
         self._live[message.id] = sequence
-        self.scheduler.add(sequence)
+        if request.grammar:
+            self._guided.add(sequence, message)
+        else:
+            self.scheduler.add(sequence)
         self._probation.add(sequence, message.probation)
         if request.params.stop_words:
             watcher = self._stop_watchers[message.id] = StopWatcher(self._tokenizer, request)
@@ -102,6 +106,7 @@ class Engine:
 
     def remove(self, id: str) -> None:
         self.scheduler.remove(id)
+        self._guided.remove(id)
         self._probation.remove(id)
         self._live.pop(id, None)
         self._stop_watchers.pop(id, None)
@@ -118,8 +123,13 @@ class Engine:
         last_ids = self._pending.sampled.ids if self._pending else None
         output = self._run_model(chunks, last_ids) if chunks else None
         updates = self._finish_step()  # Before sampling, as penalties need every earlier token.
+        sequences = [sequence for sequence, _ in work]
+        if self._overlaps and self.scheduler.paused:
+            sequences, chunks, output = self._guided.exchange_rows(sequences, chunks, output)
         if output:
-            self._sample([sequence for sequence, _ in work], chunks, output)
+            self._sample(sequences, chunks, output)
+        elif not updates:
+            updates = self._collect_guided(is_idle=True)
         if not self._overlaps or self._probation:
             updates += self._finish_step()
         return updates
@@ -204,52 +214,55 @@ class Engine:
             if chunk.samples:
                 token = tokens[row]
                 sequence.tokens[-1] = token.id if token else 0  # In place of the placeholder.
-                if self._live.get(sequence.id) is sequence:  # Or it has ended while this step was queued.
-                    updates.append(self._update(sequence, token))
+                # It may have ended while this step was queued.
+                if self._live.get(sequence.id) is sequence and (update := self._update(sequence, token)):
+                    updates.append(update)
                 if chunk.samples > 1:
                     updates += self._accept_drafts(sequence, tokens[row + 1 : row + chunk.samples])
                 row += chunk.samples
-        return updates
+        return updates + self._collect_guided()
+
+    def _collect_guided(self, is_idle: bool = False) -> list[Update]:
+        return [*map(self._end_if_last, self._guided.collect(is_idle))] if self._guided.is_busy else []
 
     def _accept_drafts(self, sequence: Sequence, sampled: list[Token | None]) -> Iterator[Update]:
         """Takes the token after each draft token, for as long as the drafts were right."""
         self._draft_tokens += len(sampled)
         for draft, token in zip(sequence.draft_tokens, sampled, strict=True):
-            if sequence.tokens[-1] != draft or sequence.is_masked or self._live.get(sequence.id) is not sequence:
+            is_stopped = sequence in self.scheduler.paused or self._live.get(sequence.id) is not sequence
+            if is_stopped or sequence.tokens[-1] != draft:
                 return
             self._accepted_draft_tokens += 1
             sequence.computed += 1
             sequence.append(token.id if token else 0)
-            yield self._update(sequence, token)
+            if update := self._update(sequence, token):
+                yield update
 
-    def _update(self, sequence: Sequence, token: Token | None) -> Update:
-        """Reports a sequence's new token, and removes the sequence if that ends it."""
+    def _update(self, sequence: Sequence, token: Token | None) -> Update | None:
+        """Reports a sequence's new token, and removes the sequence if that ends it. None if its grammar needs time."""
         is_plain = token and not sequence.is_watched and token.id not in sequence.ending_ids
         is_first = len(sequence.tokens) == sequence.given + 1
         if is_plain and not is_first and len(sequence.tokens) != sequence.max_length:
             return Update(sequence.id, token)
-        if grammar := sequence.grammar:
-            if token:
-                grammar.advance(token.id)
-            if grammar.cause:
-                self.remove(sequence.id)
-                return Update(sequence.id, error=grammar_error(sequence.request, grammar.cause), mistake=True)
         if token is None:
-            self.remove(sequence.id)
-            return Update(sequence.id, error=_NO_CHOICE)
+            return self._end_if_last(Update(sequence.id, error=_NO_CHOICE))
         update = Update(sequence.id, token, self._finish_reason(sequence, token.id))
         if sequence.generated == 1:
             update.prompt_logprobs = sequence.prompt_logprobs
             update.cached_tokens = sequence.cached_tokens
             update.queue_seconds = (sequence.first_scheduled or sequence.arrived) - sequence.arrived
-        if update.finish_reason:
-            self.remove(sequence.id)
+        checked = self._guided.advance(sequence, sequence.grammar, token.id, update) if sequence.grammar else update
+        return checked and self._end_if_last(checked)
+
+    def _end_if_last(self, update: Update) -> Update:
+        if update.finish_reason or update.error:
+            self.remove(update.id)
         return update
 
     def _finish_reason(self, sequence: Sequence, token: int) -> str:
         if (watcher := self._stop_watchers.get(sequence.id)) and watcher.push(token):
             return "stop_sequence"
-        if token in sequence.ending_ids or (sequence.grammar and sequence.grammar.complete):
+        if token in sequence.ending_ids:
             return "eos_token"
         return "length" if len(sequence.tokens) == sequence.max_length else ""
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from trireme.config.parsing import Parsing
 from trireme.config.request import Request
+from trireme.sampling.matchers import consume
 from trireme.text.parsers.grammars.response import Entry
 from trireme.text.parsers.parser import ResponseParser
 from trireme.text.stream import answer_decoder
@@ -109,17 +110,20 @@ class ChatGrammar:
             forbidden = np.unpackbits(~allowed, count=self._vocab_size, bitorder="little").view(np.bool_)
             forbidden[self._hidden_ids] = True
             for id, spelling in self._last_marks.items():
-                forbidden[id] &= not any(_may_end_with(matcher, spelling) for matcher in self._matchers)
+                forbidden[id] &= not any(consume(each.deep_copy(), [*spelling, id]) for each in self._matchers)
             if self._drop_if_failed():
                 forbidden[:] = False
         if self._parser.thinking and self._parsing.holds_answer:
             forbidden[self._eos_ids] = True
         return forbidden
 
-    def advance(self, token: int) -> None:
-        self._matchers = [matcher for matcher in self._matchers if matcher.try_consume_tokens([token])]
+    def read(self, token: int) -> bool:
         self._thinking_tokens += self._parser.thinking
         self._parser.push(self._decoder.push(token))
+        return bool(self._matchers) or self._current_stretch() != self._stretch
+
+    def match(self, token: int) -> None:
+        self._matchers = [matcher for matcher in self._matchers if consume(matcher, [token])]
         self._follow_parser()
 
     def _follow_parser(self) -> None:
@@ -164,8 +168,7 @@ class ChatGrammar:
         matchers = []
         for entry in entries:
             matcher = self._compiled.matcher.deep_copy()
-            tokens = tokenize(entry) + tokenize(text)
-            if matcher.try_consume_tokens(tokens) == len(tokens):
+            if consume(matcher, tokenize(entry) + tokenize(text)):
                 matchers.append(matcher)
         return matchers
 
@@ -187,8 +190,3 @@ def _last_marks(compiled: Compiled | None, tokenizer: Tokenizer, eos_ids: list[i
         for id, text in texts.items()
         if compiled and any(closing.endswith(text) for closing in closings)
     }
-
-
-def _may_end_with(matcher: "LLMatcher", tokens: list[int]) -> bool:
-    copy = matcher.deep_copy()
-    return copy.try_consume_tokens(tokens) == len(tokens) and copy.is_accepting()

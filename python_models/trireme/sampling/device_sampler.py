@@ -20,6 +20,8 @@ from trireme.text.answer import Token
 
 
 class DeviceSampler(Sampler):
+    is_on_host = False
+
     def __init__(self, eos_ids: Set[int], undecodable_ids: list[int], kernels: Kernels) -> None:
         super().__init__(eos_ids)
         self._undecodable = upload(undecodable_ids, kernels.device) if undecodable_ids else None

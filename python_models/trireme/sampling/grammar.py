@@ -13,6 +13,7 @@ from trireme.config.errors import RequestError
 from trireme.config.parsing import Parsing
 from trireme.config.request import Request
 from trireme.sampling.chat_grammar import ChatGrammar, Compiled, StandIn
+from trireme.sampling.matchers import consume, excess_of, new_matcher
 from trireme.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # The engine also runs without llguidance, until a request has a grammar.
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 _CACHED_CHAT_GRAMMARS = 8  # An agent sends the same tools with every turn.
 
 
-class Grammar(Protocol):
+class _Place(Protocol):
     """A compiled grammar, and one answer's place in it."""
 
     @property
@@ -45,7 +46,56 @@ class Grammar(Protocol):
     def forbidden(self) -> NDArray[np.bool_]:
         """For each token id, whether it cannot come next."""
 
-    def advance(self, token: int) -> None: ...
+    def read(self, token: int) -> bool:
+        """The quick part of taking the next token. Says whether match() must follow."""
+
+    def match(self, token: int) -> None:
+        """The part that llguidance does, which may take long."""
+
+
+class Grammar:
+    """One answer's place in its grammar, with the mask for its next token, so that a step only has to apply that."""
+
+    def __init__(self, place: _Place, generated: list[int]) -> None:
+        self._place = place
+        for token in generated:
+            if place.read(token):
+                place.match(token)
+        self.complete = place.complete  # Whether nothing can follow.
+        self._mask = place.forbidden()
+
+    @property
+    def is_free(self) -> bool:
+        return self._place.is_free
+
+    @property
+    def cause(self) -> str:
+        return self._place.cause
+
+    @property
+    def stand_in(self) -> StandIn | None:
+        return self._place.stand_in
+
+    def forbidden(self) -> NDArray[np.bool_]:
+        """For each token id, whether it cannot come next. It has no meaning while the answer is free."""
+        return self._mask
+
+    def read(self, token: int) -> bool:
+        """Begins to take the next token, and is quick. Says whether match() must follow."""
+        needs_matching = self._place.read(token) or not self._place.is_free
+        self.complete = self._place.complete
+        return needs_matching
+
+    def match(self, token: int, is_last: bool = False) -> None:
+        """It may take long, and any thread may call it."""
+        self._place.match(token)
+        self.complete = self._place.complete
+        if not (is_last or self.complete or self.is_free):
+            self._mask = self._place.forbidden()
+
+    def advance(self, token: int) -> None:
+        if self.read(token):
+            self.match(token)
 
 
 class WholeGrammar:
@@ -70,8 +120,11 @@ class WholeGrammar:
         allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         return np.unpackbits(~allowed, count=self._vocab_size, bitorder="little").view(np.bool_)
 
-    def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
+    def read(self, token: int) -> bool:
+        return True
+
+    def match(self, token: int) -> None:
+        consume(self._matcher, [token])
 
 
 def grammar_error(request: Request, cause: str) -> str:
@@ -84,12 +137,17 @@ def grammar_error(request: Request, cause: str) -> str:
     return f"{' or '.join(fields)} cannot be followed: {cause}. Correct it, or make it simpler."
 
 
+def _check_size(request: Request) -> None:
+    if excess := excess_of(request.grammar):
+        raise RequestError(grammar_error(request, excess))
+
+
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Set[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
-        self._chat_matcher = lru_cache(_CACHED_CHAT_GRAMMARS)(lambda source: _matcher(self._chat_vocabulary, source))
+        self._chat_matcher = lru_cache(_CACHED_CHAT_GRAMMARS)(lambda source: new_matcher(self._chat_vocabulary, source))
 
     def warm_up(self) -> None:
         """Indexes the vocabulary. That holds the interpreter's lock for half a second, which would stall streams."""
@@ -98,21 +156,25 @@ class GrammarCompiler:
 
     def compile(self, request: Request, generated: list[int]) -> Grammar:
         """Any thread may call this, as llguidance lets go of the interpreter's lock."""
-        grammar: Grammar
+        place: _Place
         if request.parsing is None:
-            grammar = WholeGrammar(_matcher(self._vocabulary, request.grammar), self._vocab_size)
+            _check_size(request)
+            place = WholeGrammar(new_matcher(self._vocabulary, request.grammar), self._vocab_size)
         else:
-            grammar = self._chat_grammar(request, request.parsing)
-        for token in generated:
-            grammar.advance(token)
-        grammar.forbidden()  # The first mask is the slowest, and it finds grammars that allow nothing.
+            place = self._chat_grammar(request, request.parsing)
+        grammar = Grammar(place, generated)  # Its first mask finds grammars that allow nothing.
         if grammar.cause:
             raise RequestError(grammar_error(request, grammar.cause))
         return grammar
 
     def _chat_grammar(self, request: Request, parsing: Parsing) -> ChatGrammar:
+        if parsing.starts_thinking and not self._tokenizer.formats.response.reasoning.closings:
+            raise RequestError(
+                "parsing.starts_thinking is set, and this model does not think. Call the model ensemble."
+            )
         compiled = None
         try:
+            _check_size(request)
             matcher = self._chat_matcher(request.grammar)
             if matcher.is_error():
                 raise RequestError(grammar_error(request, matcher.get_error()))
@@ -164,11 +226,3 @@ class _TokenBytes:
 
     def __call__(self, text: bytes) -> list[int]:
         return self._vocabulary.tokenize_bytes(text)
-
-
-def _matcher(vocabulary: "LLTokenizer", source: str) -> "LLMatcher":
-    import llguidance
-
-    # An optional property takes four items of a row. Look-aheads in a pattern of bounded length take the fuel.
-    limits = llguidance.LLParserLimits(max_items_in_row=20_000, step_lexer_fuel=2_000_000, verbose_errors=False)
-    return llguidance.LLMatcher(vocabulary, source, log_level=0, limits=limits)

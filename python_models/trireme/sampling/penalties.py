@@ -21,10 +21,10 @@ def has_penalty(params: SamplingParams) -> bool:
 
 def add_logit_bias(logits: Tensor, contexts: Sequence[SamplingContext]) -> None:
     """For all rows at once."""
-    if biases := [(row, context.request.bias) for row, context in enumerate(contexts) if context.request.bias]:
+    if biases := {row: context.request.bias_arrays for row, context in enumerate(contexts) if context.request.bias}:
         size = logits.shape[1]
-        places = upload([row * size + token for row, bias in biases for token in bias], logits.device)
-        amounts = upload([amount for _, bias in biases for amount in bias.values()], logits.device, np.float32)
+        places = upload(np.concatenate([row * size + ids for row, (ids, _) in biases.items()]), logits.device)
+        amounts = upload(np.concatenate([amounts for _, amounts in biases.values()]), logits.device, np.float32)
         logits.view(-1).index_add_(0, places, amounts)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trireme.config.request import SamplingParams
+from trireme.config.request import SamplingParams, pack_tokens
 from trireme.sampling import penalties
 from trireme.sampling.context import SamplingContext
 from trireme.text.answer import Token
@@ -31,6 +31,8 @@ class Sampled:
 
 
 class Sampler(ABC):
+    is_on_host = True  # If so, the model runs on the CPU too.
+
     def __init__(self, eos_ids: Set[int]) -> None:
         self._eos_ids = eos_ids
 
@@ -53,7 +55,8 @@ class Sampler(ABC):
     def _banned(self, context: SamplingContext) -> list[int]:
         """The tokens that would complete a bad word, and the ending ones until there are min_tokens."""
         request = context.request
-        banned = [word[-1] for word in request.banned if context.last(len(word) - 1) == word[:-1]]
+        recent = pack_tokens(context.last(max(map(len, request.banned), default=1) - 1))
+        banned = [last for earlier, last in request.banned_endings if recent.endswith(earlier)]
         if context.generated < request.params.min_tokens:
             banned += self.ending_ids(request.params)
             banned += request.params.stop_token_ids

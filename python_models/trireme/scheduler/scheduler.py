@@ -6,6 +6,7 @@ The oldest sequences get cache blocks first, and the youngest are preempted.
 """
 
 from collections import OrderedDict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from trireme.kvcache.manager import KVCacheManager
@@ -35,6 +36,7 @@ class Scheduler:
         # Both are in order of arrival, and every running sequence is older than every waiting one.
         self.running: dict[str, Sequence] = {}
         self.waiting: OrderedDict[str, Sequence] = OrderedDict()
+        self.paused: set[Sequence] = set()  # These wait for their grammars. They keep their blocks, and get no work.
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence.id] = sequence
@@ -86,11 +88,14 @@ class Scheduler:
 
         So a short request overtakes a long prompt, and no stream of short ones can starve it.
         """
-        counts = {sequence: 1 for sequence in self.running.values() if len(sequence.tokens) - sequence.computed == 1}
-        if len(counts) == len(self.running):
+        active: Collection[Sequence] = self.running.values()
+        if self.paused:
+            active = [sequence for sequence in active if sequence not in self.paused]
+        counts = {sequence: 1 for sequence in active if len(sequence.tokens) - sequence.computed == 1}
+        if len(counts) == len(active):
             return counts
         budget = self._token_budget - len(counts)
-        prefilling = self.cache.not_waiting([sequence for sequence in self.running.values() if sequence not in counts])
+        prefilling = self.cache.not_waiting([sequence for sequence in active if sequence not in counts])
         turns = [(oldest, (budget + 1) // 2) for oldest in prefilling[:1]]
         turns += [(sequence, budget) for sequence in sorted(prefilling, key=lambda sequence: sequence.uncomputed)]
         for sequence, share in turns:
