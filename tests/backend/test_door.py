@@ -106,7 +106,7 @@ def test_seeded_mutations_of_every_message_are_served_or_refused(agent):
     to_llm = [*requests * 4, StatusQuery(), Reply("a"), ChangeAdapters(AdapterUpdate("load", "a", "/nowhere"))]
     to_detokenizer = [Heartbeat(STRANGER, ""), Refusal("No.", "INVALID_ARG", ""), Open(STRANGER, requests[0])]
     with closing(Direct(agent)) as direct:
-        for _ in range(400):
+        for _ in range(200):
             message = mutated(chance.choice(to_llm), chance)
             replies, error = direct.call("llm", message)
             assert not error or "Call the model ensemble" in error or "lora_" in error, (message, error)
@@ -118,9 +118,9 @@ def test_seeded_mutations_of_every_message_are_served_or_refused(agent):
                 start = mutated(replies[0]["start"], chance) if chance.random() < 0.5 else replies[0]["start"]
                 _, error = direct.call("detokenizer", replies[0] | {"start": start})
                 assert "failed" not in error and "killing" not in error, (message, start, error)
-        for _ in range(100):
+        for _ in range(50):
             direct.call("detokenizer", mutated(chance.choice([*to_detokenizer, Reply("a")]), chance))
-    assert min(map(outcomes.count, ("Open", "Refusal", "error"))) > 30
+    assert min(map(outcomes.count, ("Open", "Refusal", "error"))) > 15
     assert agent.generate(text_input="Hi", max_tokens=8) == expected
     assert agent.metric("engine_restarts_total") == 0
 

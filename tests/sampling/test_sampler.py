@@ -12,7 +12,7 @@ from trireme.kernels.reference.sampling import filtered
 from trireme.sampling.batch_settings import settings_of
 from trireme.sampling.context import SamplingContext
 from trireme.sampling.device_sampler import DeviceSampler
-from trireme.sampling.host_sampler import HostSampler, candidates
+from trireme.sampling.host_sampler import HostSampler, candidates, stable_order
 from trireme.sampling.sampler import ModelOutput
 
 WARPERS = {
@@ -155,6 +155,32 @@ def test_penalties_follow_sequences_that_come_go_pause_and_have_drafts(kind, see
             accepted = some_tokens(2)
             context.history += accepted
             context.generated += len(accepted)
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_the_radix_sort_gives_torch_s_order(descending):
+    values = torch.randn(5000, generator=torch.Generator().manual_seed(0)).mul(9).exp()
+    values = torch.cat([values, torch.tensor([0, torch.inf, 1e-45, 0]), values[:900]])
+    assert torch.equal(stable_order(values, descending), values.argsort(descending=descending, stable=True))
+
+
+@pytest.mark.parametrize("kind", SAMPLERS)
+def test_a_banned_sequence_is_never_completed(kind):
+    """Against transformers' processor, also after draft tokens and with a history shorter than a sequence."""
+    chance, size = random.Random(0), 3
+    for _ in range(100):
+        banned = [chance.choices(range(size), k=chance.randint(2, 5)) for _ in range(4)]
+        history, drafts = chance.choices(range(size), k=chance.randint(1, 6)), chance.choices(range(size), k=1)
+        request = Request(history, SamplingParams(), banned)
+        contexts = [SamplingContext(request, history, 0), SamplingContext(request, history, 1, drafts=drafts)]
+        logits = torch.zeros(2, size)
+        SAMPLERS[kind]().sample(ModelOutput(logits), contexts).read()
+        for row, tokens in zip(logits, (history, history + drafts), strict=True):
+            # It skips a sequence that the next token would make exactly as long as the history. So that is padded.
+            expected = transformers.NoBadWordsLogitsProcessor(banned)(
+                torch.tensor([[size, *tokens]]), torch.zeros(1, size)
+            )
+            assert torch.equal(row, expected[0])
 
 
 def test_log_probabilities_are_the_model_s_own(sample):

@@ -15,6 +15,7 @@ from trireme.config.request import MOST_BANNED_SEQUENCES, Limits, SamplingParams
 
 _MOST_BYTES = 32 << 20  # Of a request to generate.
 _MOST_PART_BYTES = 4 << 20  # Of a part of it that is slow to decode.
+_MOST_PARSING_BYTES = 1 << 20  # Still slower, as it has a list for each argument.
 _MOST_PATH_CHARACTERS = 4096
 _MOST_VALIDATION_SECONDS = 1e6
 _REQUEST_ID = re.compile("[0-9a-f]{16}:[0-9a-f]{32}")  # As Listener.new_id() makes them.
@@ -89,7 +90,8 @@ def read_for_detokenizer(data: bytes, limits: Limits) -> ToDetokenizer:
 def _refusal(error: Exception, what: str) -> BadMessageError:
     if isinstance(error, BadMessageError):  # A client of the ensemble can cause these too.
         return error
-    return BadMessageError(f"{what} ({str(error)[:300]}). Call the model ensemble instead.")
+    cause = str(error)[:300].replace("\0", "")  # Triton would end the text there.
+    return BadMessageError(f"{what} ({cause}). Call the model ensemble instead.")
 
 
 def _check_sizes(data: bytes) -> None:
@@ -101,7 +103,7 @@ def _check_sizes(data: bytes) -> None:
             "The request": (len(data), _MOST_BYTES),
             "The request's fields": (len(each.request.params), _MOST_PART_BYTES),
             "logit_bias": (len(each.request.bias), _MOST_PART_BYTES),
-            "The names and arguments in tools": (len(each.request.parsing), _MOST_PART_BYTES),
+            "The names and arguments in tools": (len(each.request.parsing), _MOST_PARSING_BYTES),
         }
         for name, (size, most) in sizes.items():
             if size > most:

@@ -78,16 +78,28 @@ def candidates(logits: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
         mass = scores.softmax(0)
         # Tokens this unlikely hold less than 1 - top_p between them, so they need not be sorted.
         ids, scores, mass = _keep(mass >= (1 - params.top_p) / len(mass) / 2, ids, scores, mass)
-        mass, order = mass.sort(descending=True, stable=True)
-        ids, scores = _keep(_within(mass, params.top_p), ids[order], scores[order])
+        order = stable_order(mass, descending=True)
+        ids, scores = _keep(_within(mass[order], params.top_p), ids[order], scores[order])
     if params.min_p > 0:
         ids, scores = _keep(scores >= scores.max() + math.log(params.min_p), ids, scores)
     if params.typical_p < 1:
         logprobs = scores.log_softmax(0)
         entropy = -(logprobs * logprobs.exp()).nansum()
-        order = (logprobs + entropy).abs().argsort(stable=True)
+        order = stable_order((logprobs + entropy).abs())
         ids, scores = _keep(_within(logprobs[order].exp(), params.typical_p), ids[order], scores[order])
     return ids, scores
+
+
+def stable_order(values: Tensor, descending: bool = False) -> Tensor:
+    """A stable argsort of values that are not negative, whose bits therefore sort as they do.
+
+    A high temperature leaves the whole vocabulary to sort. NumPy's radix sort, which takes 16 bits at a time, does
+    that several times faster than torch.
+    """
+    bits = values.float().numpy().view(np.uint32)
+    keys = ~bits if descending else bits
+    by_low_half = keys.astype(np.uint16).argsort(kind="stable")
+    return torch.from_numpy(by_low_half[(keys[by_low_half] >> 16).astype(np.uint16).argsort(kind="stable")])
 
 
 def _within(mass: Tensor, limit: float) -> Tensor:
