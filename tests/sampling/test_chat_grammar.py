@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import jsonschema
+import llguidance
 import numpy as np
 import pytest
 import tokenizers
@@ -362,3 +363,20 @@ def test_a_broken_schema_is_refused_only_if_the_call_must_fit_it(family, schema)
     tools[0]["function"]["strict"] = True
     with pytest.raises(RequestError, match="tools cannot be followed"):
         model.start(tools=tools)
+
+
+def test_a_lexer_that_has_overflowed_is_not_given_to_the_next_request(monkeypatch):
+    limits = llguidance.LLParserLimits
+    monkeypatch.setattr(llguidance, "LLParserLimits", lambda **given: limits(**given, max_lexer_states=300))
+    model = model_of("hermes")
+    fields = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "[ab]*a[ab]{12}"}
+
+    def tokens_until_it_fails():
+        grammar, chance = model.start(**fields).grammar, random.Random(0)
+        for count in range(1000):
+            grammar.advance(*model.tokenizer.encode(chance.choice("ab"), add_special_tokens=False))
+            if grammar.cause:
+                return count
+        return None
+
+    assert tokens_until_it_fails() == tokens_until_it_fails() > 10

@@ -4,7 +4,7 @@ Reasoning and ordinary text are free, and cost no mask. The engine runs the same
 grammar applies from where the parser sees a call open or the reasoning end.
 """
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 class Compiled:
     matcher: "LLMatcher"  # At the grammar's start. Requests share it, and only ever copy it.
     vocabulary: "LLTokenizer"
+    # Copies share one lexer. Once that has hit a limit, later requests must not get it.
+    stop_sharing: Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -175,7 +177,8 @@ class ChatGrammar:
     def _drop_if_failed(self) -> bool:
         """A matcher fails if it hits one of llguidance's limits."""
         cause = next((matcher.get_error() for matcher in self._matchers if matcher.is_error()), "")
-        if cause:
+        if cause and self._compiled:
+            self._compiled.stop_sharing()
             self._matchers = []
             self.cause = cause if self._parsing.needs_grammar else ""
         return bool(cause)

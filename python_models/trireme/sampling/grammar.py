@@ -178,7 +178,7 @@ class GrammarCompiler:
             matcher = self._chat_matcher(request.grammar)
             if matcher.is_error():
                 raise RequestError(grammar_error(request, matcher.get_error()))
-            compiled = Compiled(matcher, self._chat_vocabulary)
+            compiled = Compiled(matcher, self._chat_vocabulary, self._chat_matcher.cache_clear)
         except RequestError as error:
             if parsing.needs_grammar:
                 raise
