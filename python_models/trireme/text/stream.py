@@ -1,5 +1,6 @@
 """Incremental detokenization and stop strings. A stream never shows half a character or part of a stop string."""
 
+from bisect import bisect_left
 from collections.abc import Sequence, Set
 
 from trireme.config.request import Request
@@ -94,6 +95,7 @@ class StopFilter:
         self.match: str | None = None  # The stop string that was found.
         self._include_stop = include_stop
         self._first_characters = {stop[:1] for stop in stops}
+        self._sorted_stops = sorted(stops)
         self._held = ""
 
     @property
@@ -121,6 +123,10 @@ class StopFilter:
 
     def _start_of_partial_stop(self, text: str) -> int:
         for start, character in enumerate(text):
-            if character in self._first_characters and any(stop.startswith(text[start:]) for stop in self.stops):
+            if character in self._first_characters and self._begins_a_stop(text[start:]):
                 return start
         return len(text)
+
+    def _begins_a_stop(self, text: str) -> bool:
+        place = bisect_left(self._sorted_stops, text)
+        return place < len(self._sorted_stops) and self._sorted_stops[place].startswith(text)
