@@ -54,7 +54,7 @@ def test_truncation_keeps_the_bos_as_transformers_does(tmp_path):
     (theirs := tiny.sentencepiece_tokenizer()).save_pretrained(tmp_path)
     theirs.truncation_side, fields = "left", SamplingParams(text_input="the old world tore a hole", truncate=5)
     expected, ours = theirs(fields.text_input, truncation=True, max_length=5).input_ids, load(tmp_path)
-    assert ours.tokenize(fields, LIMITS).prompt == [id for id, *_ in ours.spans(fields)[1]] == expected
+    assert ours.tokenize(fields, LIMITS).prompt == ours.spans(fields).ids == expected
     assert expected[0] == theirs.bos_token_id
 
 

@@ -7,9 +7,10 @@ That list is a bundle. Each of Triton's responses costs CPU time in three proces
 process share one, which is sent on the gRPC call of any of them.
 """
 
+from collections.abc import Iterator
 from typing import Any, Self
 
-from msgspec import Struct
+from msgspec import Raw, Struct, msgpack
 
 from trireme.config.callers import AdapterUpdate, EngineTimes
 from trireme.text.details import Timings, TokenDetail
@@ -17,6 +18,9 @@ from trireme.text.parsers.parts import Call, Content, Part, Thought
 
 REQUEST_TENSOR = "text_input"
 RESPONSE_TENSOR = "token_details"
+
+_CHUNK_TOKENS = 128
+_CHUNK_DECODER = msgpack.Decoder(list[TokenDetail])
 
 
 class PackedRequest(Struct, array_like=True):
@@ -46,17 +50,46 @@ class PackedPart(Struct, omit_defaults=True):
                 return cls(call=part)
 
 
+class PackedDetails(Struct, array_like=True, frozen=True):
+    """Tokens with their details, which stay encoded until they are read.
+
+    As objects, a million would stall the gateway while they are made, at each garbage collection and as they are freed.
+    """
+
+    chunks: tuple[Raw, ...] = ()
+    logprobs: int = 0  # How many it holds, those of alternatives included.
+
+    @classmethod
+    def of(cls, tokens: list[TokenDetail]) -> Self:
+        starts = range(0, len(tokens), _CHUNK_TOKENS)
+        chunks = tuple(Raw(msgpack.encode(tokens[start : start + _CHUNK_TOKENS])) for start in starts)
+        return cls(chunks, sum(1 + len(token.top_logprobs) for token in tokens))
+
+    def __iter__(self) -> Iterator[TokenDetail]:
+        for chunk in self.chunks:
+            yield from _CHUNK_DECODER.decode(chunk)
+
+    def __bool__(self) -> bool:
+        return bool(self.chunks)
+
+    def __add__(self, later: Self) -> Self:
+        return type(self)(self.chunks + later.chunks, self.logprobs + later.logprobs) if later.chunks else self
+
+
+NO_DETAILS = PackedDetails()
+
+
 class Extras(Struct, omit_defaults=True):
     """What most responses do not have."""
 
-    tokens: list[TokenDetail] = []
+    tokens: PackedDetails = NO_DETAILS
     token_ids: list[int] = []
     parts: list[PackedPart] = []  # Empty if the response's text is all that it says.
     reasoning_tokens: int = 0
     stop_string: str | None = None
     times: EngineTimes | None = None  # In the last response only.
     # In the first response only.
-    prompt: list[TokenDetail] = []
+    prompt: PackedDetails = NO_DETAILS
     prompt_ids: list[int] = []
     cached_tokens: int = 0
     timings: Timings | None = None

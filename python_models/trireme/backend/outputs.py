@@ -10,11 +10,11 @@ import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from trireme.backend.gateway_wire import RESPONSE_TENSOR, Extras, PackedPart, PackedResponse
+from trireme.backend.gateway_wire import RESPONSE_TENSOR, Extras, PackedDetails, PackedPart, PackedResponse
 from trireme.backend.wire import Progress, Tokenized
 from trireme.config.request import OUTPUTS
 from trireme.text.answer import AnswerDelta
-from trireme.text.details import Timings
+from trireme.text.details import Timings, TokenDetails
 from trireme.text.parsers.openai_form import as_openai_call
 from trireme.text.parsers.parts import Content, join
 
@@ -93,8 +93,9 @@ def _has_markup(delta: AnswerDelta) -> bool:
 def _extras(delta: AnswerDelta, start: Tokenized, progress: Progress) -> Extras:
     extras = Extras(reasoning_tokens=delta.reasoning_tokens, stop_string=delta.stop_string, times=progress.times)
     if delta.details:
-        extras.tokens = delta.details.tokens or []
-        extras.prompt = delta.details.prompt or []
+        extras.tokens = PackedDetails.of(delta.details.tokens or [])
+        if delta.details.prompt:
+            extras.prompt = PackedDetails.of(delta.details.prompt)
     if start.with_ids:
         extras.token_ids = delta.token_ids
     if _has_markup(delta):
@@ -110,8 +111,18 @@ def _token_tensors(delta: AnswerDelta) -> list[pb_utils.Tensor]:
     return [
         _tensor("output_ids", *delta.token_ids),
         _tensor("output_log_probs", *delta.logprobs) if delta.logprobs else _cached_tensor("output_log_probs"),
-        _often_empty("token_details", msgspec.json.encode(delta.details.to_dict()) if delta.details else b""),
+        _often_empty("token_details", _details_json(delta.details) if delta.details else b""),
     ]
+
+
+def _details_json(details: TokenDetails) -> bytes:
+    """Token by token, so that other streams' responses can be made in between."""
+    return msgspec.json.encode(
+        {
+            name: [msgspec.Raw(msgspec.json.encode(token.to_dict())) for token in tokens]
+            for name, tokens in details.parts().items()
+        }
+    )
 
 
 def _parsed_tensors(delta: AnswerDelta) -> list[pb_utils.Tensor]:

@@ -4,9 +4,8 @@ from __future__ import annotations  # Triton adds its classes to pb_utils only a
 
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, get_args
 
 import msgspec
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from trireme.backend import link
 from trireme.backend.gateway_wire import REQUEST_TENSOR, Detokenized, PackedRequest
+from trireme.backend.lanes import Lanes
 from trireme.backend.request_log import MOST_ID_CHARACTERS, RequestRecord, prompt_excerpt
 from trireme.backend.startup import InitializeArgs, model_options, starting
 from trireme.backend.tensors import (
@@ -30,12 +30,15 @@ from trireme.backend.tensors import (
 from trireme.backend.wire import ChangeAdapters, Reply, StatusQuery, Tokenized, ToLlm
 from trireme.config import callers
 from trireme.config.errors import RequestError
-from trireme.config.request import INPUTS, SamplingParams, tensor_of
+from trireme.config.limits import PROMPT_BYTES, PROMPT_IDS
+from trireme.config.request import INPUTS, Request, SamplingParams, tensor_of
 from trireme.config.sampling_defaults import SamplingDefaults
 from trireme.preflight.setup import prepare
 from trireme.text.token_bytes import spelling_of
 
-_QUICK_BYTES = 16 << 10
+_SMALL_BYTES = 16 << 10
+_QUICK_MESSAGES = 128  # Many templates go through all messages for each one.
+_QUICK_SECONDS = 0.002
 _GRAMMAR_FIELDS = {"guided_decoding_guide", "tools"}
 _PACKED_DECODER = msgspec.msgpack.Decoder(PackedRequest)
 
@@ -49,16 +52,19 @@ class _RawRequest:
         self._parameters = request_parameters(request)
         self._arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         self.caller: callers.Caller = self._parameters.pop(callers.PARAMETER, "")
+        self.is_large = sum(map(size_in_bytes, self._arrays.values())) > _SMALL_BYTES
+        self.group = self.id if self.caller == "gateway" else ""  # The choices of one HTTP request share its id.
 
     @property
     def is_quick(self) -> bool:
-        """Whether it is small and has no grammar to translate."""
-        if sum(map(size_in_bytes, self._arrays.values())) > _QUICK_BYTES:
+        """Whether it is small, and has no grammar to translate and no long chat."""
+        if self.is_large:
             return False
         try:
-            return not self.unpacked.fields.keys() & _GRAMMAR_FIELDS
+            fields = self.unpacked.fields
         except RequestError:  # validate() meets it again.
             return True
+        return not fields.keys() & _GRAMMAR_FIELDS and str(fields.get("messages")).count("{") <= _QUICK_MESSAGES
 
     @cached_property
     def unpacked(self) -> PackedRequest:
@@ -88,6 +94,14 @@ class _RawRequest:
         return self.caller not in callers.PUBLIC_CALLERS
 
 
+@dataclass
+class _LastPrompt:
+    """The samples of a prompt differ only in their seeds, so it is tokenized once."""
+
+    params: SamplingParams | None = None  # Without the seed.
+    outcome: Request | str = ""  # Or why it was refused.
+
+
 class TritonPythonModel:
     def initialize(self, args: InitializeArgs) -> None:
         with starting(args):
@@ -96,7 +110,8 @@ class TritonPythonModel:
             self._options = setup.options
             self._limits = setup.limits
             self._defaults = setup.sampling_defaults
-        self._threads = ThreadPoolExecutor(2)
+        self._lanes = Lanes(_LastPrompt)
+        self._slow_group = ""  # The latest whose request looked quick, and was not.
         self._capacity = setup.max_concurrent_requests
         self._queue_slots = threading.Semaphore(self._capacity)  # Bounds the requests that wait for a thread.
 
@@ -104,26 +119,30 @@ class TritonPythonModel:
         return [self._dispatch(request) for request in requests]
 
     def finalize(self) -> None:
-        self._threads.shutdown()
+        self._lanes.close()
 
     def _dispatch(self, request: pb_utils.InferenceRequest) -> pb_utils.InferenceResponse | None:
         """Answers a quick request at once. A slow one goes to a thread, so that others can overtake it."""
         raw = _RawRequest(request)
-        if raw.is_quick:
-            return self._response(raw)
+        if raw.is_quick and not (raw.group and raw.group == self._slow_group):
+            response = self._response(raw, None)
+            if raw.group and time.monotonic() - raw.arrived > _QUICK_SECONDS:
+                self._slow_group = raw.group
+            return response
         if not self._queue_slots.acquire(blocking=False):
             return self._refuse(raw, callers.overloaded(self._capacity), "UNAVAILABLE")
-        self._threads.submit(self._respond_from_thread, raw, request.get_response_sender())
+        task = partial(self._respond_from_thread, raw, request.get_response_sender())
+        self._lanes.submit(task, raw.is_large, raw.group)
         return None
 
-    def _respond_from_thread(self, raw: _RawRequest, sender: ResponseSender) -> None:
-        response = self._response(raw)
+    def _respond_from_thread(self, raw: _RawRequest, sender: ResponseSender, last: _LastPrompt) -> None:
+        response = self._response(raw, last)
         self._queue_slots.release()
         send(sender, response, FINAL, raw.caller)
 
-    def _response(self, raw: _RawRequest) -> pb_utils.InferenceResponse:
+    def _response(self, raw: _RawRequest, last: _LastPrompt | None) -> pb_utils.InferenceResponse:
         try:
-            return bytes_response("request", msgspec.msgpack.encode(self._message_for_llm(raw)))
+            return bytes_response("request", msgspec.msgpack.encode(self._message_for_llm(raw, last)))
         except RequestError as error:
             return self._refuse(raw, str(error), "INVALID_ARG")
         except BaseException as error:  # A Rust panic is no Exception. In a thread, it would leave the client waiting.
@@ -134,7 +153,7 @@ class TritonPythonModel:
             RequestRecord(raw.id, "triton", model=self._options.model_id, failure=code).write()
         return error_response(message, code, raw.caller)
 
-    def _message_for_llm(self, raw: _RawRequest) -> ToLlm:
+    def _message_for_llm(self, raw: _RawRequest, last: _LastPrompt | None) -> ToLlm:
         params = raw.validate(self._defaults)
         packed = raw.unpacked
         if raw.caller == "cancel":
@@ -145,10 +164,11 @@ class TritonPythonModel:
         if raw.caller == "adapters" and packed.adapter_update:
             return ChangeAdapters(packed.adapter_update)
         if raw.caller == "tokens":
-            return Reply(msgspec.json.encode(self._tokenizer.spans(params)).decode())
+            spans = self._tokenizer.spans(params, with_offsets=params.return_token_details)
+            return Reply(msgspec.json.encode(spans).decode())
         if raw.caller == "text":
             return Reply(msgspec.json.encode(self._detokenize(params.input_ids or ())).decode())
-        request = self._tokenizer.tokenize(params, self._limits)
+        request = self._tokenize_once(params, last) if last else self._tokenizer.tokenize(params, self._limits)
         request.check(replace(self._limits, adapters=(params.adapter_id,)))  # Only `llm` knows the present ones.
         return Tokenized(
             request,
@@ -161,16 +181,34 @@ class TritonPythonModel:
             logged_prompt=prompt_excerpt(params, self._options.max_log_len or 0),
         )
 
+    def _tokenize_once(self, params: SamplingParams, last: _LastPrompt) -> Request:
+        unseeded = replace(params, seed=None)
+        if unseeded != last.params:
+            try:
+                last.outcome = self._tokenizer.tokenize(unseeded, self._limits)
+            except RequestError as error:
+                last.outcome = str(error)
+            last.params = unseeded
+        if isinstance(last.outcome, str):
+            raise RequestError(last.outcome)
+        return replace(last.outcome, params=replace(last.outcome.params, seed=params.seed))
+
     def _detokenize(self, ids: tuple[int, ...]) -> Detokenized:
         size = max(self._limits.vocab_size, self._tokenizer.size)
         if ids and max(ids) >= size:
             raise RequestError(f"input_ids holds token {max(ids)}, and the model's ids run from 0 to {size - 1}.")
-        return Detokenized(self._tokenizer.decode(ids), [spelling_of(self._tokenizer, id) for id in ids])
+        spelled = {id: spelling_of(self._tokenizer, id) for id in set(ids)}
+        spellings = [spelled[id] for id in ids]
+        if sum(map(len, spellings)) > PROMPT_BYTES:
+            raise RequestError(f"input_ids may spell {PROMPT_BYTES} characters, and these make more. Send fewer.")
+        return Detokenized(self._tokenizer.decode(ids), spellings)
 
 
 def _field_value(name: str, array: NDArray[Any]) -> Any:
     """The Python value of an input tensor, whose shape is [1, 1] for a scalar and [1, n] for a list."""
     if len(array) != 1:
         raise RequestError(f"{name} has the shape {list(array.shape)}. Send one request at a time, with a leading 1.")
+    if array.size > PROMPT_IDS:
+        raise RequestError(f"{name} has {array.size} values, and no input may hold more than {PROMPT_IDS}. Shorten it.")
     values = array.ravel().tolist()
     return values if tensor_of(INPUTS[name]).many else values[0]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_LONGEST_MISSPELLING = 200  # Comparing takes time that grows with the square of this.
 _CONTEXT_EXCEEDED = re.compile(r"The prompt\b.{0,50} \d+ (tokens|characters)\b.{0,80} max_(input|total)_tokens\b")
 
 
@@ -23,6 +24,16 @@ class EngineError(TriremeError, RuntimeError):
     """The engine failed for a reason that is not the user's mistake."""
 
 
+def prompt_too_long(size: str, max_input_tokens: int, max_total_tokens: int, max_tokens: int | None) -> str:
+    """The message for a prompt of this size, such as "9 tokens". The length that it advises leaves room to answer."""
+    room = max_total_tokens - (max_tokens or 0)
+    fitting = room if 0 < room < max_input_tokens else max_input_tokens
+    return (
+        f"The prompt (text_input, messages or input_ids) has {size}, and max_input_tokens is {max_input_tokens}. "
+        f"Shorten it, or set truncate to {fitting}."
+    )
+
+
 def exceeds_context(message: str) -> bool:
     """Whether a RequestError says that the prompt, alone or with max_tokens, is too long for the context.
 
@@ -33,4 +44,6 @@ def exceeds_context(message: str) -> bool:
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A suggestion to append to an error, with its leading space. Empty if no known name is close."""
+    if len(name) > _LONGEST_MISSPELLING:
+        return ""
     return "".join(f" Did you mean {match}?" for match in get_close_matches(name, list(known), n=1))

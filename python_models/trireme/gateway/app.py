@@ -81,7 +81,7 @@ def make_app(settings: Settings) -> FastAPI:
         """FastAPI's own parsing is not used, as TGI's clients need not send a Content-Type."""
 
         async def endpoint(request: Request) -> Response:
-            parsed = parse_body(body, await request.body())
+            parsed = await parse_body(body, await request.body())
             return await route(await _service(request, parsed, tokenizes), parsed)
 
         app.add_route(path, endpoint, ["POST"])
@@ -140,7 +140,10 @@ async def _service(request: Request, body: Body | None = None, tokenizes: bool =
     """For the model that the body names, or else the path's query."""
     shared = _shared(request)
     find = shared.catalog.find_tokenizer if tokenizes else shared.catalog.find
-    served = await find(getattr(body, "model", "") or request.query_params.get("model", ""))
+    try:
+        served = await find(getattr(body, "model", "") or request.query_params.get("model", ""))
+    except GatewayError as error:
+        raise error.with_field_names({} if hasattr(body, "model") else {"Set `model`, or add": "Add"}) from None
     return Service(shared.settings, shared.catalog, served, shared.metrics, request.state.observation)
 
 
@@ -154,19 +157,19 @@ class _Invocation(Body):
 async def _invocations(request: Request) -> Response:
     """SageMaker sends every kind of request to this one route."""
     body = await request.body()
-    invocation = parse_body(_Invocation, body)
+    invocation = await parse_body(_Invocation, body)
     if invocation.messages:
-        chat = parse_body(ChatRequest, body)
+        chat = await parse_body(ChatRequest, body)
         return await chat_completions(await _service(request, chat), chat)
     if invocation.prompt:
-        completion = parse_body(CompletionRequest, body)
+        completion = await parse_body(CompletionRequest, body)
         return await completions(await _service(request, completion), completion)
-    return await compat_generate(await _service(request), parse_body(GenerateRequest, body))
+    return await compat_generate(await _service(request), await parse_body(GenerateRequest, body))
 
 
 async def _tokenize(request: Request) -> Response:
     body = await request.body()
-    parsed = parse_body(VllmTokenizeRequest, body)
+    parsed = await parse_body(VllmTokenizeRequest, body)
     return await tokenize(await _service(request, parsed, tokenizes=True), parsed, body)
 
 

@@ -7,6 +7,7 @@ from trireme.backend.gateway_wire import Extras, PackedPart, PackedResponse
 from trireme.text.parsers.parts import Content
 
 _MOST_SHARED_TOKENS = 64  # Clients limit the length of an event.
+_TAKEN_IN_A_ROW = 16  # Before other requests get a turn.
 
 
 class Arrivals:
@@ -19,6 +20,7 @@ class Arrivals:
         self._queue: deque[tuple[int, PackedResponse] | Exception] = deque()
         self._latest: dict[int, PackedResponse] = {}  # Each choice's last one in the queue.
         self._waiter: asyncio.Future[None] | None = None
+        self._taken = 0
 
     def put(self, choice: int, response: PackedResponse) -> None:
         latest = self._latest.get(choice)
@@ -37,6 +39,10 @@ class Arrivals:
         if not self._queue:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
+        else:
+            self._taken += 1
+            if self._taken % _TAKEN_IN_A_ROW == 0:  # Nothing else waits while a backlog goes to a fast client.
+                await asyncio.sleep(0)
         arrival = self._queue.popleft()
         if isinstance(arrival, Exception):
             raise arrival

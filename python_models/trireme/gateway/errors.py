@@ -1,7 +1,7 @@
 """The errors that the gateway returns. A route's path decides their form: Anthropic's, OpenAI's or TGI's."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple, Self
 
 from msgspec import Struct
@@ -10,6 +10,16 @@ from trireme.config.errors import exceeds_context
 
 # The `error_type` in an error's body.
 Kind = Literal["validation", "not_found", "unauthorized", "too_large", "overloaded", "unavailable", "generation"]
+
+# What an error repeats of the request, or of a template's or a library's own error.
+_QUOTED = "|".join(
+    [
+        r"(?<!\w)'(?:[^'\\]|\\.)*'",
+        r'"(?:[^"\\]|\\.)*"',
+        r"Did you mean .*",
+        r": .*",  # Our own words name no field after a colon.
+    ]
+)
 
 
 class _Form(NamedTuple):
@@ -70,11 +80,23 @@ class GatewayError(Exception):
     def with_field_names(self, names: Mapping[str, str]) -> Self:
         """The same error, with the ensemble's field names replaced by those of the client's API.
 
-        An empty name stands for a field that this API lacks, and the advice to set it is dropped.
+        A key may also be a phrase, for advice that takes other words in this API. An empty name stands for a field that
+        this API lacks, and the advice to set it is dropped. Text that the error quotes stays as it is.
         """
-        message = re.sub(r" \(text_input[^)]*\)", "", self.message)  # The list of the ensemble's prompt fields.
-        message = re.sub(r", or (?:set|send) (\w+)", lambda fix: "" if names.get(fix[1]) == "" else fix[0], message)
-        message = re.sub(r"\w+", lambda word: names.get(word[0]) or word[0], message)
+
+        def renamed(match: re.Match[str]) -> str:
+            if match["quoted"]:
+                return match[0]
+            return names.get(match["name"] or "", "")
+
+        present = sorted((key for key in names if names[key]), key=len, reverse=True)
+        pattern = (
+            rf"(?P<quoted>{_QUOTED})"
+            r"| \(text_input[^)]*\)"  # The list of the ensemble's prompt fields.
+            rf"|, or (?:set|send) (?:{_any_of(key for key in names if not names[key])})\b[\w ]*"
+            rf"|(?<![\w-])(?P<name>{_any_of(present)})(?!\w)"
+        )
+        message = re.sub(pattern, renamed, self.message, flags=re.DOTALL)
         return type(self)(self.kind, message, self.details)
 
     def status(self, path: str) -> int:
@@ -101,6 +123,10 @@ class GatewayError(Exception):
         """Agents shorten their history when they see these words."""
         prefix = "prompt is too long: " if exceeds_context(self.message) else ""
         return AnthropicError(_FORMS[self.kind].anthropic_type, prefix + self.message, self.details)
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, texts)) or "(?!)"
 
 
 def _is_anthropic_route(path: str) -> bool:

@@ -10,13 +10,15 @@ response's tokens and may have no text.
 """
 
 from collections import defaultdict
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from trireme.text.details import TokenDetail
+from trireme.backend.gateway_wire import NO_DETAILS, PackedDetails
+from trireme.config.limits import UNSTREAMED_LOGPROBS
+from trireme.gateway.errors import GatewayError
 
 
 class Text(Struct):
@@ -24,10 +26,10 @@ class Text(Struct):
 
     choice: int
     text: str
-    tokens: list[TokenDetail] = []  # All new tokens, if the request asked for details.
+    tokens: PackedDetails = NO_DETAILS  # All new tokens, if the request asked for details.
     token_ids: list[int] = []  # Their ids, if the job asked for ids.
     # The rest are in a choice's first event only.
-    prompt: list[TokenDetail] = []  # The scored prompt, if the request asked for it.
+    prompt: PackedDetails = NO_DETAILS  # The scored prompt, if the request asked for it.
     prompt_ids: list[int] = []  # If the job asked for ids.
     prompt_tokens: int = 0
     cached_tokens: int = 0  # Those of the prompt that came from the prefix cache.
@@ -98,8 +100,8 @@ class Choice:
     end: End
     text: str = ""
     reasoning: str = ""
-    tokens: list[TokenDetail] = field(default_factory=list)
-    prompt: list[TokenDetail] = field(default_factory=list)
+    tokens: PackedDetails = NO_DETAILS
+    prompt: PackedDetails = NO_DETAILS
     token_ids: list[int] = field(default_factory=list)
     prompt_ids: list[int] = field(default_factory=list)
     tool_calls: list[ToolCall] = field(default_factory=list)  # Each with all of its arguments.
@@ -107,15 +109,26 @@ class Choice:
     @property
     def mean_logprob(self) -> float:
         """What `best_of` ranks by. It needs token details."""
-        return sum(token.logprob or 0.0 for token in self.tokens) / max(len(self.tokens), 1)
+        logprobs = [token.logprob or 0.0 for token in self.tokens]
+        return sum(logprobs) / max(len(logprobs), 1)
+
+
+def logprob_count(parts: Iterable[Event | Choice]) -> int:
+    """How many log-probabilities they hold. The work of rendering them grows with that."""
+    return sum(part.tokens.logprobs + part.prompt.logprobs for part in parts if isinstance(part, Text | Choice))
 
 
 async def collect(stream: EventStream) -> tuple[list[Choice], Usage]:
     """Reads a stream to its end, and returns its choices in the order of their indices."""
     parts: dict[int, list[Text | Reasoning | ToolCall]] = defaultdict(list)
     choices: dict[int, Choice] = {}
+    logprobs = 0
     async with aclosing(stream):
         async for events in stream:
+            logprobs += logprob_count(events)
+            if logprobs > UNSTREAMED_LOGPROBS:
+                cause = f"A response that is not streamed may hold {UNSTREAMED_LOGPROBS} log-probabilities."
+                raise GatewayError("validation", f"{cause} Ask for fewer alternatives, or fewer answers at once.")
             for event in events:
                 match event:
                     case Text() | Reasoning() | ToolCall():

@@ -1,23 +1,44 @@
 """HTTP bodies: requests are validated by pydantic, and responses are msgspec Structs sent as JSON or as SSE."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from itertools import islice
 from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Response
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, GetCoreSchemaHandler, ValidationError, model_validator
+from pydantic_core import CoreSchema
 from starlette.types import Receive, Scope, Send
 
+from trireme.config.limits import BODY_CONTAINERS, has_more_marks
 from trireme.gateway.errors import GatewayError
 
 _KEEP_ALIVE_SECONDS = 15  # Proxies drop a silent connection, and a restart of the engine can take minutes.
 _MAX_PROBLEMS = 3  # Named in one error.
+_SMALL_BODY = 32 << 10  # Bytes.
+_FEW_ITEMS = 2048  # Tokens or log-probabilities, which take a few milliseconds to render.
+_ITEMS_AT_ONCE = 128
+# Few, because the event loop competes with each for the interpreter's lock. A request uses one at a time.
+_THREADS = ThreadPoolExecutor(2, thread_name_prefix="large-requests")
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
+_Result = TypeVar("_Result")
 
 # The data of server-sent events that are written together. A Raw is sent as it is, and need not be JSON.
 SseBatch = Sequence[msgspec.Struct | msgspec.Raw]
+
+
+def _fail_fast(schema: Any) -> None:
+    """Makes each list and dict stop at its first bad item. A million errors would take pydantic many seconds."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = list(schema.values())
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            _fail_fast(part)
 
 
 class Body(BaseModel):
@@ -30,14 +51,29 @@ class Body(BaseModel):
             return values
         return {key: value for key, value in values.items() if value is not None}
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        schema = handler(source)
+        _fail_fast(schema)
+        return schema
 
-def parse_body(model: type[_Parsed], body: bytes) -> _Parsed:
+
+async def parse_body(model: type[_Parsed], body: bytes) -> _Parsed:
+    if len(body) <= _SMALL_BODY:
+        return _validate(model, body)
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, _validate, model, body)
+
+
+def _validate(model: type[_Parsed], body: bytes) -> _Parsed:
+    if has_more_marks(body, b"[{", BODY_CONTAINERS):
+        message = f"The body may hold {BODY_CONTAINERS} objects and arrays, and this has more. Shorten it."
+        raise GatewayError("too_large", message)
     try:
         return model.model_validate_json(body)
     except ValidationError as error:
         problems = []
         for problem in error.errors()[:_MAX_PROBLEMS]:
-            where = ".".join(map(str, problem["loc"])) or "The body"
+            where = ".".join(str(part)[:100] for part in problem["loc"]) or "The body"
             problems.append(f"{where}: {problem['msg']}")
         raise GatewayError("validation", "; ".join(problems) + ".") from None
 
@@ -46,8 +82,26 @@ def as_json(value: Any) -> str:
     return msgspec.json.encode(value).decode()
 
 
+def json_list(items: Iterable[Any]) -> msgspec.Raw:
+    """Encodes a list that may be very long, a few items at a time, so that they never all exist as objects."""
+    items = iter(items)
+    pieces = []
+    while some := list(islice(items, _ITEMS_AT_ONCE)):
+        pieces.append(msgspec.json.encode(some)[1:-1])
+    return msgspec.Raw(b"".join([b"[", b",".join(pieces), b"]"]))
+
+
+async def rendering(items: int, render: Callable[[], _Result]) -> _Result:
+    """Calls `render`, in a thread if it has many items to go through. Other requests go on meanwhile."""
+    if items <= _FEW_ITEMS:
+        return render()
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, render)
+
+
 def json_response(
-    body: msgspec.Struct | Sequence[msgspec.Struct], headers: Mapping[str, str] | None = None, status: int = 200
+    body: msgspec.Struct | Sequence[msgspec.Struct] | msgspec.Raw,
+    headers: Mapping[str, str] | None = None,
+    status: int = 200,
 ) -> Response:
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 

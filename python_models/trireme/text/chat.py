@@ -75,7 +75,7 @@ class ChatTemplate:
         if renderer is None:
             raise RequestError(
                 "messages needs a chat template, and this model has none. Start the server with --chat-template, "
-                "or send text_input."
+                "or send text_input instead."
             )
         try:
             return renderer.prompt(params, tools)

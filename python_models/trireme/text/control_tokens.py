@@ -8,7 +8,7 @@ mark in it, and deletes the mark before it encodes the rest as text.
 import re
 import secrets
 from bisect import bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
@@ -115,7 +115,7 @@ class MarkedEncoder:
         kept = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
         return tokenizers.AddedToken(token.content, normalized=False, **kept)
 
-    def spans(self, prompt: Prompt, add_special_tokens: bool) -> list[TokenSpan]:
+    def spans(self, prompt: Prompt, add_special_tokens: bool) -> Iterator[TokenSpan]:
         marked = prompt.marked()
         [encoding] = self._backend.encode_batch([marked], add_special_tokens=add_special_tokens)
         mark_ends = [position + len(MARK) * number for number, position in enumerate(prompt.breaks, 1)]
@@ -125,12 +125,11 @@ class MarkedEncoder:
             offset -= len(MARK) * passed
             return min(offset, prompt.breaks[passed]) if passed < len(mark_ends) else offset
 
-        spans = []
-        for id, token, (start, stop) in zip(encoding.ids, encoding.tokens, encoding.offsets, strict=True):
+        tokens = {self._backend.token_to_id(token): token for token in self._control_tokens}
+        for id, start, stop in spans_of(encoding):
             span = TokenSpan(id, unmarked(start), unmarked(stop))
-            is_forged = token in self._control_tokens and MARK in marked[start:stop]
-            spans += self._spelled_out(token, span) if is_forged else [span]
-        return spans
+            is_forged = id in tokens and MARK in marked[start:stop]
+            yield from self._spelled_out(tokens[id], span) if is_forged else [span]
 
     def _spelled_out(self, token: str, span: TokenSpan) -> list[TokenSpan]:
         """A Unigram vocabulary has its special tokens among its ordinary pieces, and finds them even in text."""
@@ -139,6 +138,12 @@ class MarkedEncoder:
             for index, character in enumerate(token)
             for piece in self._backend.model.tokenize(character)
         ]
+
+
+def spans_of(encoding: tokenizers.Encoding) -> Iterator[TokenSpan]:
+    """One by one, as `encoding.offsets` would hold the interpreter's lock until it had made them all."""
+    for index, id in enumerate(encoding.ids):
+        yield TokenSpan(id, *(encoding.token_to_chars(index) or (0, 0)))
 
 
 def _by_first_character(words: list[str]) -> list[tuple[str, list[str]]]:

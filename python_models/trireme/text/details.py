@@ -49,10 +49,13 @@ class TokenDetails:
     prompt: list[TokenDetail] | None = None  # In the first response only.
     tokens: list[TokenDetail] | None = None
 
+    def parts(self) -> dict[str, list[TokenDetail]]:
+        parts = {"prompt": self.prompt, "tokens": self.tokens}
+        return {name: part for name, part in parts.items() if part is not None}
+
     def to_dict(self) -> dict[str, Any]:
         """The public form, which `Generation.token_details` has."""
-        parts = {"prompt": self.prompt, "tokens": self.tokens}
-        return {name: [token.to_dict() for token in part] for name, part in parts.items() if part is not None}
+        return {name: [token.to_dict() for token in part] for name, part in self.parts().items()}
 
 
 class TokenSpan(NamedTuple):
@@ -64,7 +67,10 @@ class TokenSpan(NamedTuple):
 
 
 class PromptSpans(NamedTuple):
-    """A prompt's text, after any chat template, and its tokens."""
+    """A prompt's text, after any chat template, and its tokens. Columns of numbers are quick to encode and decode."""
 
     text: str
-    tokens: list[TokenSpan]
+    ids: list[int]
+    # The characters that each token covers, if they were asked for.
+    starts: list[int]
+    stops: list[int]

@@ -41,9 +41,13 @@ def parse_template_kwargs(text: str) -> dict[str, Any]:
     if not isinstance(variables, dict):
         raise RequestError(f"chat_template_kwargs must be a JSON object, like {example}.")
     if taken := sorted(variables.keys() & {"messages", "tools"}):
-        raise RequestError(f"chat_template_kwargs may not set {taken[0]}. Send it as the request's own field.")
+        raise RequestError(
+            f"chat_template_kwargs may not set {taken[0]}. Leave it out, and use the request's own field."
+        )
     if "chat_template" in variables:
-        raise RequestError("chat_template_kwargs may not set chat_template. Start the server with --chat-template.")
+        raise RequestError(
+            "chat_template_kwargs may not set chat_template. Leave it out, and start with --chat-template."
+        )
     return variables
 
 

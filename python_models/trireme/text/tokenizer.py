@@ -2,21 +2,20 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import groupby, takewhile
 from pathlib import Path
-from typing import TypeVar
 
 import tokenizers
 
 from trireme.checkpoint.ask_transformers import cached_answer
-from trireme.config.errors import RequestError
-from trireme.config.limits import parse_json
+from trireme.config.errors import RequestError, prompt_too_long
+from trireme.config.limits import PROMPT_LOGPROBS, TOKENIZE_BYTES, parse_json
 from trireme.config.request import PROMPT_FIELDS, Limits, Request, SamplingParams
 from trireme.text.chat import ChatTemplate
-from trireme.text.control_tokens import MarkedEncoder, Prompt
+from trireme.text.control_tokens import MarkedEncoder, Prompt, spans_of
 from trireme.text.converted_file import ConvertedTokenizer
 from trireme.text.details import PromptSpans, TokenSpan
 from trireme.text.grammar import grammar_of, guide_text
@@ -27,7 +26,8 @@ from trireme.text.parsers.write import write_calls
 
 # A normalizer may drop characters, so a token is allowed at least this many, however short the vocabulary's are.
 _MIN_CHARACTERS_PER_TOKEN = 16
-_Item = TypeVar("_Item")
+_LONG_TEXT = 1 << 19  # Characters.
+_LONG_IDS = 4096
 
 
 def converted(files: list[Path], family: str, trust_remote_code: bool = False) -> Path:
@@ -134,6 +134,8 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         if not self._separators:
+            if len(ids) > _LONG_IDS:  # Only the variant for batches lets go of the interpreter's lock.
+                return str(self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0])
             return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
         # Each run between separators was encoded alone, and gained a leading space. Decoding it alone removes that.
         parts = []
@@ -152,10 +154,11 @@ class Tokenizer:
         grammar = grammar_of(params)
         prompt = self._prompt(params)
         ids = self._truncate(self._prompt_ids(prompt, params, limits), params)
+        _check_length(len(ids), params, limits)
         parsing = None
         if params.parses_response:
             if prompt is None:
-                raise RequestError("parse_response and tool_choice cannot go with input_ids. Send messages.")
+                raise RequestError("parse_response and tool_choice cannot go with input_ids. Send messages instead.")
             parsing, grammar = plan_response(self.formats.response, params, grammar, prompt.text, prompt.continued)
         elif params.allowed_tools or not params.parallel_tool_calls or params.thinking_token_budget is not None:
             raise RequestError(
@@ -178,16 +181,30 @@ class Tokenizer:
         )
         return Request(ids, params, banned, bias, grammar, parsing)
 
-    def spans(self, params: SamplingParams) -> PromptSpans:
-        """The prompt's text and its tokens with their offsets, for the gateway's /tokenize."""
+    def spans(self, params: SamplingParams, with_offsets: bool = True) -> PromptSpans:
+        """The prompt's text and its tokens, for the gateway's /tokenize."""
         prompt = self._prompt(params) or Prompt("")
-        return PromptSpans(prompt.text, self._truncate(self._spans(prompt, _adds_special_tokens(params)), params))
+        if (size := len(prompt.text.encode())) > TOKENIZE_BYTES:
+            raise RequestError(f"A text to tokenize may have {TOKENIZE_BYTES} bytes, not {size}. Send it in parts.")
+        if not with_offsets:
+            return PromptSpans(prompt.text, self._truncate(self._ids(prompt, params), params), [], [])
+        ids, starts, stops = [], [], []
+        for id, start, stop in self._spans(prompt, _adds_special_tokens(params)):
+            ids.append(id)
+            starts.append(start)
+            stops.append(stop)
+        return PromptSpans(prompt.text, *(self._truncate(column, params) for column in (ids, starts, stops)))
 
-    def _spans(self, prompt: Prompt, add_special_tokens: bool) -> list[TokenSpan]:
+    def _spans(self, prompt: Prompt, add_special_tokens: bool) -> Iterator[TokenSpan]:
         if prompt.breaks:
             return self._marked_encoder.spans(prompt, add_special_tokens)
         [encoding] = self._backend.encode_batch([prompt.text], add_special_tokens=add_special_tokens)
-        return [TokenSpan(id, *offsets) for id, offsets in zip(encoding.ids, encoding.offsets, strict=True)]
+        return spans_of(encoding)
+
+    def _ids(self, prompt: Prompt, params: SamplingParams) -> list[int]:
+        if prompt.breaks:
+            return [span.id for span in self._spans(prompt, _adds_special_tokens(params))]
+        return self.encode(prompt.text, _adds_special_tokens(params))
 
     def _prompt(self, params: SamplingParams) -> Prompt | None:
         """None if the prompt came as ids."""
@@ -199,28 +216,31 @@ class Tokenizer:
         if params.messages is not None:
             return self.template.prompt(params)
         if params.tools:
-            raise RequestError("tools go into the chat template. Send messages with them.")
+            raise RequestError("tools go into the chat template. Send messages with them, as the prompt.")
         for name in ("chat_template_kwargs", "reasoning_effort"):
             if getattr(params, name):
-                raise RequestError(f"{name} goes into the chat template. Send messages with it.")
+                raise RequestError(f"{name} goes into the chat template. Send messages with it, as the prompt.")
         return None if params.text_input is None else Prompt(params.text_input)
 
     def _prompt_ids(self, prompt: Prompt | None, params: SamplingParams, limits: Limits) -> list[int]:
         if prompt is None:
             return list(params.input_ids or ())
-        # Encoding megabytes would hold up other requests, only to show that they cannot fit.
+        # Encoding megabytes would take seconds and gigabytes, only to show that they cannot fit.
         max_characters = (limits.max_input_tokens + 1) * max(self._longest_token, _MIN_CHARACTERS_PER_TOKEN)
         if len(prompt.text) > max_characters and not params.truncate:
-            raise RequestError(
-                f"The prompt (text_input or messages) has {len(prompt.text)} characters, more than max_input_tokens "
-                f"{limits.max_input_tokens} can hold. Shorten it, or set truncate."
-            )
-        prompt = prompt.tail(max_characters)
-        if prompt.breaks:
-            return [span.id for span in self._spans(prompt, _adds_special_tokens(params))]
-        return self.encode(prompt.text, _adds_special_tokens(params))
+            raise _too_long(f"{len(prompt.text)} characters", params, limits)
+        length = min(_LONG_TEXT, max_characters)
+        while True:  # Ever longer endings, until one is all that matters. The margin is for the tokens at the cut.
+            ids = self._ids(prompt.tail(length), params)
+            if length >= min(len(prompt.text), max_characters):
+                return ids
+            if len(ids) > 2 * limits.max_input_tokens:
+                if not params.truncate:
+                    raise _too_long(f"{len(prompt.text)} characters", params, limits)
+                return ids
+            length = min(2 * length, max_characters)
 
-    def _truncate(self, tokens: list[_Item], params: SamplingParams) -> list[_Item]:
+    def _truncate(self, tokens: list[int], params: SamplingParams) -> list[int]:
         """Drops tokens from the left. A BOS that the tokenizer added stays, as many models need it."""
         if not params.truncate or len(tokens) <= params.truncate:
             return tokens
@@ -240,6 +260,20 @@ class Tokenizer:
         """Each word as it was given, and after a space, where it has other tokens."""
         spellings = {*words, *(" " + word.lstrip() for word in words if word.strip())}
         return [ids for text in sorted(spellings) if (ids := self.encode(text, add_special_tokens=False))]
+
+
+def _check_length(tokens: int, params: SamplingParams, limits: Limits) -> None:
+    if tokens > limits.max_input_tokens:
+        raise _too_long(f"{tokens} tokens", params, limits)
+    if params.return_prompt_log_probs and (count := tokens * (1 + params.top_logprobs)) > PROMPT_LOGPROBS:
+        raise RequestError(
+            f"Scoring {tokens} tokens with {params.top_logprobs} alternatives each makes {count} log-probabilities, "
+            f"and a prompt may have {PROMPT_LOGPROBS}. Ask for fewer alternatives, or shorten it."
+        )
+
+
+def _too_long(size: str, params: SamplingParams, limits: Limits) -> RequestError:
+    return RequestError(prompt_too_long(size, limits.max_input_tokens, limits.max_total_tokens, params.max_tokens))
 
 
 def _adds_special_tokens(params: SamplingParams) -> bool:

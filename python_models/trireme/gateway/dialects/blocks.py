@@ -3,15 +3,18 @@
 A block is a run of reasoning, a run of text, or one tool call. One is closed before the next is opened.
 """
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import Literal, TypeVar
 
-from trireme.gateway.events import End, Event, EventStream, Reasoning, Text, ToolCall
-from trireme.text.details import TokenDetail
+from trireme.backend.gateway_wire import PackedDetails
+from trireme.gateway.events import End, Event, EventStream, Reasoning, Text, ToolCall, logprob_count
+from trireme.gateway.http import rendering
 
 Kind = Literal["reasoning", "text", "call"]
+_Rendered = TypeVar("_Rendered")
 
 
 @dataclass
@@ -35,7 +38,7 @@ class Started:
 class Scored:
     """New tokens with their log-probabilities, if the request asked for them. They come before their text."""
 
-    tokens: list[TokenDetail]
+    tokens: PackedDetails
 
 
 @dataclass
@@ -58,12 +61,15 @@ class Closed:
 Step = Started | Scored | Opened | Grew | Closed | End
 
 
-async def in_blocks(stream: EventStream) -> AsyncGenerator[Iterator[Step], None]:
-    """The steps of each batch of a stream that has one choice. A block's text grows as the steps are taken."""
+async def in_blocks(
+    stream: EventStream, render: Callable[[Iterator[Step]], _Rendered]
+) -> AsyncGenerator[_Rendered, None]:
+    """Renders the steps of each batch of a stream that has one choice. A block's text grows as the steps are taken."""
     splitter = _Splitter()
     async with aclosing(stream):
         async for events in stream:
-            yield (step for event in events for step in splitter.steps(event))
+            steps = (step for event in events for step in splitter.steps(event))
+            yield await rendering(logprob_count(events), partial(render, steps))
 
 
 class _Splitter:

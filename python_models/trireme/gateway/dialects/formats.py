@@ -23,10 +23,10 @@ class Format(Body):
     def _source(self) -> str:
         """Empty means any JSON object."""
         source = self._unwrapped_schema() if self.type == "json_schema" else self.value
-        if isinstance(source, str):
+        if isinstance(source, str) and (source or self.type.startswith("json")):
             return source
         if self.type in ("regex", "grammar"):
-            raise GatewayError("validation", f"A {self.type} needs a string as its value.")
+            raise GatewayError("validation", f"A {self.type} needs a string as its value, and not an empty one.")
         return "" if source is None else as_json(source)
 
     def _unwrapped_schema(self) -> Any:

@@ -8,17 +8,24 @@ class History:
     """A chat. The assistant's reasoning, text and calls join in one message until someone else speaks."""
 
     def __init__(self) -> None:
-        self.messages: list[dict[str, Any]] = []
+        self._messages: list[dict[str, Any]] = []
+        # Of the assistant's messages, by index and key. Joining them one at a time would take quadratic time.
+        self._paragraphs: dict[tuple[int, str], list[str]] = {}
+
+    def messages(self) -> list[dict[str, Any]]:
+        for (index, key), paragraphs in self._paragraphs.items():
+            self._messages[index][key] = "\n\n".join(paragraphs)
+        return self._messages
 
     @property
     def ends_with_assistant(self) -> bool:
-        return bool(self.messages) and self.messages[-1]["role"] == "assistant"
+        return bool(self._messages) and self._messages[-1]["role"] == "assistant"
 
     def add_message(self, role: str, texts: Iterable[str]) -> None:
         if role == "assistant":
             self._add_to_assistant("content", "".join(texts))
         else:
-            self.messages.append({"role": role, "content": _parts(texts)})
+            self._messages.append({"role": role, "content": _parts(texts)})
 
     def add_reasoning(self, text: str) -> None:
         self._add_to_assistant("reasoning_content", text)
@@ -28,17 +35,17 @@ class History:
         self._assistant().setdefault("tool_calls", []).append(call)
 
     def add_result(self, call_id: str, texts: Iterable[str]) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": _parts(texts)})
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": _parts(texts)})
 
     def _add_to_assistant(self, key: str, text: str) -> None:
         if text:
-            message = self._assistant()
-            message[key] = f"{message[key]}\n\n{text}" if message.get(key) else text
+            self._assistant().setdefault(key, "")
+            self._paragraphs.setdefault((len(self._messages) - 1, key), []).append(text)
 
     def _assistant(self) -> dict[str, Any]:
         if not self.ends_with_assistant:
-            self.messages.append({"role": "assistant", "content": ""})
-        return self.messages[-1]
+            self._messages.append({"role": "assistant", "content": ""})
+        return self._messages[-1]
 
 
 def function_tool(

@@ -1,16 +1,23 @@
 """The routes that only tokenize: TGI's /tokenize and /chat_tokenize, and vLLM's /tokenize and /detokenize."""
 
+from dataclasses import replace
+
 from fastapi import Response
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from trireme.config.request import SamplingParams
 from trireme.gateway.dialects.openai.chat_prompt import chat_prompt
 from trireme.gateway.dialects.openai.requests import ChatRequest
 from trireme.gateway.dialects.tgi.schema import GenerateRequest
 from trireme.gateway.errors import GatewayError
-from trireme.gateway.http import Body, json_response, parse_body
+from trireme.gateway.http import Body, json_list, json_response, parse_body, rendering
 from trireme.gateway.service import Service
 from trireme.text.details import PromptSpans
+
+# Each form's names for the ensemble's fields.
+_TGI_NAMES = {"text_input": "inputs"}
+_VLLM_NAMES = {"text_input": "prompt", "allowed_tools": "tool_choice"}
+_CHAT_NAMES = {"send text_input instead": "send inputs to /tokenize", "allowed_tools": "tool_choice"}
 
 
 class SimpleToken(Struct):
@@ -21,7 +28,7 @@ class SimpleToken(Struct):
 
 
 class ChatTokenizeResponse(Struct):
-    tokenize_response: list[SimpleToken]
+    tokenize_response: Raw  # An encoded list of SimpleToken.
     templated_text: str
 
 
@@ -54,22 +61,22 @@ class DetokenizeResponse(Struct):
 
 async def tokenize(service: Service, request: VllmTokenizeRequest, body: bytes) -> Response:
     if request.inputs is not None:
-        return await _tgi_tokenize(service, parse_body(GenerateRequest, body))
+        return await _tgi_tokenize(service, await parse_body(GenerateRequest, body))
     if (request.prompt is None) == (request.messages is None):
         raise GatewayError("validation", "Send one of inputs, prompt and messages.")
     if request.prompt is None:
-        params = chat_prompt(parse_body(ChatRequest, body))
+        params = chat_prompt(await parse_body(ChatRequest, body))
     else:
         params = SamplingParams(text_input=request.prompt, add_special_tokens=request.add_special_tokens)
-    ids = [token.id for token in (await service.ensemble.tokenize(params)).tokens]
+    ids = (await _spans(service, params, _VLLM_NAMES)).ids
     spellings = (await service.ensemble.detokenize(ids)).spellings if request.return_token_strs else None
     limits = (await service.ensemble.cached_status()).limits
     return json_response(VllmTokenizeResponse(len(ids), limits.max_total_tokens, ids, spellings))
 
 
 async def chat_tokenize(service: Service, request: ChatRequest) -> Response:
-    prompt = await service.ensemble.tokenize(chat_prompt(request))
-    return json_response(ChatTokenizeResponse(_tokens(prompt), prompt.text))
+    prompt = await _spans(service, replace(chat_prompt(request), return_token_details=True), _CHAT_NAMES)
+    return json_response(ChatTokenizeResponse(await _tokens(prompt), prompt.text))
 
 
 async def detokenize(service: Service, request: DetokenizeRequest) -> Response:
@@ -80,9 +87,19 @@ async def detokenize(service: Service, request: DetokenizeRequest) -> Response:
 
 
 async def _tgi_tokenize(service: Service, request: GenerateRequest) -> Response:
-    params = SamplingParams(text_input=request.inputs, truncate=request.parameters.truncate)
-    return json_response(_tokens(await service.ensemble.tokenize(params)))
+    params = SamplingParams(text_input=request.inputs, truncate=request.parameters.truncate, return_token_details=True)
+    return json_response(await _tokens(await _spans(service, params, _TGI_NAMES)))
 
 
-def _tokens(prompt: PromptSpans) -> list[SimpleToken]:
-    return [SimpleToken(id, prompt.text[start:stop], start, stop) for id, start, stop in prompt.tokens]
+async def _spans(service: Service, params: SamplingParams, field_names: dict[str, str]) -> PromptSpans:
+    """They have offsets only with `return_token_details`."""
+    try:
+        return await service.ensemble.tokenize(params)
+    except GatewayError as error:
+        raise error.with_field_names(field_names) from None
+
+
+async def _tokens(prompt: PromptSpans) -> Raw:
+    spans = zip(prompt.ids, prompt.starts, prompt.stops, strict=True)
+    tokens = (SimpleToken(id, prompt.text[start:stop], start, stop) for id, start, stop in spans)
+    return await rendering(len(prompt.ids), lambda: json_list(tokens))

@@ -116,13 +116,13 @@ def _callable(tools: list[Tool], allowed: tuple[str, ...], must_call: bool) -> d
             suggestion = did_you_mean(name, functions) or " Add it."
             raise RequestError(f"allowed_tools names {name[:100]!r}, but tools has no such function.{suggestion}")
     if must_call and not functions:
-        raise RequestError("tool_choice is 'required', but tools has no such function. Add it.")
+        raise RequestError("tool_choice asks for a call, but tools has no such function. Add it.")
     return {name: functions[name] for name in allowed} or functions
 
 
 def _parameters(function: Tool) -> JsonSchema:
     schema = function.get("parameters") or function.get("arguments") or {}  # The second is TGI's name.
     if not isinstance(schema, dict):
-        raise RequestError(f"In tools, the parameters of {function['name'][:100]} must be a JSON Schema: an object.")
+        raise RequestError(f"In tools, the parameters of {function['name'][:100]!r} must be a JSON Schema object.")
     takes_nothing = not schema or schema.get("properties") == {}
     return _ANY_OBJECT | ({"additionalProperties": False} if takes_nothing else {}) | schema

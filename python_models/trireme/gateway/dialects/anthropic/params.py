@@ -22,20 +22,25 @@ from trireme.gateway.http import as_json
 from trireme.gateway.service import Service
 
 # This API's names for the ensemble's fields.
-FIELD_NAMES = {
+_FIELD_NAMES = {
     "stop_words": "stop_sequences",
     "adapter_id": "model",
     "allowed_tools": "tool_choice",
     "reasoning_effort": "output_config.effort",
     "thinking_token_budget": "thinking.budget_tokens",
-    "guided_decoding_guide": "output_config.format",
     "text_input": "",
     "truncate": "",
+    "Set continue_final_message to false": "End messages with the user's",
 }
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 # Claude Code opens its system prompt with a block that is meant for Anthropic's servers. It differs in each request,
 # so in the prompt it would leave the prefix cache nothing to reuse.
 _BILLING_HEADER = "x-anthropic-billing-header:"
+
+
+def field_names(request: CountTokensRequest) -> dict[str, str]:
+    format_field = "output_config.format" if request.output_config.format else "output_format"
+    return _FIELD_NAMES | {"guided_decoding_guide": format_field, "Send no guide": f"Leave out {format_field}"}
 
 
 async def prompt_params(service: Service, request: CountTokensRequest) -> SamplingParams:
@@ -44,7 +49,7 @@ async def prompt_params(service: Service, request: CountTokensRequest) -> Sampli
     if request.thinking:
         template_kwargs = {"enable_thinking": request.thinking.type != "disabled"} | template_kwargs
     params = SamplingParams(
-        messages=as_json(_history(request).messages),
+        messages=as_json(_history(request).messages()),
         chat_template_kwargs=as_json(template_kwargs) if template_kwargs else "",
         reasoning_effort=request.output_config.effort,
         adapter_id=service.served.adapter,
@@ -102,7 +107,7 @@ def _with_tools(params: SamplingParams, request: CountTokensRequest) -> Sampling
     choice = request.tool_choice
     is_named = choice.type == "tool"
     if is_named and not choice.name:
-        raise GatewayError("validation", "tool_choice of the type tool needs a name.")
+        raise GatewayError("validation", "tool_choice of the type tool needs a name. Add that of one of tools.")
     if not request.tools and choice.type in ("auto", "none"):
         return params
     return replace(

@@ -1,9 +1,10 @@
 """OpenAI's /v1/chat/completions. In a response, a field that is UNSET is left out."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from fastapi import Response
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType
 
 from trireme.gateway.dialects.openai.chat_prompt import chat_prompt
 from trireme.gateway.dialects.openai.common import (
@@ -17,8 +18,8 @@ from trireme.gateway.dialects.openai.common import (
 )
 from trireme.gateway.dialects.openai.requests import ChatRequest
 from trireme.gateway.dialects.openai.tokens import Logprob, TokenRenderer, TopLogprob
-from trireme.gateway.events import Choice, End, Event, Reasoning, Text, ToolCall, collect
-from trireme.gateway.http import SseResponse, json_response
+from trireme.gateway.events import Choice, End, Event, Reasoning, Text, ToolCall, collect, logprob_count
+from trireme.gateway.http import SseResponse, json_list, json_response, rendering
 from trireme.gateway.service import Job, Service
 from trireme.text.details import TokenDetail
 
@@ -38,7 +39,7 @@ class MessageToolCall(Struct, kw_only=True):
 
 
 class Logprobs(Struct):
-    content: list[Logprob]
+    content: Raw  # An encoded list of Logprob.
 
 
 class Message(Struct):
@@ -80,11 +81,15 @@ async def chat_completions(service: Service, request: ChatRequest) -> Response:
         render = _ChunkRenderer(request, envelope, tokens)
         return SseResponse(render_stream(service.generate(job), envelope, render, request.stream_options.include_usage))
     choices, usage = await collect(service.generate(job))
-    rendered = [_render_choice(choice, request, tokens) for choice in choices]
-    completion = Envelope("chat.completion", model).wrap(rendered, usage)
-    completion.prompt_logprobs = tokens.prompt_logprobs(choices[0].prompt)
-    completion.prompt_token_ids = tokens.ids(choices[0].prompt_ids)
-    return json_response(completion)
+
+    def respond() -> Response:
+        rendered = [_render_choice(choice, request, tokens) for choice in choices]
+        completion = Envelope("chat.completion", model).wrap(rendered, usage)
+        completion.prompt_logprobs = tokens.prompt_logprobs(choices[0].prompt)
+        completion.prompt_token_ids = tokens.ids(choices[0].prompt_ids)
+        return json_response(completion)
+
+    return await rendering(logprob_count(choices), respond)
 
 
 async def _job(service: Service, request: ChatRequest) -> Job:
@@ -164,9 +169,10 @@ def _tool_call(call: ToolCall, index: int | UnsetType) -> MessageToolCall:
     return MessageToolCall(index=index, id=call.id, type="function", function=function)
 
 
-def _logprobs(details: list[TokenDetail], tokens: TokenRenderer) -> Logprobs:
-    content = []
-    for token in details:
-        top = [TopLogprob(tokens.name(each), each.logprob, each.own_bytes) for each in tokens.top(token)]
-        content.append(Logprob(tokens.name(token), token.logprob, token.own_bytes, top))
-    return Logprobs(content)
+def _logprobs(details: Iterable[TokenDetail], tokens: TokenRenderer) -> Logprobs:
+    return Logprobs(json_list(_logprob(token, tokens) for token in details))
+
+
+def _logprob(token: TokenDetail, tokens: TokenRenderer) -> Logprob:
+    top = [TopLogprob(tokens.name(each), each.logprob, each.own_bytes) for each in tokens.top(token)]
+    return Logprob(tokens.name(token), token.logprob, token.own_bytes, top)

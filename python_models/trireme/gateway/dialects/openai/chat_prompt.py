@@ -39,6 +39,8 @@ def _with_tool_choice(params: SamplingParams, request: ChatRequest) -> SamplingP
         mode = choice.allowed_tools.mode if names else "none"
     elif choice in ("auto", "none") or (choice == "required" and request.tools):
         mode, names = choice, []
+    elif choice == "required":
+        raise GatewayError("validation", "tool_choice asks for a call, but tools has no such function. Add it.")
     else:
         mode, names = "required", [choice if isinstance(choice, str) else choice.function.name]
         params = replace(params, parallel_tool_calls=False)

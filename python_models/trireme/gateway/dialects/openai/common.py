@@ -5,18 +5,19 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from typing import Literal
 
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from trireme.config.request import SamplingParams
-from trireme.gateway.dialects.openai.requests import OpenAIRequest
+from trireme.gateway.dialects.openai.requests import ChatRequest, OpenAIRequest
 from trireme.gateway.dialects.openai.tokens import PromptLogprobs
 from trireme.gateway.dialects.sampling import with_sampling_fields
 from trireme.gateway.errors import GatewayError
-from trireme.gateway.events import End, Event, EventStream, Usage
-from trireme.gateway.http import SseBatch, as_json
+from trireme.gateway.events import End, Event, EventStream, Usage, logprob_count
+from trireme.gateway.http import SseBatch, as_json, rendering
 from trireme.gateway.service import Service
 
 _FIELD_NAMES = {
@@ -25,7 +26,8 @@ _FIELD_NAMES = {
     "stop_words": "stop",
     "adapter_id": "model",
     "truncate": "truncate_prompt_tokens",
-    "guided_decoding_guide_type": "type",
+    "allowed_tools": "tool_choice",
+    "send text_input instead": "use /v1/completions",
 }
 _FINGERPRINT = f"trireme-{version('trireme-llm')}"
 _DONE = Raw(b"[DONE]")
@@ -132,8 +134,12 @@ async def with_sampling(params: SamplingParams, request: OpenAIRequest, service:
 def field_names(request: OpenAIRequest) -> dict[str, str]:
     """The request's names for the ensemble's fields."""
     constraint = request.constraint()
+    guide = constraint.field if constraint else "tools"
+    has_newer_limit = isinstance(request, ChatRequest) and request.max_completion_tokens is not None
     return _FIELD_NAMES | {
-        "guided_decoding_guide": constraint.field if constraint else "tools",
+        "guided_decoding_guide": guide,
+        "Send no guide": f"Leave out {guide}",
+        "max_tokens": "max_completion_tokens" if has_newer_limit else "max_tokens",
         "return_prompt_log_probs": "echo" if request.prompt_logprobs is None else "prompt_logprobs",
     }
 
@@ -165,7 +171,7 @@ async def render_stream(
         async for events in stream:
             first = events[0]
             if not isinstance(first, Usage):
-                yield render(events)
+                yield await rendering(logprob_count(events), partial(render, events))
             elif include_usage:
                 yield [envelope.wrap([], first)]
     yield [_DONE]

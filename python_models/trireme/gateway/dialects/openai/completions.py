@@ -3,11 +3,14 @@
 from collections import Counter
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
 from fastapi import Response
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType
 
-from trireme.config.request import SamplingParams
+from trireme.backend.gateway_wire import NO_DETAILS, PackedDetails
+from trireme.config.errors import prompt_too_long
+from trireme.config.request import Limits, SamplingParams
 from trireme.gateway.dialects.openai.common import (
     Completion,
     Envelope,
@@ -20,8 +23,8 @@ from trireme.gateway.dialects.openai.common import (
 from trireme.gateway.dialects.openai.requests import CompletionRequest
 from trireme.gateway.dialects.openai.tokens import PromptLogprobs, TokenRenderer
 from trireme.gateway.errors import GatewayError
-from trireme.gateway.events import Choice, End, Event, EventStream, Text, Usage, collect
-from trireme.gateway.http import SseResponse, json_response
+from trireme.gateway.events import Choice, End, Event, EventStream, Text, Usage, collect, logprob_count
+from trireme.gateway.http import SseResponse, json_list, json_response, rendering
 from trireme.gateway.service import Job, Service
 from trireme.gateway.settings import Settings
 from trireme.text.details import TokenDetail
@@ -32,7 +35,7 @@ class Logprobs(Struct):
 
     tokens: list[str]
     token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float | None] | None]
+    top_logprobs: Raw  # Encoded: the log-probabilities of the likeliest tokens, by their names.
     text_offset: list[int]
 
 
@@ -60,11 +63,15 @@ async def completions(service: Service, request: CompletionRequest) -> Response:
         render = _ChunkRenderer(request, envelope, tokens)
         return SseResponse(render_stream(stream, envelope, render, request.stream_options.include_usage))
     choices, usage = await collect(stream)
-    rendered = [
-        _render_choice(index, choice, finish_reason(choice.end), request, tokens)
-        for index, choice in enumerate(_best_choices(choices, job.samples, request.n))
-    ]
-    return json_response(envelope.wrap(rendered, usage))
+
+    def respond() -> Response:
+        rendered = [
+            _render_choice(index, choice, finish_reason(choice.end), request, tokens)
+            for index, choice in enumerate(_best_choices(choices, job.samples, request.n))
+        ]
+        return json_response(envelope.wrap(rendered, usage))
+
+    return await rendering(logprob_count(choices), respond)
 
 
 async def _job(service: Service, request: CompletionRequest) -> Job:
@@ -81,11 +88,24 @@ async def _job(service: Service, request: CompletionRequest) -> Job:
         exclude_input_in_output=not request.echo or isinstance(request.prompts[0], str),
     )
     params = await with_sampling(params, request, service)
-    prompts = [
-        replace(params, text_input=prompt) if isinstance(prompt, str) else replace(params, input_ids=tuple(prompt))
-        for prompt in request.prompts
-    ]
+    limits = (await service.ensemble.cached_status()).limits
+    prompts = [_with_prompt(params, prompt, request, limits) for prompt in request.prompts]
     return Job(prompts, field_names(request), samples, with_ids=request.return_token_ids)
+
+
+def _with_prompt(
+    params: SamplingParams, prompt: str | list[int], request: CompletionRequest, limits: Limits
+) -> SamplingParams:
+    """Too many ids are cut or refused here, or they would be checked and sent again for each sample."""
+    if isinstance(prompt, str):
+        return replace(params, text_input=prompt)
+    if params.truncate and params.truncate > 0:
+        prompt = prompt[-params.truncate :]
+    if len(prompt) > limits.max_input_tokens:
+        size = f"{len(prompt)} tokens"
+        message = prompt_too_long(size, limits.max_input_tokens, limits.max_total_tokens, params.max_tokens)
+        raise GatewayError("validation", message).with_field_names(field_names(request))
+    return replace(params, input_ids=tuple(prompt))
 
 
 def _check(request: CompletionRequest, samples: int, settings: Settings) -> None:
@@ -105,8 +125,9 @@ async def _with_echo(stream: EventStream, job: Job, request: CompletionRequest) 
             for event in events:
                 match event:
                     case Text() if request.only_scores_prompt:
-                        event.text = unechoed.pop(event.choice) or "".join(token.text for token in event.prompt)
-                        event.tokens = []
+                        decode = partial(_text_of, event.prompt)
+                        event.text = unechoed.pop(event.choice) or await rendering(event.prompt.logprobs, decode)
+                        event.tokens = NO_DETAILS
                         event.token_ids = []
                     case Text():
                         event.text = (unechoed.pop(event.choice, None) or "") + event.text
@@ -115,6 +136,10 @@ async def _with_echo(stream: EventStream, job: Job, request: CompletionRequest) 
                     case Usage() if request.only_scores_prompt:
                         event.generated_tokens -= len(job.prompts) * request.n
             yield events
+
+
+def _text_of(tokens: PackedDetails) -> str:
+    return "".join(token.text for token in tokens)
 
 
 def _best_choices(choices: list[Choice], samples: int, n: int) -> list[Choice]:
@@ -140,7 +165,7 @@ class _ChunkRenderer:
         reason = finish_reason(events[-1]) if isinstance(events[-1], End) else None
         choice = _render_choice(text.choice, text, reason, self._request, self._tokens, self._offsets[text.choice])
         if choice.logprobs:
-            self._offsets[text.choice] += sum(len(token.text) for token in _shown_tokens(text, self._request))
+            self._offsets[text.choice] += len(_text_of(_shown_tokens(text, self._request)))
         return [self._envelope.wrap([choice])]
 
 
@@ -160,19 +185,22 @@ def _render_choice(
     return choice
 
 
-def _shown_tokens(answer: Choice | Text, request: CompletionRequest) -> list[TokenDetail]:
-    return [*answer.prompt, *answer.tokens] if request.echo else answer.tokens
+def _shown_tokens(answer: Choice | Text, request: CompletionRequest) -> PackedDetails:
+    return answer.prompt + answer.tokens if request.echo else answer.tokens
 
 
-def _logprobs(details: list[TokenDetail], tokens: TokenRenderer, offset: int) -> Logprobs:
-    logprobs = Logprobs([], [], [], [])
+def _logprobs(details: PackedDetails, tokens: TokenRenderer, offset: int) -> Logprobs:
+    names, logprobs, offsets = [], [], []
     for token in details:
-        top: dict[str, float | None] = {}
-        for candidate in (*tokens.top(token), token):  # Of tokens with the same text, the likeliest stays.
-            top.setdefault(tokens.name(candidate), candidate.logprob)
-        logprobs.tokens.append(tokens.name(token))
-        logprobs.token_logprobs.append(token.logprob)
-        logprobs.top_logprobs.append(None if token.logprob is None else top)
-        logprobs.text_offset.append(offset)
+        names.append(tokens.name(token))
+        logprobs.append(token.logprob)
+        offsets.append(offset)
         offset += len(token.text)
-    return logprobs
+    return Logprobs(names, logprobs, json_list(_top_logprobs(token, tokens) for token in details), offsets)
+
+
+def _top_logprobs(token: TokenDetail, tokens: TokenRenderer) -> dict[str, float | None] | None:
+    top: dict[str, float | None] = {}
+    for candidate in (*tokens.top(token), token):  # Of tokens with the same text, the likeliest stays.
+        top.setdefault(tokens.name(candidate), candidate.logprob)
+    return None if token.logprob is None else top

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
+from trireme.config.limits import GRAMMAR_BYTES
 from trireme.gateway.dialects.formats import Format
 from trireme.gateway.errors import GatewayError
 from trireme.gateway.http import Body
@@ -50,7 +51,7 @@ class ConstraintFields(Body):
 def _structured_constraints(outputs: StructuredOutputs) -> list[Constraint]:
     for name in ("structural_tag", "whitespace_pattern"):
         if getattr(outputs, name) is not None:
-            raise GatewayError("validation", f"structured_outputs.{name} is not supported. Use a grammar.")
+            raise GatewayError("validation", f"structured_outputs.{name} is not supported. Use a grammar instead.")
     given = _constraints("structured_outputs.", outputs.json_schema, outputs.regex, outputs.choice, outputs.grammar)
     if outputs.json_object:
         given.append(Constraint("structured_outputs.json_object", Format(type="json_object")))
@@ -75,5 +76,8 @@ def _constraints(
 
 def _one_of(texts: list[str]) -> str:
     """A regular expression that matches exactly these."""
+    if (size := len(texts) + sum(map(len, texts))) > GRAMMAR_BYTES:
+        message = f"The choices may have {GRAMMAR_BYTES} characters together, not {size}. Send fewer or shorter ones."
+        raise GatewayError("validation", message)
     escaped = ("".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in text) for text in texts)
     return f"({'|'.join(escaped)})"

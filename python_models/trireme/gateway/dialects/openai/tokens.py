@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType
 
+from trireme.backend.gateway_wire import PackedDetails
 from trireme.gateway.dialects.openai.requests import OpenAIRequest
+from trireme.gateway.http import json_list
 from trireme.text.details import TokenDetail, TokenLogprob
 
 
@@ -24,7 +26,7 @@ class PromptLogprob(Struct):
     decoded_token: str
 
 
-PromptLogprobs = list[dict[int, PromptLogprob] | None]  # By token id, for each position but the first.
+PromptLogprobs = Raw  # Encoded: null, and then for each later position a PromptLogprob for each token id.
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,12 @@ class TokenRenderer:
     def ids(self, ids: list[int]) -> list[int] | UnsetType:
         return ids if self.request.return_token_ids else UNSET
 
-    def prompt_logprobs(self, prompt: list[TokenDetail]) -> PromptLogprobs | UnsetType:
+    def prompt_logprobs(self, prompt: PackedDetails) -> PromptLogprobs | UnsetType:
         """In vLLM's form."""
         count = self.request.prompt_logprobs
         if count is None or not prompt:
             return UNSET
-        return [None, *(_ranked(token, count) for token in prompt[1:])]
+        return json_list(_ranked(token, count) if position else None for position, token in enumerate(prompt))
 
 
 def _ranked(token: TokenDetail, count: int) -> dict[int, PromptLogprob]:

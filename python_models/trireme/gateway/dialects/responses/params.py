@@ -34,13 +34,21 @@ FIELD_NAMES = {
     "guided_decoding_guide": "text.format",
     "text_input": "",
     "truncate": "",
+    "Send no guide": "Leave out text.format",
+    "messages needs": "input needs",
+    "messages may hold": "input may hold",
+    "The JSON in messages": "The JSON in input",
+    "continue_final_message cannot": "The model cannot",
+    "Set continue_final_message to false": "Set its status to completed",
 }
 
 
 async def sampling_params(service: Service, request: ResponsesRequest) -> SamplingParams:
     history = _history(request)
+    if not (messages := history.messages()):
+        raise GatewayError("validation", "input is empty. Send a string or a list of items.")
     params = SamplingParams(
-        messages=as_json(history.messages),
+        messages=as_json(messages),
         continue_final_message=_continues(request) if history.ends_with_assistant else None,
         chat_template_kwargs=as_json(request.chat_template_kwargs) if request.chat_template_kwargs else "",
         reasoning_effort=request.reasoning.effort or "",
@@ -81,8 +89,6 @@ def _history(request: ResponsesRequest) -> History:
                 history.add_call(item.call_id, full_name(item.namespace, item.name), item.arguments)
             case ResultItem():
                 history.add_result(item.call_id, _texts(item.output))
-    if not history.messages:
-        raise GatewayError("validation", "input is empty. Send a string or a list of items.")
     return history
 
 

@@ -1,9 +1,10 @@
 """The body that /v1/responses takes."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from trireme.config.limits import PROMPT_BYTES
 from trireme.gateway.dialects.openai.unsupported import IN_BOTH_ROUTES, Unsupported, refuse_unsupported
 from trireme.gateway.dialects.validators import of_type, refusal, refused, string_as
 from trireme.gateway.http import Body
@@ -11,6 +12,12 @@ from trireme.gateway.http import Body
 _STATELESS = "This server stores nothing. Send the whole conversation as input"
 _ONLY_FUNCTIONS = "The only tools are functions that the client runs"
 _UNSUPPORTED = IN_BOTH_ROUTES | {
+    # The other routes' advice for these names fields that this one lacks.
+    "allowed_token_ids": IN_BOTH_ROUTES["allowed_token_ids"]._replace(fix="Use text.format."),
+    "repetition_detection": IN_BOTH_ROUTES["repetition_detection"]._replace(fix="Use repetition_penalty."),
+    "structural_tag": Unsupported(fix="Use text.format."),
+    "truncation_side": IN_BOTH_ROUTES["truncation_side"]._replace(fix="Leave it out, and shorten the input."),
+    "use_beam_search": IN_BOTH_ROUTES["use_beam_search"]._replace(fix="Send a request for each sample."),
     "ignore_eos": Unsupported((False,), "Use /v1/chat/completions."),
     "include_stop_str_in_output": Unsupported((False,), "Use /v1/chat/completions."),
     "logit_bias": Unsupported(({},), "Use /v1/chat/completions."),
@@ -182,6 +189,15 @@ class ResponsesRequest(Body):
         if isinstance(values, dict):
             refuse_unsupported(values, _UNSUPPORTED)
         return values
+
+    @model_validator(mode="after")
+    def _check_namespaces(self) -> Self:
+        namespaces = [tool for tool in self.tools if isinstance(tool, Namespace)]
+        size = sum((len(each.name) + len(each.description)) * len(each.tools) for each in namespaces)
+        if size > PROMPT_BYTES:
+            cause = f"In tools, each function repeats its namespace's name and description, {size} characters in all"
+            raise refusal(f"{cause}, and {PROMPT_BYTES} are allowed. Shorten them")
+        return self
 
     @property
     def wants_logprobs(self) -> bool:

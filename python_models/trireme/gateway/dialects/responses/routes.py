@@ -22,17 +22,16 @@ async def responses(service: Service, request: ResponsesRequest) -> Response:
     stream = service.generate(Job([params], FIELD_NAMES))
     if request.stream:
         return NamedSseResponse(_render_stream(stream, renderer))
-    async with aclosing(in_blocks(stream)) as batches:
-        async for steps in batches:
-            renderer.events(steps)
+    async for _ in in_blocks(stream, renderer.events):
+        pass
     return json_response(renderer.response)
 
 
 async def _render_stream(stream: EventStream, renderer: Renderer) -> AsyncGenerator[SseBatch, None]:
     try:
-        async with aclosing(in_blocks(stream)) as batches:
-            async for steps in batches:
-                yield renderer.events(steps)
+        async with aclosing(in_blocks(stream, renderer.events)) as batches:
+            async for events in batches:
+                yield events
     except GatewayError as error:
         if not renderer.has_begun:  # It can still have its HTTP status.
             raise

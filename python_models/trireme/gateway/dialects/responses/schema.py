@@ -2,9 +2,8 @@
 
 from typing import Any, Literal
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType
 
-from trireme.gateway.dialects.openai.tokens import Logprob
 from trireme.gateway.errors import OpenAIError
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
@@ -12,7 +11,7 @@ ItemStatus = Literal["in_progress", "completed", "incomplete"]
 
 class OutputText(Struct, tag="output_text"):
     text: str
-    logprobs: list[Logprob]
+    logprobs: list[Raw]  # Each is an encoded Logprob.
     annotations: tuple[()] = ()
 
 
@@ -124,7 +123,7 @@ class ContentEvent(Event, kw_only=True):
     part: OutputText | ReasoningText | UnsetType = UNSET
     delta: str | UnsetType = UNSET
     text: str | UnsetType = UNSET
-    logprobs: list[Logprob] | UnsetType = UNSET
+    logprobs: list[Raw] | UnsetType = UNSET
     name: str | UnsetType = UNSET
     arguments: str | UnsetType = UNSET
 

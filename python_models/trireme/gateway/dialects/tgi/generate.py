@@ -4,6 +4,7 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
 from fastapi import Response
 
@@ -19,8 +20,8 @@ from trireme.gateway.dialects.tgi.schema import (
     Token,
 )
 from trireme.gateway.errors import GatewayError
-from trireme.gateway.events import Choice, End, EventStream, Text, collect
-from trireme.gateway.http import SseBatch, SseResponse, json_response
+from trireme.gateway.events import Choice, End, EventStream, Text, collect, logprob_count
+from trireme.gateway.http import SseBatch, SseResponse, json_list, json_response, rendering
 from trireme.gateway.service import Job, Service
 from trireme.text.details import TokenDetail, TokenLogprob
 
@@ -31,7 +32,7 @@ _FIELD_NAMES = {
     "stop_words": "stop",
     "top_logprobs": "top_n_tokens",
     "guided_decoding_guide": "grammar",
-    "guided_decoding_guide_type": "type",
+    "Send no guide": "Leave out grammar",
 }
 
 
@@ -42,7 +43,8 @@ async def generate(service: Service, request: GenerateRequest) -> Response:
 
 async def generate_stream(service: Service, request: GenerateRequest) -> Response:
     if request.parameters.best_of > 1 or request.parameters.decoder_input_details:
-        raise GatewayError("validation", "best_of and decoder_input_details cannot be streamed. Use /generate.")
+        fix = "Leave them out, or use /generate."
+        raise GatewayError("validation", f"best_of and decoder_input_details cannot be streamed. {fix}")
     job = Job([await _sampling_params(service, request, stream=True)], _FIELD_NAMES)
     return SseResponse(_render_stream(service.generate(job), request), _compute_headers(request))
 
@@ -97,22 +99,27 @@ async def _generate(service: Service, request: GenerateRequest) -> tuple[Generat
         params = replace(params, return_prompt_log_probs=True)
     choices, _ = await collect(service.generate(Job([params], _FIELD_NAMES, samples=given.best_of)))
 
-    best, *others = sorted(choices, key=lambda choice: -choice.mean_logprob)
+    body, best = await rendering(logprob_count(choices), partial(_render_best, choices, request))
+    headers = _timing_headers(choices[0].end, total_seconds=time.monotonic() - started_at)
+    return body, _compute_headers(request) | headers | {"x-generated-tokens": str(best.end.generated_tokens)}
+
+
+def _render_best(choices: list[Choice], request: GenerateRequest) -> tuple[GenerateResponse, Choice]:
+    best, *others = sorted(choices, key=lambda choice: -choice.mean_logprob) if len(choices) > 1 else choices
     text, details = _render_choice(best, request)
     body = GenerateResponse(text)
-    if given.details or given.decoder_input_details:
+    if request.parameters.details or request.parameters.decoder_input_details:
         body.details = details
         if others:
             details.best_of_sequences = [_render_other_choice(choice, request) for choice in others]
-    headers = _timing_headers(choices[0].end, total_seconds=time.monotonic() - started_at)
-    return body, _compute_headers(request) | headers | {"x-generated-tokens": str(best.end.generated_tokens)}
+    return body, best
 
 
 def _check_best_of(given: Parameters, max_best_of: int) -> None:
     if given.best_of > max_best_of:
         raise GatewayError("validation", f"best_of may be {max_best_of} (--max-best-of), not {given.best_of}.")
     if given.best_of > 1 and not given.is_sampled:
-        raise GatewayError("validation", "best_of above 1 needs sampling. Set do_sample.")
+        raise GatewayError("validation", "best_of above 1 needs sampling. Set do_sample, and a temperature above 0.")
 
 
 def _render_choice(choice: Choice, request: GenerateRequest) -> tuple[str, Details]:
@@ -122,11 +129,11 @@ def _render_choice(choice: Choice, request: GenerateRequest) -> tuple[str, Detai
         finish_reason=choice.end.finish_reason,
         generated_tokens=choice.end.generated_tokens,
         seed=_seed(choice.end, request),
-        prefill=[PrefillToken(token.id, token.text, token.logprob) for token in choice.prompt],
-        tokens=tokens,
+        prefill=json_list(PrefillToken(token.id, token.text, token.logprob) for token in choice.prompt),
+        tokens=json_list(tokens),
     )
     if request.parameters.top_n_tokens:
-        details.top_tokens = [_top_tokens(token) for token in choice.tokens]
+        details.top_tokens = json_list(map(_top_tokens, choice.tokens))
     return text, details
 
 

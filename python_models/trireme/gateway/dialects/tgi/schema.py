@@ -1,6 +1,6 @@
 """The bodies of TGI's generation routes. In a response, a field that is UNSET is left out."""
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType
 from pydantic import Field
 
 from trireme.config.sampling_defaults import SamplingDefaults
@@ -56,7 +56,7 @@ class GenerateRequest(Body):
     stream: bool = False  # Only the route / reads it.
 
 
-class PrefillToken(Struct):
+class PrefillToken(Struct, gc=False):
     id: int
     text: str
     logprob: float | None
@@ -73,9 +73,10 @@ class Details(Struct, kw_only=True):
     finish_reason: str
     generated_tokens: int
     seed: int | None
-    prefill: list[PrefillToken]
-    tokens: list[Token]
-    top_tokens: list[list[Token]] | UnsetType = UNSET
+    # These may be very long, and are encoded already.
+    prefill: Raw  # A list of PrefillToken.
+    tokens: Raw  # A list of Token.
+    top_tokens: Raw | UnsetType = UNSET  # A list of Token for each token.
     best_of_sequences: list["Details"] | UnsetType = UNSET  # The samples that were not chosen.
 
 
