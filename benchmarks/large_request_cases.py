@@ -46,7 +46,7 @@ def _turns() -> list[Fields]:
 
 
 _SCORED = {"max_tokens": 1, "prompt_logprobs": 20}
-_LONG_ANSWER = {"max_tokens": 4000, "ignore_eos": True}
+_LONG_ANSWER = {"max_tokens": 1000, "ignore_eos": True}
 
 # The route and the body.
 GATEWAY: dict[str, Callable[[], tuple[str, Fields]]] = {
@@ -59,24 +59,24 @@ GATEWAY: dict[str, Callable[[], tuple[str, Fields]]] = {
         {"prompt": "a", "logit_bias": dict.fromkeys(range(150_000), "")},
     ),
     "450,000 wrong prompts": lambda: ("/v1/completions", {"prompt": [0.5] * 450_000}),
-    "60 prompts, n=2, 150,000 biases": lambda: (
+    "20 prompts, 150,000 biases": lambda: (
         "/v1/completions",
-        {"prompt": ["a"] * 60, "n": 2, "logit_bias": dict.fromkeys(range(150_000), 1)},
+        {"prompt": ["a"] * 20, "logit_bias": dict.fromkeys(range(150_000), 1)},
     ),
     "a choice of 1.9 MB": lambda: ("/v1/completions", {"prompt": "a", "guided_choice": ["!" * _BODY]}),
     "60 prompts, n=2, 256 bad words": lambda: (
         "/v1/completions",
         {"prompt": [_text(4000)] * 60, "n": 2, "max_tokens": 1, "bad_words": [f"{n} {_text(40)}" for n in range(256)]},
     ),
-    "45,000 scored tokens": lambda: ("/v1/completions", {"prompt": [7] * 45_000, **_SCORED}),
+    "24,000 scored tokens": lambda: ("/v1/completions", {"prompt": [7] * 24_000, **_SCORED}),
     "the same, echoed in a stream": lambda: (
         "/v1/completions",
-        {"prompt": [7] * 45_000, "max_tokens": 1, "echo": True, "logprobs": 20, "stream": True},
+        {"prompt": [7] * 24_000, "max_tokens": 1, "echo": True, "logprobs": 20, "stream": True},
     ),
-    "32 prompts of 2,000 scored tokens": lambda: ("/v1/completions", {"prompt": [[7] * 2000] * 32, **_SCORED}),
-    "8 answers of 4,000 scored tokens": lambda: (
+    "16 prompts of 2,000 scored tokens": lambda: ("/v1/completions", {"prompt": [[7] * 2000] * 16, **_SCORED}),
+    "16 answers of 1,000 scored tokens": lambda: (
         "/v1/chat/completions",
-        _chat(n=8, logprobs=True, top_logprobs=20, **_LONG_ANSWER),
+        _chat(n=16, logprobs=True, top_logprobs=20, **_LONG_ANSWER),
     ),
     "chat of 1.9 MB, n=16": lambda: (
         "/v1/chat/completions",

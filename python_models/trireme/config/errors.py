@@ -24,14 +24,17 @@ class EngineError(TriremeError, RuntimeError):
     """The engine failed for a reason that is not the user's mistake."""
 
 
-def prompt_too_long(size: str, max_input_tokens: int, max_total_tokens: int, max_tokens: int | None) -> str:
-    """The message for a prompt of this size, such as "9 tokens". The length that it advises leaves room to answer."""
+def prompt_too_long(
+    length: int, max_input_tokens: int, max_total_tokens: int, max_tokens: int | None, in_characters: bool = False
+) -> str:
+    """The message for such a prompt. The length that it advises leaves room for the answer."""
     room = max_total_tokens - (max_tokens or 0)
     fitting = room if 0 < room < max_input_tokens else max_input_tokens
-    return (
-        f"The prompt (text_input, messages or input_ids) has {size}, and max_input_tokens is {max_input_tokens}. "
-        f"Shorten it, or set truncate to {fitting}."
-    )
+    if in_characters:
+        cause = f"{length} characters, more than max_input_tokens {max_input_tokens} can hold"
+    else:
+        cause = f"{length} tokens, and max_input_tokens is {max_input_tokens}"
+    return f"The prompt (text_input, messages or input_ids) has {cause}. Shorten it, or set truncate to {fitting}."
 
 
 def exceeds_context(message: str) -> bool:

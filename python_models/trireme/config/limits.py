@@ -18,8 +18,9 @@ JSON_DEPTH = 64
 JSON_VALUES = 500_000  # In one field.
 BODY_CONTAINERS = 100_000  # Objects and arrays in a body that the gateway takes.
 TOKENIZE_BYTES = 4 << 20  # Of a text that is only tokenized. No context bounds its tokens.
+REPEATED_BYTES = 32 << 20  # The settings of a request to the gateway, which Triton gets again for each choice.
 # Log-probabilities: one for each token, and one for each of its alternatives.
-PROMPT_LOGPROBS = 1_000_000
+PROMPT_LOGPROBS = 1 << 19  # They pass through the engine, `llm` and `detokenizer` in one message.
 UNSTREAMED_LOGPROBS = 4_000_000  # Over all choices of a request to the gateway.
 
 _SCANNED_BYTES = 64 << 10  # In one call.

@@ -228,7 +228,7 @@ class Tokenizer:
         # Encoding megabytes would take seconds and gigabytes, only to show that they cannot fit.
         max_characters = (limits.max_input_tokens + 1) * max(self._longest_token, _MIN_CHARACTERS_PER_TOKEN)
         if len(prompt.text) > max_characters and not params.truncate:
-            raise _too_long(f"{len(prompt.text)} characters", params, limits)
+            raise _too_long(len(prompt.text), params, limits, in_characters=True)
         length = min(_LONG_TEXT, max_characters)
         while True:  # Ever longer endings, until one is all that matters. The margin is for the tokens at the cut.
             ids = self._ids(prompt.tail(length), params)
@@ -236,7 +236,7 @@ class Tokenizer:
                 return ids
             if len(ids) > 2 * limits.max_input_tokens:
                 if not params.truncate:
-                    raise _too_long(f"{len(prompt.text)} characters", params, limits)
+                    raise _too_long(len(prompt.text), params, limits, in_characters=True)
                 return ids
             length = min(2 * length, max_characters)
 
@@ -264,7 +264,7 @@ class Tokenizer:
 
 def _check_length(tokens: int, params: SamplingParams, limits: Limits) -> None:
     if tokens > limits.max_input_tokens:
-        raise _too_long(f"{tokens} tokens", params, limits)
+        raise _too_long(tokens, params, limits)
     if params.return_prompt_log_probs and (count := tokens * (1 + params.top_logprobs)) > PROMPT_LOGPROBS:
         raise RequestError(
             f"Scoring {tokens} tokens with {params.top_logprobs} alternatives each makes {count} log-probabilities, "
@@ -272,8 +272,10 @@ def _check_length(tokens: int, params: SamplingParams, limits: Limits) -> None:
         )
 
 
-def _too_long(size: str, params: SamplingParams, limits: Limits) -> RequestError:
-    return RequestError(prompt_too_long(size, limits.max_input_tokens, limits.max_total_tokens, params.max_tokens))
+def _too_long(length: int, params: SamplingParams, limits: Limits, in_characters: bool = False) -> RequestError:
+    return RequestError(
+        prompt_too_long(length, limits.max_input_tokens, limits.max_total_tokens, params.max_tokens, in_characters)
+    )
 
 
 def _adds_special_tokens(params: SamplingParams) -> bool:

@@ -10,6 +10,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 
 from trireme.backend.gateway_wire import NO_DETAILS, PackedDetails
 from trireme.config.errors import prompt_too_long
+from trireme.config.limits import REPEATED_BYTES
 from trireme.config.request import Limits, SamplingParams
 from trireme.gateway.dialects.openai.common import (
     Completion,
@@ -88,6 +89,7 @@ async def _job(service: Service, request: CompletionRequest) -> Job:
         exclude_input_in_output=not request.echo or isinstance(request.prompts[0], str),
     )
     params = await with_sampling(params, request, service)
+    _check_repetition(params, len(request.prompts) * samples)
     limits = (await service.ensemble.cached_status()).limits
     prompts = [_with_prompt(params, prompt, request, limits) for prompt in request.prompts]
     return Job(prompts, field_names(request), samples, with_ids=request.return_token_ids)
@@ -102,8 +104,7 @@ def _with_prompt(
     if params.truncate and params.truncate > 0:
         prompt = prompt[-params.truncate :]
     if len(prompt) > limits.max_input_tokens:
-        size = f"{len(prompt)} tokens"
-        message = prompt_too_long(size, limits.max_input_tokens, limits.max_total_tokens, params.max_tokens)
+        message = prompt_too_long(len(prompt), limits.max_input_tokens, limits.max_total_tokens, params.max_tokens)
         raise GatewayError("validation", message).with_field_names(field_names(request))
     return replace(params, input_ids=tuple(prompt))
 
@@ -115,6 +116,13 @@ def _check(request: CompletionRequest, samples: int, settings: Settings) -> None
     if samples != request.n and (request.stream or not request.n < samples <= settings.max_best_of):
         limit = f"{settings.max_best_of} (--max-best-of)"
         raise GatewayError("validation", f"best_of must be from n to {limit}, and cannot be streamed.")
+
+
+def _check_repetition(params: SamplingParams, choices: int) -> None:
+    size = sum(map(len, (params.logit_bias, params.guided_decoding_guide, *params.stop_words, *params.bad_words)))
+    if choices > 1 and size * choices > REPEATED_BYTES:
+        cause = f"logit_bias, stop, bad_words and the grammar have {size} bytes, and go with each of {choices} answers."
+        raise GatewayError("validation", f"{cause} Ask for at most {max(REPEATED_BYTES // size, 1)} answers at once.")
 
 
 async def _with_echo(stream: EventStream, job: Job, request: CompletionRequest) -> EventStream:

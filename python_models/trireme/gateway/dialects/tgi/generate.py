@@ -9,6 +9,7 @@ from functools import partial
 from fastapi import Response
 
 from trireme.config.request import SamplingParams
+from trireme.gateway.dialects.sampling import streamed_if_large
 from trireme.gateway.dialects.tgi.schema import (
     Details,
     GenerateRequest,
@@ -63,7 +64,8 @@ async def _sampling_params(service: Service, request: GenerateRequest, stream: b
     given = request.parameters
     if given.watermark:
         raise GatewayError("validation", "watermark is not supported. Leave it out.")
-    given.apply_defaults((await service.ensemble.cached_status()).sampling_defaults)
+    status = await service.ensemble.cached_status()
+    given.apply_defaults(status.sampling_defaults)
     params = SamplingParams(
         text_input=request.inputs,
         truncate=given.truncate,
@@ -82,7 +84,7 @@ async def _sampling_params(service: Service, request: GenerateRequest, stream: b
         return_token_details=True,  # Even without `details`: see _tgi_text().
         top_logprobs=given.top_n_tokens,
     )
-    return given.grammar.constrain(params) if given.grammar else params
+    return streamed_if_large(given.grammar.constrain(params) if given.grammar else params, status.limits)
 
 
 async def _is_encoder_decoder(service: Service) -> bool:
