@@ -59,9 +59,9 @@ GATEWAY: dict[str, Callable[[], tuple[str, Fields]]] = {
         {"prompt": "a", "logit_bias": dict.fromkeys(range(150_000), "")},
     ),
     "450,000 wrong prompts": lambda: ("/v1/completions", {"prompt": [0.5] * 450_000}),
-    "20 prompts, 150,000 biases": lambda: (
+    "18 prompts, 150,000 biases": lambda: (
         "/v1/completions",
-        {"prompt": ["a"] * 20, "logit_bias": dict.fromkeys(range(150_000), 1)},
+        {"prompt": ["a"] * 18, "logit_bias": dict.fromkeys(range(150_000), 1)},
     ),
     "a choice of 1.9 MB": lambda: ("/v1/completions", {"prompt": "a", "guided_choice": ["!" * _BODY]}),
     "60 prompts, n=2, 256 bad words": lambda: (
@@ -109,12 +109,12 @@ TRITON: dict[str, Callable[[], Fields]] = {
     "10,000 messages of 16 MB": lambda: {"messages": [{"role": "user", "content": _text(1500)}] * 10_000},
     "16 MB of control tokens": lambda: {"messages": [{"role": "user", "content": "<|end|>" * (_FIELD // 7)}]},
     "messages of 5 million objects": lambda: {"messages": [{}] * 5_000_000},
-    "a tool of 400,000 numbers": lambda: {"messages": _HELLO, "tools": _tools(1, {"enum": [1 / 3e200] * 400_000})},
+    "a tool of 290,000 numbers": lambda: {"messages": _HELLO, "tools": _tools(1, {"enum": [1 / 3e200] * 290_000})},
     "a tool of 20,000 properties": lambda: {
         "messages": _HELLO,
         "tools": _tools(1, _object(20_000, lambda _: {"type": "integer"})),
         "tool_choice": "auto",
         "truncate": 9,
     },
-    "400,000 biases": lambda: {"text_input": "a", "logit_bias": dict.fromkeys(range(400_000), 1)},
+    "290,000 biases": lambda: {"text_input": "a", "logit_bias": dict.fromkeys(range(290_000), 1)},
 }

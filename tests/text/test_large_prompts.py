@@ -47,9 +47,11 @@ def test_containers_are_counted_without_parsing(value, scanned):
 
 
 def test_json_with_too_many_values_is_refused():
-    assert len(limits.parse_json("tools", json.dumps([0] * 500_000), "[]")) == 500_000
-    with pytest.raises(RequestError, match="tools may hold 500000 values"):
-        limits.parse_json("tools", json.dumps([0] * 500_001), "[]")
+    assert len(limits.parse_json("tools", json.dumps([0] * 300_000), "[]")) == 300_000
+    with pytest.raises(RequestError, match="tools may hold 300000 values"):
+        limits.parse_json("tools", json.dumps([0] * 300_001), "[]")
+    with pytest.raises(RequestError, match="may have 1000 digits"):
+        limits.parse_json("tools", "9" * 1001, "[]")
 
 
 def test_of_a_text_that_cannot_fit_only_the_end_is_encoded(tokenizer, encoded):

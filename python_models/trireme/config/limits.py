@@ -15,7 +15,8 @@ WORDS = 256  # Strings in `stop_words` or `bad_words`, and ids in `stop_token_id
 WORD_LENGTH = 1024  # Characters in each of them.
 MESSAGES = 10_000
 JSON_DEPTH = 64
-JSON_VALUES = 500_000  # In one field.
+JSON_VALUES = 300_000  # In one field.
+JSON_DIGITS = 1000  # Of an integer. Printing it takes quadratic time.
 BODY_CONTAINERS = 100_000  # Objects and arrays in a body that the gateway takes.
 TOKENIZE_BYTES = 4 << 20  # Of a text that is only tokenized. No context bounds its tokens.
 REPEATED_BYTES = 32 << 20  # The settings of a request to the gateway, which Triton gets again for each choice.
@@ -32,7 +33,7 @@ def parse_json(name: str, text: str, example: str) -> Any:
         raise RequestError(f"The JSON in {name} may hold {JSON_VALUES} values, and this has more. Shorten it.")
     too_deep = RequestError(f"The JSON in {name} may be nested {JSON_DEPTH} deep, and this is deeper. Flatten it.")
     try:
-        value = json.loads(text)
+        value = json.loads(text, parse_int=_parse_integer)
         # Python's decoder accepts NaN and lone surrogates. Encoding the value again rejects both.
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except ValueError as error:
@@ -58,6 +59,12 @@ def has_more_marks(data: bytes, marks: bytes, most: int) -> bool:
             return True
         is_in_string ^= len(pieces) % 2 == 0
     return False
+
+
+def _parse_integer(digits: str) -> int:
+    if len(digits) > JSON_DIGITS:
+        raise ValueError(f"an integer may have {JSON_DIGITS} digits. Send a longer one as a string")
+    return int(digits)
 
 
 def _is_too_deep(value: Any) -> bool:
