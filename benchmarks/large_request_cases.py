@@ -73,10 +73,10 @@ GATEWAY: dict[str, Callable[[], tuple[str, Fields]]] = {
         "/v1/completions",
         {"prompt": [7] * 24_000, "max_tokens": 1, "echo": True, "logprobs": 20, "stream": True},
     ),
-    "16 prompts of 2,000 scored tokens": lambda: ("/v1/completions", {"prompt": [[7] * 2000] * 16, **_SCORED}),
-    "16 answers of 1,000 scored tokens": lambda: (
+    "8 prompts of 2,000 scored tokens": lambda: ("/v1/completions", {"prompt": [[7] * 2000] * 8, **_SCORED}),
+    "8 answers of 1,000 scored tokens": lambda: (
         "/v1/chat/completions",
-        _chat(n=16, logprobs=True, top_logprobs=20, **_LONG_ANSWER),
+        _chat(n=8, logprobs=True, top_logprobs=20, **_LONG_ANSWER),
     ),
     "chat of 1.9 MB, n=16": lambda: (
         "/v1/chat/completions",

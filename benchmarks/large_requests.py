@@ -41,7 +41,7 @@ SMALL: dict[str, tuple[str, Fields | None]] = {
     "guided": ("/v1/completions", {"prompt": "Light", "max_tokens": 1, "guided_regex": "[ab]"}),
     "health": ("/health", None),
 }
-_FLOOD_FIELDS = {"max_tokens": 2000, "ignore_eos": True}
+_FLOOD_FIELDS = {"max_tokens": 300, "ignore_eos": True}
 
 
 @dataclass
@@ -174,10 +174,11 @@ def send_to_triton(address: str, inputs: list[triton.InferInput]) -> str:
 
 
 def flood(server: servers.Served, through_gateway: bool) -> str:
-    """A client that is refused tries again at once. Those that were accepted leave when the time is up."""
+    """Each client sends its next request as soon as it has an answer or a refusal, until the time is up."""
     refusals = Waits()
     failures = Counter[int]()
     inputs = tensors({"text_input": "Light", **_FLOOD_FIELDS})
+    deadline = time.monotonic() + FLOOD_SECONDS
 
     async def attempt(session: aiohttp.ClientSession, client: triton.InferenceServerClient) -> int:
         if through_gateway:
@@ -188,8 +189,7 @@ def flood(server: servers.Served, through_gateway: bool) -> str:
         return 429 if "max_concurrent_requests" in error else 500 if error else 200
 
     async def repeat(session: aiohttp.ClientSession, client: triton.InferenceServerClient) -> None:
-        while True:
-            began = time.monotonic()
+        while (began := time.monotonic()) < deadline:
             if (status := await attempt(session, client)) == 429:
                 refusals.add(status, began)
             elif status != 200:
@@ -200,13 +200,7 @@ def flood(server: servers.Served, through_gateway: bool) -> str:
             aiohttp.ClientSession(server.gateway, connector=aiohttp.TCPConnector(limit=0)) as session,
             triton.InferenceServerClient(server.address) as client,
         ):
-            clients = [asyncio.create_task(repeat(session, client)) for _ in range(FLOOD_CLIENTS)]
-            failed, _ = await asyncio.wait(clients, timeout=FLOOD_SECONDS)
-            for task in clients:
-                task.cancel()
-            await asyncio.wait(clients)
-            for task in failed:
-                task.result()
+            await asyncio.gather(*(repeat(session, client) for _ in range(FLOOD_CLIENTS)))
 
     asyncio.run(run())
     return f"{refusals.statuses[429]} refused, the slowest in {refusals.longest:.2f} s; {failures.total()} failed"

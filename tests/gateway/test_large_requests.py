@@ -9,13 +9,13 @@ import pytest
 from pydantic import ValidationError
 
 from trireme.backend.gateway_wire import PackedDetails, PackedResponse
-from trireme.backend.lanes import Lanes
 from trireme.config.request import Limits, SamplingParams
 from trireme.gateway import app, events, http
 from trireme.gateway.arrivals import Arrivals
 from trireme.gateway.dialects.sampling import streamed_if_large
 from trireme.gateway.errors import GatewayError
 from trireme.text.details import TokenDetail, TokenLogprob
+from trireme.text.lanes import Lanes
 
 
 def bodies(model=http.Body):

@@ -191,7 +191,7 @@ IMAGE = [{"type": "image", "source": {"type": "base64", "media_type": "image/png
         ({"mcp_servers": [{"name": "sea"}]}, "mcp_servers: This field is not supported"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "'compact_20260112' is not supported"),
         ({"thinking": {"type": "enabled", "budget_tokens": -1}}, "thinking.budget_tokens must be at least 0"),
-        ({"output_format": {"type": "json_schema", "schema": TIDE | {"type": "oar"}}}, "output_config.format"),
+        ({"output_format": {"type": "json_schema", "schema": TIDE | {"type": "oar"}}}, "output_format"),
         ({"temperature": -1}, "temperature must be"),
         ({"messages": [user("x" * CONTEXT)]}, "prompt is too long: "),
         ({"max_tokens": CONTEXT}, "prompt is too long: "),

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from trireme.backend import link
 from trireme.backend.gateway_wire import REQUEST_TENSOR, Detokenized, PackedRequest
-from trireme.backend.lanes import Lanes
 from trireme.backend.request_log import MOST_ID_CHARACTERS, RequestRecord, prompt_excerpt
 from trireme.backend.startup import InitializeArgs, model_options, starting
 from trireme.backend.tensors import (
@@ -34,6 +33,7 @@ from trireme.config.limits import PROMPT_BYTES, PROMPT_IDS
 from trireme.config.request import INPUTS, Request, SamplingParams, tensor_of
 from trireme.config.sampling_defaults import SamplingDefaults
 from trireme.preflight.setup import prepare
+from trireme.text.lanes import Lanes
 from trireme.text.token_bytes import spelling_of
 
 _SMALL_BYTES = 16 << 10

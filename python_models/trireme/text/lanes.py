@@ -1,4 +1,4 @@
-"""The threads of `tokenizer`, shared so that no client's request keeps another's waiting."""
+"""The threads that tokenize slow requests, shared so that no client's request keeps another's waiting."""
 
 import logging
 import threading
