@@ -29,7 +29,13 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         parts = urlparse(self.path).path.strip("/").split("/")
         self.server.requests.append((self.command, parts[-1], self.headers.get("Range")))
-        folder = self.server.folder
+        if "org" not in parts:  # The Hub's client has a query of its own.
+            return self.reply(404, b"")
+        self.server.tokens.add(self.headers.get("Authorization"))
+        if trouble := self.server.trouble.get("api" if parts[0] == "api" else "files"):
+            return self.server.closing.wait() if trouble == "hang" else self.reply(trouble, b"")
+        folder = self.server.others.get(parts[parts.index("org") + 1], self.server.folder)
+        commit = self.server.commit
         files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         if refused := {"gated": "GatedRepo", "unknown": "RepoNotFound", "v9": "RevisionNotFound"}.get(
             next((part for part in parts if part in ("gated", "unknown", "v9")), None)
@@ -44,9 +50,9 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps(listing).encode())
         if parts[0] == "api":
             siblings = [{"rfilename": name} for name in files]
-            return self.reply(200, json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode())
+            return self.reply(200, json.dumps({"id": "org/model", "sha": commit, "siblings": siblings}).encode())
         data = files["/".join(parts[parts.index("resolve") + 2 :])]
-        headers = {"ETag": f'"{digest(data)}"', "X-Repo-Commit": COMMIT}
+        headers = {"ETag": f'"{digest(data)}"', "X-Repo-Commit": commit}
         if self.server.serves_ranges and (wanted := self.headers.get("Range")):
             start, end = map(int, wanted.removeprefix("bytes=").split("-"))
             return self.reply(206, data[start : end + 1], headers)
@@ -75,7 +81,9 @@ def serve_hub(tmp_path):
     torch.save(checkpoint.model.state_dict(), checkpoint.folder / "pytorch_model.bin")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.model, server.requests = checkpoint.folder, checkpoint.model, []
-        server.serves_ranges = True
+        server.serves_ranges, server.commit, server.tokens = True, COMMIT, set()
+        server.others = {}  # Folders of further repositories, by name.
+        server.trouble, server.closing = {}, threading.Event()  # A status or "hang", for the "api" or for "files".
         settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | settings
         server.environment = environment
@@ -84,6 +92,7 @@ def serve_hub(tmp_path):
         server.home = tmp_path / "home"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield server
+        server.closing.set()
         server.shutdown()
 
 
@@ -273,3 +282,68 @@ def test_an_adapter_on_the_hub(hub, llama):
 def test_the_hub_s_refusals(hub, flags, words):
     result = hub.run("check", "--model-id", *flags)
     assert (result.returncode, words in result.stderr, "Traceback" in result.stderr) == (2, True, False), result
+
+
+# What `serve` and LLM do first. Without a refresh, it is what the models of a bare tritonserver do.
+FETCH = """
+import json, sys
+from trireme.preflight.check import ModelOptions, fetch
+for flags in json.loads(sys.argv[1]):
+    for refresh in (True, False):
+        print(fetch(ModelOptions.parse(flags), refresh=refresh).bundle.base.snapshot.name)
+"""
+
+
+def fetched(hub, *models, **variables):
+    """The commits that these models are served from."""
+    command = [sys.executable, "-c", FETCH, json.dumps(models)]
+    result = subprocess.run(command, env=hub.environment | variables, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    return set(result.stdout.split())
+
+
+EVERY_KIND = (
+    {"model_id": "org/model", "tokenizer": "org/tokenizer", "lora_adapters": "org/adapter", "trust_remote_code": True},
+    {"model_id": "org/adapter"},
+    {"model_id": "org/gguf:F16"},
+)
+
+
+@pytest.fixture(scope="module")
+def cached(tmp_path_factory):
+    """A Hub from which a repository of every kind has been downloaded, with TGI's variable for the token."""
+    root = tmp_path_factory.mktemp("cached")
+    with serve_hub(root) as hub:
+        hub.others = {name: root / name for name in ("adapter", "tokenizer", "gguf")}
+        adapter = adapt(tiny.Checkpoint(hub.folder, hub.model), root / "adapter")
+        adapter.edit("adapter_config.json", base_model_name_or_path="org/model")
+        shutil.copy(hub.folder / "config.json", adapter.folder)  # Then only the Hub can say that it has no weights.
+        tiny.byte_level_tokenizer().save_pretrained(root / "tokenizer")
+        (root / "gguf").mkdir()
+        gguf_files.convert(hub.model, root / "gguf/m-F16.gguf", types="F16")
+        assert fetched(hub, *EVERY_KIND, HF_API_TOKEN="hf_of_tgi") == {COMMIT}
+        assert hub.tokens == {"Bearer hf_of_tgi"}
+        yield hub
+
+
+@pytest.mark.parametrize("trouble", [{"api": "hang"}, {"api": 503}, {"api": 429}, {"files": "hang"}], ids=str)
+def test_what_is_cached_starts_whatever_the_hub_s_trouble(cached, trouble):
+    cached.trouble = {"files": "hang"} | trouble
+    cached.requests.clear()
+    assert fetched(cached, *EVERY_KIND) == {COMMIT}
+    if trouble.get("api") == "hang":
+        assert [name for _, name, _ in cached.requests].count("main") <= 1, "each repository waited by itself"
+
+
+def test_a_newer_commit_that_was_only_checked_does_not_hide_the_cached_one(hub):
+    model = {"model_id": "org/model"}
+    assert fetched(hub, model, HF_API_TOKEN="hf_of_tgi", HF_TOKEN="hf_own") == {COMMIT}
+    assert hub.tokens == {"Bearer hf_own"}
+    hub.commit = "b" * 40
+    assert hub.run("check", "--model-id", "org/model").returncode == 0
+    hub.trouble = {"api": 503, "files": 503}
+    result = hub.run("check", "--model-id", "org/model")
+    assert (result.returncode, "Using the cached commit aaaaaaa" in result.stderr) == (0, True), result
+    assert [ref.read_text() for ref in hub.home.glob("hub/*/refs/main")] == [COMMIT]
+    hub.trouble = {}
+    assert fetched(hub, model) == {hub.commit}

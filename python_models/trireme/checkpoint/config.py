@@ -20,7 +20,7 @@ def read_json(path: Path) -> dict[str, Any]:
         values = json.loads(path.read_bytes())
     except OSError as error:
         raise LoadError(f"Cannot read {path}: {error.strerror}. Copy or download the whole checkpoint.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise LoadError(f"{path} is not valid JSON: {error}. Fix the file or download it again.") from None
     if not isinstance(values, dict):
         raise LoadError(f"{path} must hold a JSON object. Fix the file or download it again.")

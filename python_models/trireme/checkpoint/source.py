@@ -1,7 +1,7 @@
 """Finds a checkpoint in a folder or on the Hugging Face Hub, and downloads only the files that are needed."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _CONFIGS = ("config.json", files.ADAPTER_CONFIG)
 _SMALL_FILES = [*_CONFIGS, "generation_config.json", *files.QUANTIZATION_FILES, *files.TOKENIZER_FILES]
+_LOADED_SUFFIXES = (".safetensors", ".bin", ".index.json", ".py")
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Source:
         """Fetches the configs and the tokenizer, and with `code` the repository's Python files.
 
         A complete cached copy needs no network call. `refresh` asks the Hub for a newer commit all the same, unless
-        the cache is read-only. A folder or Hub id may end with :TYPE, which chooses among its GGUF files.
+        the cache is read-only, and takes the cached copy if the Hub fails or is silent for a few seconds.
+        A folder or Hub id may end with :TYPE, which chooses among its GGUF files.
         """
         if hub_id := files.hub_id_meant_by(name):
             raise LoadError(f"{name} is neither a path here nor a Hub id. For the model on the Hub, give {hub_id}.")
@@ -45,24 +47,46 @@ class Source:
         # TGI's newer images keep their cache one folder further down in the volume.
         own = Path(constants.HF_HUB_CACHE)
         caches = [own / "hub"] if (refresh or code) and hub.writable(own) else [own, own / "hub"]
-        for folder in hub.cached_snapshots(name, revision, caches):
-            if gguf := find_gguf.from_snapshot(folder, selector):
-                return cls(gguf.folder, name, revision=revision, gguf=gguf)
-            # Weights are downloaded last, so if they are there, no other process is still fetching small files.
-            full = files.has_tokenizer(folder) and files.has_weights(folder)
-            if _is_usable(folder, selector) and (full or files.has_weights(folder, files.ADAPTER_FORMS)):
-                return cls(folder, name, revision=revision)
+        if complete := cls._complete(name, revision, selector, hub.cached_snapshots(name, revision, caches)):
+            return complete
 
         hub.require_writable_cache(name)
+        cached = cls._best_cached(name, revision, selector, own)
         try:
-            listing = hub.list_files(name, revision)
-        except LoadError:
-            for folder in hub.cached_snapshots(name, revision, [own]):  # The Hub may be out of reach.
-                if gguf := find_gguf.from_snapshot(folder, selector):
-                    return cls(gguf.folder, name, revision=revision, gguf=gguf)
-                if _is_usable(folder, selector):
-                    return cls(folder, name, revision=revision)
-            raise
+            listing = hub.list_files(name, revision, briefly=cached is not None)
+            if cached and cached.snapshot.name != listing.commit and cached._is_complete():
+                hub.point(name, hub.previous(revision), cached.snapshot)
+            return cls._from_hub(name, revision, selector, listing, code)
+        except hub.HubError as error:
+            if cached is None:
+                raise
+            if not constants.HF_HUB_OFFLINE:
+                commit = cached.snapshot.name[:7]
+                log.warning("Using the cached commit %s of %s, as asking the Hub failed: %s", commit, name, error.cause)
+            if cached.snapshot not in hub.cached_snapshots(name, revision, [own]):
+                hub.point(name, revision, cached.snapshot)  # So that the server's other processes take the same one.
+            return cached
+
+    @classmethod
+    def _complete(cls, repo: str, revision: str | None, selector: str | None, snapshots: Iterable[Path]) -> Self | None:
+        """The first of these snapshots from which the model or the adapter can be loaded without the Hub."""
+        for folder in snapshots:
+            if gguf := find_gguf.from_snapshot(folder, selector):
+                return cls(gguf.folder, repo, revision=revision, gguf=gguf)
+            if _is_usable(folder, selector) and (source := cls(folder, repo, revision=revision))._is_complete():
+                return source
+        return None
+
+    @classmethod
+    def _best_cached(cls, repo: str, revision: str | None, selector: str | None, cache: Path) -> Self | None:
+        """What stands in for a Hub that is out of reach: a complete snapshot, or else one with only small files."""
+        current = list(hub.cached_snapshots(repo, revision, [cache]))
+        previous = hub.cached_snapshots(repo, hub.previous(revision), [cache])
+        usable = (cls(folder, repo, revision=revision) for folder in current if _is_usable(folder, selector))
+        return cls._complete(repo, revision, selector, [*current, *previous]) or next(usable, None)
+
+    @classmethod
+    def _from_hub(cls, name: str, revision: str | None, selector: str | None, listing: hub.Listing, code: bool) -> Self:
         listed = listing.files
         if find_gguf.is_gguf(listed, selector):
             gguf = find_gguf.from_hub(name, revision, listing, selector)
@@ -70,10 +94,14 @@ class Source:
         wanted = files.without_spare_tekken([file for file in _SMALL_FILES if file in listed])
         if not wanted:
             raise LoadError(f"{name} has no config.json and no tokenizer. Give a model in transformers' format.")
-        # The first file settles the commit, so that a push meanwhile cannot mix two versions.
-        folder = hub.download(name, revision, wanted[:1], quiet=True)[0].parent
-        code_files = [file for file in listed if code and file.endswith(".py")]
-        hub.download(name, folder.name, wanted + code_files, quiet=True)
+        wanted += [file for file in listed if code and file.endswith(".py")]
+        folder = hub.snapshot_folder(name, listing.commit)
+        # A request for a file that is cached could only fail, or hang.
+        is_current = folder in hub.cached_snapshots(name, revision, [folder.parents[2]])
+        if not is_current or not all((folder / file).exists() for file in wanted):
+            # The first file settles the commit, so that a push meanwhile cannot mix two versions.
+            folder = hub.download(name, revision, wanted[:1], quiet=True)[0].parent
+            hub.download(name, folder.name, wanted, quiet=True)
         return cls(folder, name, revision=revision)
 
     @classmethod
@@ -93,6 +121,20 @@ class Source:
             return f"{self.repo}:{self.gguf.paths[0].name}" if self.repo else str(self.gguf.paths[0])
         return self.repo or str(self.folder)
 
+    @property
+    def snapshot(self) -> Path:
+        """For a Hub repository: its commit's folder in the Hub's cache."""
+        if not self.gguf:
+            return self.folder
+        return next(folder for folder in self.gguf.paths[0].parents if folder.parent.name == "snapshots")
+
+    def changed_at(self) -> int:
+        """When it was last saved, or its revision moved to another commit, in nanoseconds."""
+        if self.repo:
+            return hub.moved_at(self.repo, self.revision, self.snapshot)
+        paths = self.gguf.paths if self.gguf else self.folder.iterdir()
+        return max((path.stat().st_ctime_ns for path in paths if _is_loaded(path) or self.gguf), default=0)
+
     def has_full_weights(self) -> bool:
         """Whether it is a whole model, whether or not it has an adapter too."""
         if not files.present(self.folder / "config.json"):
@@ -101,7 +143,14 @@ class Source:
 
         if files.weight_form(self.folder) or not self.repo or constants.HF_HUB_OFFLINE:
             return bool(files.weight_form(self.folder))
-        return bool(files.choose_form(hub.list_files(self.repo, self.revision).files, self.forms))
+        is_cached_adapter = files.has_weights(self.folder, files.ADAPTER_FORMS)
+        try:
+            listing = hub.list_files(self.repo, self.revision, briefly=is_cached_adapter)
+        except hub.HubError:
+            if is_cached_adapter:  # So it was served as an adapter before.
+                return False
+            raise
+        return bool(files.choose_form(listing.files, self.forms))
 
     def as_adapter(self) -> Self:
         """The LoRA adapter in it. Its tensors are downloaded now: they are small, and may resize the vocabulary."""
@@ -132,6 +181,13 @@ class Source:
             names = list(files.weight_map(self.folder, self._remote_form(self.repo)))
             log.info("Downloading the weights of %s", self.repo)
             hub.download(self.repo, self.folder.name, names, quiet=False)
+
+    def _is_complete(self) -> bool:
+        """For a cached copy. Weights come last, so if they are there, no process is still fetching small files."""
+        if self.gguf:
+            return all(path.exists() for path in self.gguf.paths)
+        is_model = files.has_tokenizer(self.folder) and files.has_weights(self.folder)
+        return is_model or files.has_weights(self.folder, files.ADAPTER_FORMS)
 
     def _no_weights(self) -> LoadError:
         return LoadError(
@@ -169,6 +225,11 @@ class Source:
                 )
             tensors += [found[tensor] for tensor in wanted or found]
         return tensors
+
+
+def _is_loaded(path: Path) -> bool:
+    """Whether it may be one of a checkpoint's own files, unlike a log or a README beside them."""
+    return (path.name in _SMALL_FILES or path.name.endswith(_LOADED_SUFFIXES)) and path.is_file()
 
 
 def _is_usable(snapshot: Path, selector: str | None) -> bool:
