@@ -89,6 +89,15 @@ FAILURES = {
     "unused tensor": (add("model.layers.0.self_attn.q_proj.bias", torch.ones(96)), "does not use (model.layers.0.self"),
     "two of a name": (add("norm.weight", torch.ones(96)), "has both model.norm.weight and norm.weight"),
     "code in a pickle": (add("extra", range(3)), "could run code"),
+    "broken tokenizer config": (write("tokenizer_config.json", b'{"a'), "tokenizer_config.json is not valid JSON"),
+    "a template that is no text": (
+        lambda checkpoint: (
+            (checkpoint.folder / "chat_template.jinja").unlink(),
+            checkpoint.edit("tokenizer_config.json", chat_template=[{"name": "default", "template": 5}]),
+        ),
+        "Fix them in tokenizer_config.json",
+    ),
+    "broken generation config": (write("generation_config.json", b"[" * 9999), "is not valid JSON"),
     "bad value": (write("config.json", b'{\r\n"model_type": "llama",\r\n"hidden_size": "4k"}'), "line 3: hidden_size"),
 }
 

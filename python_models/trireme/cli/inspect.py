@@ -19,16 +19,18 @@ if TYPE_CHECKING:
 
 @with_model_flags
 def check(options: ModelOptions, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
-    """Say whether and how a checkpoint would load, reading only its configs and headers."""
+    """Say whether and how a checkpoint would load, reading only its configs, tokenizer and headers."""
     from trireme.preflight import check as preflight
     from trireme.preflight.setup import prepare
 
     report = None
     try:
-        report = preflight.check(prepare(options, refresh=True, with_weights=True))
+        setup = prepare(options, refresh=True, with_weights=True)
+        report = preflight.check(setup)
         if not as_json:
             print(_describe(report))
         report.raise_if_unfit()
+        preflight.check_tokenizer(setup)
     except LoadError as error:
         if as_json:
             print(_to_json(report, error))

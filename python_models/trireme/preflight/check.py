@@ -3,15 +3,18 @@
 import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from trireme import host
 from trireme.checkpoint.bundle import Inventory
+from trireme.checkpoint.config import read_json
 from trireme.checkpoint.weights import Weights
 from trireme.config.errors import LoadError
 from trireme.config.options import ModelOptions
 from trireme.models.transformer import Transformer, TransformerSpec
 from trireme.preflight.memory import Memory, estimate_memory, gigabytes
 from trireme.preflight.setup import Setup, prepare
+from trireme.text.tokenizer import Tokenizer
 
 _NCCL_BYTES = 48 << 20  # Of shared memory, for each rank.
 
@@ -38,7 +41,7 @@ class Report:
 
 
 def check(setup: Setup) -> Report:
-    """Raises LoadError for every obstacle but memory, which is in the report."""
+    """Raises LoadError for every obstacle but memory, which is in the report, and those of check_tokenizer()."""
     shards = setup.shards()
     inventory = setup.inventory()
     gpus = setup.gpus()
@@ -69,12 +72,37 @@ def check(setup: Setup) -> Report:
     )
 
 
+def check_tokenizer(setup: Setup) -> Tokenizer:
+    """Loads it as a server does. That takes seconds the first time, so it comes after the other checks."""
+    try:
+        return setup.tokenizer()
+    except LoadError:
+        for file in setup.tokenizer_files:  # transformers does not say which file it could not read.
+            _require_readable(file)
+        raise
+    except (TypeError, RecursionError) as error:  # transformers passes some values on without looking at them.
+        raise LoadError(
+            f"Cannot use the chat template or the settings of the tokenizer in {setup.tokenizer_files[0].parent} "
+            f"({error}). Fix them in tokenizer_config.json or the template's file, or pass --tokenizer."
+        ) from None
+
+
+def _require_readable(file: Path) -> None:
+    if file.suffix == ".json":
+        read_json(file)
+    if file.suffix in (".json", ".jinja", ".txt"):
+        try:
+            file.read_bytes().decode()
+        except UnicodeError:
+            raise LoadError(f"{file} is not text in UTF-8. Fix the file or download it again.") from None
+
+
 def fetch(options: ModelOptions, *, refresh: bool = False) -> Setup:
     """Gets a checkpoint ready to load. What can be refused is refused before the weights are downloaded."""
     setup = prepare(options, refresh=refresh, with_weights=True)
     report = check(setup)
     report.raise_if_unfit()
-    setup.tokenizer()
+    check_tokenizer(setup)
     setup.bundle.base.download_weights()
     if report.memory is None:
         check(setup).raise_if_unfit()
@@ -95,7 +123,7 @@ def _notes_on_formats(setup: Setup) -> list[str]:
     templates.append((setup.chat_template or "").encode())
     has_flags = (setup.options.tool_call_parser, setup.options.reasoning_parser) != ("auto", "auto")
     if has_flags or any(re.search(rb"(?i)tool|think", template) for template in templates):
-        return setup.tokenizer().formats.notes()
+        return check_tokenizer(setup).formats.notes()
     return []
 
 
