@@ -13,11 +13,13 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support import quantized, tiny
 from tests.support.adapters import adapt
 from tests.support.forms import FORMS
-from tests.support.server import Server, port_flags, run
+from tests.support.server import Server, port_flags, run, wait_for
+from trireme.backend.request_log import RequestRecord
 from trireme.cli.launcher import NO_EFFECT, REFUSED
 from trireme.config.options import flag_name
 
 KEY, TOKEN = "key-6f1c2a", "hf_abcdefghijklmnopqrstuvwxyz01234567"
+RECORD_KEYS = set(RequestRecord.__annotations__)
 BEARER = {"Authorization": f"Bearer {KEY}"}
 BODY = {"inputs": "A private prompt", "parameters": {"max_new_tokens": 2}}
 
@@ -78,7 +80,10 @@ def test_sizes_sites_and_a_missing_template(guarded):
 def test_the_log_is_json_and_holds_no_secret(guarded):
     guarded.call("/generate", BODY | {"parameters": {"top_p": 7}}, **BEARER)
     assert guarded.call("/generate", BODY, **BEARER)[0] == 200
-    assert all(json.loads(line).keys() == {"timestamp", "level", "message"} for line in guarded.log.splitlines())
+    wait_for(lambda: '"message": "Request"' in guarded.log)
+    for line in map(json.loads, guarded.log.splitlines()):
+        further = line.keys() ^ {"timestamp", "level", "message"}
+        assert further <= RECORD_KEYS if line["message"] == "Request" else not further, line
     assert not any(secret in guarded.log for secret in (KEY, TOKEN, "private"))
 
 

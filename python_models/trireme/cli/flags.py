@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from trireme.cli.tgi_variables import SAGEMAKER_MODEL, with_tgi_variables
 from trireme.config.options import ModelOptions, flag_name, flag_of
 
 Command = Callable[..., None]
@@ -52,11 +53,15 @@ def _model_flags() -> Iterable[inspect.Parameter]:
     for entry in fields(ModelOptions):
         flag = flag_of(entry)
         names = [name for name in (entry.name, flag.alias) if name]
-        variables = flag.variable or [name.upper() for name in names]
+        variables = [flag.variable] if flag.variable else [name.upper() for name in names]
+        if entry.name == "model_id":
+            variables.append(SAGEMAKER_MODEL)
         spellings = map(flag_name, names)
         yield flag_parameter(
             entry.name, entry.type, entry.default, *spellings, help=flag.doc, envvar=variables, rich_help_panel="Model"
         )
 
 
-with_model_flags = with_flags("options", _model_flags(), lambda **values: ModelOptions.parse(values))
+with_model_flags = with_flags(
+    "options", _model_flags(), lambda **values: ModelOptions.parse(with_tgi_variables(values))
+)

@@ -8,6 +8,7 @@ import os
 from dataclasses import dataclass
 
 from trireme.cli.flags import flag_parameter, with_flags
+from trireme.cli.tgi_variables import note_ignored_variables
 from trireme.config.errors import LoadError
 from trireme.config.options import flag_name
 
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _BATCHING = "every request joins the batch at the next step"
 _STATISTICS = "Trireme sends nothing anywhere"
+_NGROK = "it is only for --ngrok"  # ngrok's own agent reads NGROK_AUTHTOKEN too.
 # Flags that are ignored, and the reason that the log gives.
 NO_EFFECT = {
     "validation_workers": "the tokenizer has its own threads",
@@ -32,11 +34,12 @@ NO_EFFECT = {
     "usage_stats": _STATISTICS,
     "disable_usage_stats": _STATISTICS,
     "disable_crash_reports": _STATISTICS,
+    "ngrok_authtoken": _NGROK,
+    "ngrok_edge": _NGROK,
     "env": "`trireme check` says how a model would be served",
 }
 _ROPE = "Set rope_scaling in the checkpoint's config.json instead."
 _WATERMARK = "There is no watermarking. Drop it."
-_NGROK = "Run ngrok beside the server instead."
 # Flags that would change results if they were ignored, and the fix that the error gives.
 REFUSED = {
     "rope_scaling": _ROPE,
@@ -45,9 +48,7 @@ REFUSED = {
     "watermark_gamma": _WATERMARK,
     "watermark_delta": _WATERMARK,
     "weights_cache_override": "Give the weights' folder as --model-id, or a cache as --huggingface-hub-cache.",
-    "ngrok": _NGROK,
-    "ngrok_authtoken": _NGROK,
-    "ngrok_edge": _NGROK,
+    "ngrok": "Run ngrok beside the server instead.",
 }
 # Flags that take no value. --env is declared by itself, as it has a short form and no environment variable.
 _SWITCHES = {name for name in NO_EFFECT if name.startswith(("disable_", "enable_", "messages_"))} | {"ngrok"}
@@ -67,9 +68,12 @@ class LauncherFlags:
             if name in REFUSED:
                 raise LoadError(f"{flag} is not supported, and ignoring it would change results. {REFUSED[name]}")
             log.info("Note: %s has no effect here: %s.", flag, NO_EFFECT[name])
+        note_ignored_variables()
 
 
 def _build(huggingface_hub_cache: str | None, **others: str | bool | None) -> LauncherFlags:
+    if others["kv_cache_dtype"] == "auto":  # vLLM's word for the model's own dtype.
+        others["kv_cache_dtype"] = None
     return LauncherFlags(huggingface_hub_cache, [name for name, value in others.items() if value])
 
 
