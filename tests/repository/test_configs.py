@@ -1,5 +1,7 @@
+import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 from tritonclient.grpc import InferenceServerClient
@@ -8,6 +10,8 @@ from tests.support import tiny
 from tests.support.server import ROOT, TRIREME, Server, Stream, run, wait_for
 from trireme import LoadError
 from trireme.config.options import ModelOptions
+from trireme.preflight.setup import prepare
+from trireme.repository.configs import write_repository
 
 
 def files(folder):
@@ -76,3 +80,44 @@ def test_options_survive_the_repository_and_a_newer_format_is_refused():
     assert ModelOptions.from_parameters(options.to_parameters()) == options
     with pytest.raises(LoadError, match=r"format version 2.*Upgrade Trireme"):
         ModelOptions.from_parameters(options.to_parameters() | {"format_version": "2"})
+
+
+def rebuild(repository, **flags):
+    """The models in whose folders something got a new time."""
+
+    def times():
+        return {path: path.stat().st_ctime_ns for path in repository.rglob("*")}
+
+    before = times()
+    time.sleep(0.02)  # A file's times come from a coarse clock.
+    write_repository(prepare(ModelOptions.parse(flags)), repository)
+    return {path.relative_to(repository).parts[0] for path, moment in times().items() if before.get(path) != moment}
+
+
+def test_a_build_touches_only_the_models_that_must_be_reloaded(llama, tmp_path):
+    folder, repository = shutil.copytree(llama.folder, tmp_path / "model"), tmp_path / "repository"
+    steps = {"ensemble", "tokenizer", "llm", "detokenizer"}
+    assert rebuild(repository, model_id=folder) == steps | {"ensemble_unary"}
+    (folder / "README.md").touch()
+    assert rebuild(repository, model_id=folder) == set()
+    (folder / "model.safetensors").touch()
+    assert rebuild(repository, model_id=folder) == steps
+    assert rebuild(repository, model_id=folder) == set()
+
+    (repository / "llm/1/__pycache__").unlink()
+    (repository / "llm/1/__pycache__/model.pyc").mkdir(parents=True)  # As in a repository of an older Trireme.
+    with (repository / "llm/config.pbtxt").open() as being_read:
+        old = (repository / "llm/config.pbtxt").read_text()
+        assert rebuild(repository, model_id=folder, max_total_tokens=99) == steps
+        assert being_read.read() == old != (repository / "llm/config.pbtxt").read_text()
+    assert [path.name for path in (repository / "ensemble/1").iterdir()] == [".keep"]
+
+
+def test_the_adapters_model_goes_with_its_flag_unless_it_is_someone_else_s(llama, tmp_path):
+    adapters = tmp_path / "ensemble_adapters"
+    assert adapters.name in rebuild(tmp_path, model_id=llama.folder, allow_adapter_updates=True)
+    rebuild(tmp_path, model_id=llama.folder)
+    assert not adapters.exists()
+    shutil.copytree(tmp_path / "llm", adapters)
+    (adapters / "config.pbtxt").write_text("theirs")
+    assert rebuild(tmp_path, model_id=llama.folder) == set() and adapters.exists()

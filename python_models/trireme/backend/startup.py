@@ -28,11 +28,18 @@ class _Output(msgspec.Struct):
     name: str
 
 
+class _InstanceGroup(msgspec.Struct):
+    name: str
+    count: int
+    gpus: list[int] = []
+
+
 class _ModelConfig(msgspec.Struct):
     """The part of config.pbtxt that the models read. Triton hands it over as JSON."""
 
     parameters: dict[str, _Parameter] = {}
     output: list[_Output] = []
+    instance_group: list[_InstanceGroup] = []
 
 
 @contextmanager
@@ -65,6 +72,20 @@ def declared_outputs(args: InitializeArgs) -> list[str]:
 
 def model_options(args: InitializeArgs) -> ModelOptions:
     return ModelOptions.from_parameters(config_parameters(args))
+
+
+def require_one_instance(args: InitializeArgs) -> None:
+    """For `llm`. Each instance would be an engine, and an adapter, a query or a limit would reach only one of them."""
+    groups = msgspec.json.decode(args["model_config"], type=_ModelConfig).instance_group
+    count = sum(group.count * max(len(group.gpus), 1) for group in groups)
+    # If only the instance group has changed, Triton adds instances to the running model, with its old config.
+    is_first = args["model_instance_name"] in (groups[0].name, f"{groups[0].name}_0")
+    if count > 1 or not is_first:
+        raise LoadError(
+            f"The model {args['model_name']} must have one instance: its engine batches all requests, and holds the "
+            "cache and the adapters. Give its instance_group count 1 and KIND_CPU. For more GPUs use --num-shard, "
+            "and for a second engine build another repository with its own --name."
+        )
 
 
 def _set_up_logging() -> None:

@@ -14,6 +14,7 @@ from trireme.config.errors import LoadError
 from trireme.config.options import DEFAULT_NAME, FORMAT_VERSION, model_name
 from trireme.config.request import ADAPTER_INPUTS, ADAPTER_OUTPUTS, INPUTS, OUTPUTS, Tensor, tensor_of
 from trireme.preflight.setup import Setup
+from trireme.repository.update import update
 
 _HEADER = "# Written by `trireme build`"
 _INPUTS = {name: tensor_of(entry) for name, entry in INPUTS.items()}
@@ -24,16 +25,22 @@ _STEPS = {"tokenizer": (_INPUTS, _REQUEST), "llm": (_REQUEST, _PROGRESS), "detok
 
 
 def write_repository(setup: Setup, output: Path, ensemble: str = DEFAULT_NAME) -> None:
-    """Leaves other models in `output` alone, and refuses to overwrite one that Trireme did not write."""
+    """Leaves other models in `output` alone, and refuses to overwrite one that Trireme did not write.
+
+    A file that would stay the same is not touched, because Triton reloads a model whose folder has a newer time.
+    """
     files = repository_files(setup, ensemble)
     try:
         for name in files:
             path = output / name
-            if path.name == "config.pbtxt" and path.exists() and not path.read_text().startswith(_HEADER):
+            if path.name == "config.pbtxt" and path.exists() and not _is_ours(path):
                 raise LoadError(f"{path} is another model's. Move that model, or choose another --output.")
-        for name, text in files.items():
-            (output / name).parent.mkdir(parents=True, exist_ok=True)
-            (output / name).write_text(text)
+        outdated = _older_than_checkpoint(setup, output, ensemble)
+        changed = {name: text for name, text in files.items() if name in outdated or not _holds(output / name, text)}
+        adapters = output / model_name(ensemble, "adapters")
+        is_stale = not setup.options.allow_adapter_updates and _is_adapters_model(adapters)
+        if changed or is_stale:
+            update(output, ensemble, changed, removed=[adapters.name] if is_stale else [])
     except OSError as error:
         raise LoadError(f"Cannot write {error.filename}: {error.strerror}. Choose another --output.") from None
 
@@ -52,8 +59,34 @@ def repository_files(setup: Setup, ensemble: str) -> dict[str, str]:
     callers = ("unary", "adapters") if setup.options.allow_adapter_updates else ("unary",)
     for part in (*_STEPS, *callers):
         files[f"{model_name(ensemble, part)}/1/model.py"] = f"from trireme.backend.{part} import TritonPythonModel\n"
+        # Python would make a folder of this name as the model loads, and Triton would take that for a change.
+        files[f"{model_name(ensemble, part)}/1/__pycache__"] = ""
     files[f"{ensemble}/1/.keep"] = ""  # Triton wants a version folder, and git keeps no empty one.
     return files
+
+
+def _older_than_checkpoint(setup: Setup, output: Path, ensemble: str) -> set[str]:
+    """The steps' model.py files that must be written again, for Triton to load a checkpoint that was saved anew."""
+    bundle = setup.bundle
+    times = [source.changed_at() for source in filter(None, (bundle.base, bundle.adapter, *bundle.named.values()))]
+    times += [file.stat().st_ctime_ns for file in setup.tokenizer_files]
+    if (template := setup.options.chat_template) and "{" not in template:
+        times.append(Path(template).stat().st_ctime_ns)
+    names = [f"{model_name(ensemble, step)}/1/model.py" for step in _STEPS]
+    return {name for name in names if (output / name).exists() and (output / name).stat().st_mtime_ns < max(times)}
+
+
+def _holds(path: Path, text: str) -> bool:
+    return path.is_file() and path.read_bytes() == text.encode()
+
+
+def _is_ours(config: Path) -> bool:
+    return config.read_bytes().startswith(_HEADER.encode())
+
+
+def _is_adapters_model(folder: Path) -> bool:
+    """Not someone else's model of that name, nor an ensemble that was built with it as its --name."""
+    return (folder / "1/model.py").exists() and (folder / "config.pbtxt").exists() and _is_ours(folder / "config.pbtxt")
 
 
 def _configs(setup: Setup, name: str) -> list[pb.ModelConfig]:
