@@ -9,6 +9,7 @@ import asyncio
 import json
 import random
 import sys
+import tempfile
 import time
 import urllib.request
 from collections import Counter
@@ -24,13 +25,18 @@ import corpus
 import servers
 from prometheus_client.parser import text_string_to_metric_families
 
+from trireme.config.options import DEFAULT_MODEL
+
 POLICIES = ("round_robin", "cache_aware")
 ROUTER_FLAGS = (  # docs/replicas.md gives the reasons.
-    "--cb-failure-threshold=2",
-    "--cb-timeout-duration-secs=2",
+    "--cb-failure-threshold=1",
+    "--cb-timeout-duration-secs=1",
+    "--retry-initial-backoff-ms=200",
     "--health-check-interval-secs=1",
     "--worker-startup-check-interval=1",
 )
+# The router needs the /render route to see the prefix of a request that has tools.
+_TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
 _WORDS = corpus.text().split()
 _PATIENCE_SECONDS = 120
 
@@ -116,7 +122,7 @@ class Agents:
 
     async def _ask(self, messages: list[dict[str, str]], stream: bool) -> str:
         body: dict[str, Any] = {"messages": messages, "max_tokens": self._workload.answer_tokens}
-        body |= {"temperature": 0, "ignore_eos": True}
+        body |= {"temperature": 0, "ignore_eos": True, "tools": _TOOLS, "tool_choice": "none"}
         if stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         began = time.monotonic()
@@ -217,11 +223,24 @@ def two_replicas(flags: Sequence[str]) -> Iterator[list[Replica]]:
         yield replicas
 
 
+def save_tiny_model(folder: str) -> None:
+    """A random Llama with a real tokenizer and chat template. A hit rate does not depend on the weights."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    tokenizer.save_pretrained(folder)
+    sizes: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "vocab_size": len(tokenizer), "max_position_embeddings": 8192}
+    transformers.set_seed(0)
+    transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**sizes)).save_pretrained(folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog="Other flags go to `trireme serve`.", allow_abbrev=False
     )
     parser.add_argument("venv", type=Path, help="A virtual environment that has vllm-router.")
+    parser.add_argument("--model-id", help="Default: a tiny random Llama.")
     parser.add_argument("--agents", type=int, default=16)
     parser.add_argument("--turns", type=int, default=6)
     parser.add_argument("--prompt-words", type=int, default=600)
@@ -232,7 +251,10 @@ def main() -> None:
     options, flags = parser.parse_known_args()
     workload = Workload(options.agents, options.turns, options.prompt_words, options.turn_words, options.answer_tokens)
     results = {}
-    with two_replicas(flags) as replicas:
+    with ExitStack() as stack:
+        if not (model := options.model_id):
+            save_tiny_model(model := stack.enter_context(tempfile.TemporaryDirectory()))
+        replicas = stack.enter_context(two_replicas([f"--model-id={model}", *flags]))
         for policy in options.policies:
             with router(options.venv, policy, replicas) as running:
                 results[policy] = asyncio.run(hit_rate(running.address, replicas, workload, seed=policy))
