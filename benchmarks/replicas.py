@@ -249,6 +249,8 @@ def main() -> None:
     parser.add_argument("--policies", nargs="*", default=POLICIES)
     parser.add_argument("--restarts", type=int, default=2)
     options, flags = parser.parse_known_args()
+    if options.agents < 2:
+        parser.error("One agent would leave a replica idle. Set --agents to 2 or more.")
     workload = Workload(options.agents, options.turns, options.prompt_words, options.turn_words, options.answer_tokens)
     results = {}
     with ExitStack() as stack:
