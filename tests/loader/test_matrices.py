@@ -27,4 +27,4 @@ def test_a_part_s_rows_and_columns_may_have_a_step(monkeypatch, scheme, adapted)
     x = torch.randn(3, 32)
     weight = tensors["weight"] + adapted * 0.5 * tensors["b"] @ tensors["a"]
     expected = x @ weight[1::2, ::2].T + tensors["bias"][1::2]
-    torch.testing.assert_close(maker.make([plan])(x), expected, rtol=0, atol=0.2 if scheme else 1e-5)
+    torch.testing.assert_close(maker.make(plan)(x), expected, rtol=0, atol=0.2 if scheme else 1e-5)

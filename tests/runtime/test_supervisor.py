@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from trireme.config.errors import EngineError
+from trireme.config.options import ModelOptions
 from trireme.config.request import Limits, Request, SamplingParams
 from trireme.engine.messages import Load, Update
 from trireme.runtime import supervisor
@@ -22,7 +23,7 @@ def processes(monkeypatch):
 
         limits = Limits(99, 100, 50)
 
-        def __init__(self, setup, restart=False):
+        def __init__(self, setup, restart_with=None):
             self.failure, self.queue = None, []
 
         def send(self, message):
@@ -48,7 +49,7 @@ def processes(monkeypatch):
 
 @pytest.fixture
 def engine(processes):
-    return supervisor.Supervisor(SimpleNamespace())
+    return supervisor.Supervisor(SimpleNamespace(options=ModelOptions(), adapter_fingerprints={}))
 
 
 def run(engine, prompts, polls=1000):

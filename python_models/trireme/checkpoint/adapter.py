@@ -36,8 +36,10 @@ class Lora:
 class Adapter:
     """Hands out an adapter's tensors as the model asks for them, and tracks which were never asked for."""
 
-    def __init__(self, source: Source, renames: Mapping[str, str] = {}) -> None:
+    def __init__(self, source: Source, renames: Mapping[str, str] = {}, alone: bool = True) -> None:
+        """It is `alone` if it is served as --model-id."""
         self.place = source.name
+        self._other_base = "; --base-model names another" if alone else ""
         self._config = AdapterConfig.open(source.folder)
         self._loras: dict[str, dict[str, Stored]] = {}  # By module, then by role.
         self._saved: dict[str, Stored] = {}  # Whole tensors that replace the base's, as modules_to_save makes.
@@ -129,7 +131,7 @@ class Adapter:
             raise LoadError(
                 f"The adapter {self.place} has {len(names)} tensors that reach no module of the base, or none that "
                 f"its config targets ({', '.join(names[:3])}{', …' * (len(names) > 3)}). Check that it was trained "
-                "on this base, to generate text; --base-model names another."
+                f"on this base, to generate text{self._other_base}."
             )
         if self._absent:  # PEFT too only warns.
             log.warning(
@@ -148,7 +150,7 @@ class Adapter:
         if tensor.shape != shape:
             raise LoadError(
                 f"{tensor.name} in {tensor.file} has shape {list(tensor.shape)}, but the base and the adapter's config "
-                f"call for {list(shape)}. Check that it was trained on this base; --base-model names another. If its "
+                f"call for {list(shape)}. Check that it was trained on this base{self._other_base}. If its "
                 "vocabulary was resized, save it with save_embedding_layers=True."
             )
         self._unused.pop(tensor, None)

@@ -67,7 +67,7 @@ class Bundle:
         notes = []
         if files.present(source.folder / files.ADAPTER_CONFIG):
             if options.base_model or not source.has_full_weights():
-                if options.lora_adapters:
+                if options.requests_choose_adapters:
                     raise LoadError(
                         f"--model-id {options.model_id} is itself an adapter. Give its base as --model-id, and add it "
                         "to --lora-adapters."
@@ -97,11 +97,7 @@ class Bundle:
     def vocab_size(self, base: int) -> int:
         """The served vocabulary's size, given the base's. Only an adapter that is served alone may resize it."""
         for name, source in self.named.items():
-            if (size := Adapter(source).vocab_size() or base) != base:
-                raise LoadError(
-                    f"The adapter {name} has a vocabulary of {size} tokens and the base one of {base}, so they cannot "
-                    f"share a server. Serve it alone, with --model-id {source.name}."
-                )
+            require_vocabulary(name, Adapter(source), base)
         return (self.adapter and Adapter(self.adapter).vocab_size()) or base
 
     def eos_token_ids(self) -> set[int]:
@@ -126,8 +122,17 @@ class Bundle:
             raise LoadError(f"Cannot load {self.base.name} with --quantize {quantize}: it is quantized. Drop the flag.")
         scheme = scheme_to_apply(quantize, weights.formats(), self.base.name, weights.example())
         own = Adapter(self.adapter, renames) if self.adapter else None
-        named = [Adapter(source, renames) for source in self.named.values()]
+        named = [Adapter(source, renames, alone=False) for source in self.named.values()]
         return Inventory(weights, [own, *named], scheme, options.enable_expert_parallel)
+
+
+def require_vocabulary(name: str, adapter: Adapter, base: int) -> None:
+    """For an adapter that is served beside its base."""
+    if (size := adapter.vocab_size() or base) != base:
+        raise LoadError(
+            f"The adapter {name} has a vocabulary of {size} tokens and the base one of {base}, so they cannot "
+            f"share a server. Serve it alone, with --model-id {adapter.place}."
+        )
 
 
 def _base_of(adapter: Source, given: str | None, refresh: bool, code: bool) -> Source:

@@ -1,9 +1,9 @@
 """The model flags. ModelOptions is their one table, for the command line, the LLM class and config.pbtxt."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from trireme.config.coerce import coerce
@@ -161,6 +161,11 @@ class ModelOptions:
         may_be_zero=True,
     )
     allow_adapter_updates: bool = _flag(False, "Let clients [load and unload adapters](live-adapters.md) as it serves.")
+    max_adapter_memory: float | None = _flag(
+        None,
+        "With --allow-adapter-updates: the gigabytes of a shard that [adapters may take](live-adapters.md#memory). "
+        "Default: 1 on GPUs, and on CPU what is free.",
+    )
     disable_log_requests: bool = _flag(False, "Leave out [the log's line](observability.md#the-log) for each request.")
     max_log_len: int | None = _flag(
         None, "Characters of each prompt to put in that line. Default: none.", may_be_zero=True
@@ -204,6 +209,10 @@ class ModelOptions:
     def may_use_gpus(self) -> bool:
         return self.kernels in ("auto", "reference", "cuda")
 
+    @property
+    def requests_choose_adapters(self) -> bool:
+        return bool(self.named_adapters()) or self.allow_adapter_updates
+
     def named_adapters(self) -> dict[str, tuple[str, str | None]]:
         """Parses --lora-adapters into each name's folder or Hub id, and its revision if it ends with @revision."""
         adapters: dict[str, tuple[str, str | None]] = {}
@@ -211,9 +220,7 @@ class ModelOptions:
             name, equals, place = map(str.strip, entry.partition("="))
             if not equals:
                 place = name
-            revision = None
-            if "@" in place and not Path(place).expanduser().exists():
-                place, revision = place.rsplit("@", 1)
+            place, revision = split_revision(place)
             if not equals:
                 name = place
             if not name or not place or name in adapters:
@@ -236,11 +243,24 @@ class ModelOptions:
             raise LoadError(f"--cuda-memory-fraction must be at most 1, not {self.cuda_memory_fraction}.")
         if self.master_port > 65535:
             raise LoadError(f"--master-port must be at most 65535, not {self.master_port}.")
+        if self.allow_adapter_updates and self.nnodes > 1:
+            raise LoadError(
+                "--allow-adapter-updates does not work with --nnodes, as the other hosts cannot be given the files. "
+                "Drop it, and name the adapters in --lora-adapters on every host."
+            )
         shards = 1 if self.sharded == "false" else self.num_shard
         if shards and shards % self.nnodes:
             raise LoadError(f"{shards} shards cannot be spread evenly over --nnodes {self.nnodes}. Set --num-shard.")
         if self.num_shard and self.sharded and (self.num_shard > 1) != (self.sharded == "true"):
             raise LoadError(f"--sharded {self.sharded} contradicts --num-shard {self.num_shard}. Drop one.")
+
+
+def split_revision(place: str) -> tuple[str, str | None]:
+    """Separates an adapter's folder or Hub id from the @revision that it may end with."""
+    if "@" not in place or os.path.exists(os.path.expanduser(place)):
+        return place, None
+    place, _, revision = place.rpartition("@")
+    return place, revision
 
 
 def _parse_value(name: str, entry: Field[Any], value: Any) -> Any:

@@ -83,7 +83,14 @@ class CudaGraphs:
         self._graphs[buffers.shape.tokens, buffers.shape.has_adapters] = Graph(buffers, output, launch)
         self._sizes = sorted({*self._sizes, buffers.shape.tokens})
 
-    def find(self, tokens: int, has_adapters: bool) -> Graph | None:
-        """The smallest that holds so many tokens."""
+    def size_for(self, tokens: int) -> int | None:
+        """The smallest size that holds so many tokens."""
         index = bisect_left(self._sizes, tokens)
-        return self._graphs[self._sizes[index], has_adapters] if index < len(self._sizes) else None
+        return self._sizes[index] if index < len(self._sizes) else None
+
+    def find(self, size: int, has_adapters: bool) -> Graph | None:
+        return self._graphs.get((size, has_adapters))
+
+    def drop_adapted(self) -> None:
+        """Those for rows with adapters hold the addresses of the adapters' weights."""
+        self._graphs = {key: graph for key, graph in self._graphs.items() if not graph.buffers.shape.has_adapters}

@@ -35,14 +35,13 @@ class ModelRunner:
         """
         self._model = model
         self._kernels = kernels = model.kernels
-        self._has_adapters = has_adapters
         self._has_encoder = model.spec.sequence_rules.decoder_start is not None
         # A step is padded to a graph's size. The padding writes to one more block, which no sequence gets.
         self._has_graphs = bool(batch_sizes or token_counts)
         model.allocate_cache([count + self._has_graphs for count in blocks], max_length)
         self._spare_blocks = [blocks[pool] for pool in model.cache_layout.pool_of_group]
         self._decode_padding = self._padding(1)
-        rows = max_sequences + 1  # One is for the padding.
+        self._rows = rows = max_sequences + 1  # One is for the padding.
         self._inputs = InputBuilder(model.cache_layout, kernels, rows, max_length // kernels.block_size + 2)
 
         pool = MemoryPool(kernels.device)
@@ -52,9 +51,9 @@ class ModelRunner:
         with torch.inference_mode():
             # The smaller ones reuse the memory of the largest.
             for tokens, adapter in product(sorted(token_counts, reverse=True), adapters):
-                self._capture(self._mixed_graphs, [self._padding(tokens, adapter)], min(tokens, rows))
+                self._capture(self._mixed_graphs, tokens, adapter)
             for size, adapter in product(sorted(batch_sizes, reverse=True), adapters):
-                self._capture(self._decode_graphs, [self._padding(1, adapter)] * size, size)
+                self._capture(self._decode_graphs, size, adapter)
 
     def run(self, chunks: list[Chunk], sampled: Tensor | None = None) -> ModelOutput:
         """`sampled` has the last step's token ids, which the chunks may refer to. Only rank 0 has them."""
@@ -63,16 +62,25 @@ class ModelRunner:
         with torch.inference_mode():
             return self._run(chunks, sampled)
 
+    def adapters_changed(self) -> None:
+        """Every rank must call this between the same two steps, as capturing a graph again runs collectives."""
+        self._mixed_graphs.drop_adapted()
+        self._decode_graphs.drop_adapted()
+
     def _run(self, chunks: list[Chunk], sampled: Tensor | None) -> ModelOutput:
         tokens = sum([len(chunk.tokens) for chunk in chunks])
         # Whether every token is sampled after, as in a decode step, with or without draft tokens.
         samples_all = tokens == sum([chunk.samples for chunk in chunks if not chunk.targets])
         if self._has_graphs and not (self._has_encoder and any(chunk.start == 0 for chunk in chunks)):
-            has_adapters = self._has_adapters and any(chunk.adapter for chunk in chunks)
-            if samples_all and tokens == len(chunks) and (graph := self._decode_graphs.find(tokens, has_adapters)):
+            has_adapters = any(chunk.adapter for chunk in chunks)
+            if (
+                samples_all
+                and tokens == len(chunks)
+                and (graph := self._graph(self._decode_graphs, tokens, has_adapters))
+            ):
                 padding = [self._decode_padding] * (graph.buffers.shape.tokens - tokens)
                 return ModelOutput(self._replay(graph, chunks + padding, sampled)[:tokens])
-            if graph := self._mixed_graphs.find(tokens, has_adapters):
+            if graph := self._graph(self._mixed_graphs, tokens, has_adapters):
                 missing = graph.buffers.shape.tokens - tokens
                 hidden = self._replay(graph, [*chunks, self._padding(missing)] if missing else chunks, sampled)
                 rows = self._wanted_rows(chunks)
@@ -87,9 +95,20 @@ class ModelRunner:
         tables = [[block] * length for block in self._spare_blocks]
         return Chunk([0] * tokens, PADDING_START, 1, tables, adapter=adapter)
 
-    def _capture(self, graphs: CudaGraphs, example: list[Chunk], sequences: int) -> None:
-        tokens = sum(len(chunk.tokens) for chunk in example)
-        buffers = self._inputs.buffers(StepShape(tokens, sequences, bool(example[0].adapter)))
+    def _graph(self, graphs: CudaGraphs, tokens: int, has_adapters: bool) -> Graph | None:
+        """After the adapters have changed, each of their graphs is captured by the first step that needs it."""
+        if (size := graphs.size_for(tokens)) is None:
+            return None
+        if not graphs.find(size, has_adapters):
+            self._capture(graphs, size, adapter=1)
+        return graphs.find(size, has_adapters)
+
+    def _capture(self, graphs: CudaGraphs, tokens: int, adapter: int) -> None:
+        if graphs is self._decode_graphs:
+            example, sequences = [self._padding(1, adapter)] * tokens, tokens
+        else:
+            example, sequences = [self._padding(tokens, adapter)], min(tokens, self._rows)
+        buffers = self._inputs.buffers(StepShape(tokens, sequences, bool(adapter)))
         graphs.capture(buffers, self._inputs.build(example, buffers))
 
     def _replay(self, graph: Graph, chunks: list[Chunk], sampled: Tensor | None) -> Tensor:

@@ -84,6 +84,11 @@ class Kernels(ABC):
         finally:
             self.row_adapters = before
 
+    @contextmanager
+    def allocating_apart(self) -> Iterator[None]:
+        """The weights that are prepared inside share no memory with others, so they can be freed by themselves."""
+        yield
+
     @abstractmethod
     def kv_block_bytes(self, kv_heads: int, head_dim: int) -> int:
         """The size of one layer's block, padding included."""

@@ -84,6 +84,22 @@ class AdaptedLinear(Operation[RowKernel]):
 
 
 @dataclass(frozen=True)
+class KeptDelta(Operation[object]):
+    """A delta of `base`, in the form in which the back end keeps it for WithDeltas. It is not called by itself."""
+
+    base: RowKernel
+    delta: LoraDelta
+
+
+@dataclass(frozen=True)
+class WithDeltas(Operation[RowKernel]):
+    """An AdaptedLinear that shares the weight of a prepared one. So adapters come and go, and the base is held once."""
+
+    base: RowKernel  # An AdaptedLinear, or a Linear with no bias and no activation.
+    deltas: Sequence[object | None]  # Prepared KeptDeltas: one for each adapter, or one for all. None is the base's.
+
+
+@dataclass(frozen=True)
 class Norm(Operation[RowKernel]):
     """LayerNorm if centered, else RMSNorm."""
 

@@ -16,15 +16,23 @@ from trireme.kernels.latent import HeadwiseLinear
 from trireme.kernels.memory import release_freed_memory
 from trireme.loader.experts import ExpertsPlan
 from trireme.loader.matrices import MatrixMaker
-from trireme.loader.plan import HeadwisePlan, KernelPlan, MatrixPlan, NGramPlan, NormPlan, Part, SharedMatrixPlan
+from trireme.loader.plan import HeadwisePlan, KernelPlan, MatrixPlan, NGramPlan, NormPlan, Part
 from trireme.loader.planner import PlannedEmbedding, PlannedExperts, PlannedTensor, Planner
 from trireme.loader.tables import load_ngrams
 
 
 def load_weights(
-    planner: Planner, weights: Weights, kernels: Kernels, group: Group, progress: Callable[[float], None]
+    planner: Planner,
+    weights: Weights,
+    kernels: Kernels,
+    group: Group,
+    progress: Callable[[float], None],
+    adaptable: bool = False,
 ) -> None:
-    """Gives each of the planner's handles its value. `progress` is told the share of the bytes that is loaded."""
+    """Gives each of the planner's handles its value. `progress` is told the share of the bytes that is loaded.
+
+    The planner has one adapter at most, which is merged in. If `adaptable`, others can be added: see adapters.py.
+    """
     reader = Reader()
     _refuse_unused_biases(weights, reader)
     sizes = {plan: plan.nbytes(kernels.dtype.itemsize) for plan in planner.plans()}
@@ -34,16 +42,12 @@ def load_weights(
     prepared: dict[KernelPlan, ops.RowKernel] = {}
     experts: dict[ExpertsPlan, ExpertsKernel] = {}
     for plan, size in sizes.items():
-        maker = MatrixMaker(reader.view, kernels)
         if isinstance(plan, Part):
-            tensors[plan] = maker.read([plan]).to(torch.float32, copy=True)
+            tensors[plan] = MatrixMaker(reader.view, kernels).read([plan]).to(torch.float32, copy=True)
         elif isinstance(plan, ExpertsPlan):
             experts[plan] = _prepare_experts(plan, reader, kernels)
-        elif isinstance(plan, NGramPlan):
-            prepared[plan] = kernels.prepare(load_ngrams(plan, reader, kernels))
         else:
-            prepared[plan] = _prepare(plan, maker, kernels)
-        del maker  # It keeps its files mapped.
+            prepared[plan] = prepare_kernel(plan, reader, kernels, adaptable)
         done += size
         progress(done / total)
     release_freed_memory()
@@ -55,11 +59,12 @@ def load_weights(
         if isinstance(handle, PlannedExperts):
             handle.kernel = experts[handle.plans[0]]
             continue
-        by_adapter = [prepared[plan] for plan in handle.plans]
+        [own] = handle.plans
+        handle.base = prepared[own]
         if isinstance(handle, PlannedEmbedding):
-            handle.kernel = kernels.prepare(ops.Embedding(by_adapter))
+            handle.kernel = kernels.prepare(ops.Embedding([handle.base]))
         else:
-            handle.kernel = by_adapter[0] if len(by_adapter) == 1 else kernels.prepare(ops.ByAdapter(by_adapter))
+            handle.kernel = handle.base
     for operation in planner.operations:
         operation.kernel = kernels.prepare(operation.make(group))
 
@@ -75,16 +80,17 @@ def _refuse_unused_biases(weights: Weights, reader: Reader) -> None:
 
 def _prepare_experts(plan: ExpertsPlan, reader: Reader, kernels: Kernels) -> ExpertsKernel:
     pairs = [
-        [MatrixMaker(reader.view, kernels).make([matrix]) for matrix in plan.matrices(number)]
+        [MatrixMaker(reader.view, kernels).make(matrix) for matrix in plan.matrices(number)]
         for number in plan.own_experts
     ]
     gate_up, down = zip(*pairs, strict=True)
     return kernels.prepare(Experts(gate_up, down, plan.own_experts.start, plan.spec.scales_input, plan.spec.clamped))
 
 
-def _prepare(
-    plan: MatrixPlan | SharedMatrixPlan | HeadwisePlan | NormPlan, maker: MatrixMaker, kernels: Kernels
-) -> ops.RowKernel:
+def prepare_kernel(plan: KernelPlan, reader: Reader, kernels: Kernels, adaptable: bool = False) -> ops.RowKernel:
+    if isinstance(plan, NGramPlan):
+        return kernels.prepare(load_ngrams(plan, reader, kernels))
+    maker = MatrixMaker(reader.view, kernels)
     if isinstance(plan, HeadwisePlan):
         matrices = maker.read([plan.part]).unflatten(0, (plan.heads, -1))[:, plan.rows.start : plan.rows.stop]
         return kernels.prepare(HeadwiseLinear(matrices.mT if plan.transposed else matrices))
@@ -92,4 +98,5 @@ def _prepare(
         weight = maker.read([plan.weight]).float() + plan.offset if plan.weight else torch.ones(plan.size)
         bias = maker.read([plan.bias]) if plan.bias else None
         return kernels.prepare(ops.Norm(weight, bias, plan.eps, plan.centered))
-    return maker.make(plan.plans if isinstance(plan, SharedMatrixPlan) else [plan])
+    assert isinstance(plan, MatrixPlan), "a shared matrix is loaded as a base and its deltas"
+    return maker.make(plan, adaptable)

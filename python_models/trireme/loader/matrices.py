@@ -28,17 +28,15 @@ class MatrixMaker:
         self._view = cache(view)
         self._kernels = kernels
 
-    def make(self, plans: Sequence[MatrixPlan]) -> ops.RowKernel:
-        """Takes a plan for each adapter. They differ only in their LoRAs and biases."""
-        plan = plans[0]
-        merges = len(plans) == 1  # A base that adapters share cannot have one of them merged in.
-        parts = plan.parts if merges else [replace(part, lora=None) for part in plan.parts]
-        pieces = self._pieces(parts, plan.spare_inputs)
-        deltas = [self._delta(each, merges) for each in plans]
+    def make(self, plan: MatrixPlan, adaptable: bool = False) -> ops.RowKernel:
+        """If `adaptable`, it can be the base of a WithDeltas, so no bias or activation is fused into its product."""
+        pieces = self._pieces(plan.parts, plan.spare_inputs)
+        delta = self.delta(plan, merged=True)
         settings = plan.activation, plan.gated, plan.overflows_float16
-        if len(pieces) == len(deltas) == 1 and deltas[0].up is None:
-            return self._kernels.prepare(ops.Linear(pieces[0], deltas[0].bias, *settings))
-        return self._kernels.prepare(ops.AdaptedLinear(pieces, deltas, *settings))
+        is_bare = delta.bias is None and plan.activation == "none" and not plan.gated
+        if len(pieces) == 1 and delta.up is None and (is_bare or not adaptable):
+            return self._kernels.prepare(ops.Linear(pieces[0], delta.bias, *settings))
+        return self._kernels.prepare(ops.AdaptedLinear(pieces, [delta], *settings))
 
     def read(self, parts: Sequence[Part]) -> Tensor:
         """The parts in floating point, stacked, with their LoRAs merged."""
@@ -133,7 +131,7 @@ class MatrixMaker:
             start = rows.stop
         return merged
 
-    def _delta(self, plan: MatrixPlan, merged: bool) -> ops.LoraDelta:
+    def delta(self, plan: MatrixPlan, merged: bool) -> ops.LoraDelta:
         """The bias and the unmerged LoRAs. If `merged`, the floating-point parts already have theirs."""
         outputs = sum(len(part.rows) for part in plan.parts)
         gain = torch.ones(outputs)

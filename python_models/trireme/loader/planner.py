@@ -56,6 +56,7 @@ class PlannedKernel:
     """A matrix or a norm, which a layer calls."""
 
     kernel: RowKernel
+    base: RowKernel  # The kernel without any adapter that requests choose.
 
     def __init__(self, plans: tuple[KernelPlan, ...]) -> None:
         self.plans = plans  # One for all adapters, or one for each.
@@ -68,6 +69,7 @@ class PlannedEmbedding:
     """A table whose rows a layer looks up."""
 
     kernel: EmbeddingKernel
+    base: RowKernel  # The table without any adapter that requests choose.
 
     def __init__(self, plans: tuple[KernelPlan, ...]) -> None:
         self.plans = plans  # One for all adapters, or one for each.
@@ -242,7 +244,7 @@ class Planner:
                 changed = other.lora.a if other.lora else other.stored
                 raise LoadError(
                     f"{changed.name} in {changed.file} {'changes' if other.lora else 'replaces'} a tensor that all of "
-                    "--lora-adapters must share. Serve that adapter alone, as --model-id."
+                    "a server's adapters must share. Serve that adapter alone, as --model-id."
                 )
         handle = PlannedTensor(first)
         self.handles.append(handle)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from trireme.checkpoint.bundle import Inventory
 from trireme.distributed.group import Group
-from trireme.kernels.interface import Batch, Kernels
+from trireme.kernels.interface import Batch, Kernels, Stack
 from trireme.layers.biases import PositionBiases
 from trireme.layers.cross_attention import CrossAttention
 from trireme.layers.interfaces import CacheBinding
@@ -25,6 +26,7 @@ class NativeModel:
         self.kernels = kernels
         self.group = group
         self.cache_layout = spec.cache_layout
+        self.planner = modules.planner
         self._modules = modules
 
     def allocate_cache(self, blocks: Sequence[int], max_length: int) -> None:
@@ -38,7 +40,14 @@ class NativeModel:
             block.mixer.bind(CacheBinding(self.kernels, cache, biases, index_cache))
         self._blocks = _RecordedBlocks(self, self._modules, max_length)
         if encoder := self._modules.encoder:
-            self._encode = self._record_encoder(encoder, caches, biases)
+            self._encoder_stack = self._bind_encoder(encoder, caches, biases)
+        self.record()
+
+    def record(self) -> None:
+        """Records the layers with the kernels that their handles now have."""
+        self._blocks.record()
+        if self._modules.encoder:
+            self._encode = self.kernels.record(self._encoder_stack, self.spec.hidden_size, batches=1)
 
     def forward(self, inputs: Inputs, rows: Tensor | None) -> Tensor:
         if (encoder := self._modules.encoder) and (prompts := inputs.encoder):
@@ -73,10 +82,8 @@ class NativeModel:
         cap = self.spec.head.softcap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
-    def _record_encoder(
-        self, encoder: Encoder, caches: list[Tensor], biases: PositionBiases
-    ) -> Callable[[Tensor, Sequence[Batch]], Tensor]:
-        """The recording runs the encoder on new prompts, and caches its output for every cross-attention layer."""
+    def _bind_encoder(self, encoder: Encoder, caches: list[Tensor], biases: PositionBiases) -> Stack:
+        """The result runs the encoder on new prompts, and caches its output for every cross-attention layer."""
         mixers = [block.mixer for block in self._modules.blocks]
         cross_layers = [mixer for mixer in mixers if isinstance(mixer, CrossAttention)]
         # The encoder keeps nothing. Its attention borrows a cross-attention cache, which is filled only afterwards.
@@ -93,7 +100,7 @@ class NativeModel:
                 layer.cache_encoder_output(encoded, batch)
             return encoded
 
-        return self.kernels.record(encode, self.spec.hidden_size, batches=1)
+        return encode
 
 
 class _RecordedBlocks:
@@ -125,7 +132,7 @@ class _RecordedBlocks:
         per_layer = model.spec.per_layer_embedding
         layer_inputs = per_layer.total_width if per_layer else 0
         width = model.spec.hidden_size
-        self._stack = model.kernels.record(stack, width, len(kinds), layer_inputs)
+        self._record_stack = partial(model.kernels.record, stack, width, len(kinds), layer_inputs)
 
         embedding = model.spec.embedding
         is_look_up = embedding.scale == 1 and not embedding.positions and model.group.size == 1
@@ -137,10 +144,13 @@ class _RecordedBlocks:
             hidden = modules.embedding(first, unread_positions) if self.records_embedding else first
             return modules.head(stack(hidden, batches))
 
+        first_width = 0 if self.records_embedding else width
+        self._record_to_head = partial(model.kernels.record, to_head, first_width, len(kinds), layer_inputs)
+
+    def record(self) -> None:
+        self._stack = self._record_stack()
         if self.records_head:
-            self._to_head = model.kernels.record(
-                to_head, 0 if self.records_embedding else width, len(kinds), layer_inputs
-            )
+            self._to_head = self._record_to_head()
 
     def run(self, hidden: Tensor, inputs: Inputs) -> Tensor:
         return self._stack(hidden, self._batches(inputs))
@@ -158,8 +168,13 @@ class _RecordedBlocks:
 
 
 def load_model(
-    spec: TransformerSpec, inventory: Inventory, kernels: Kernels, group: Group, progress: Callable[[float], None]
+    spec: TransformerSpec,
+    inventory: Inventory,
+    kernels: Kernels,
+    group: Group,
+    progress: Callable[[float], None],
+    adaptable: bool = False,
 ) -> NativeModel:
     modules = Transformer(spec, inventory, group.rank, group.size)
-    load_weights(modules.planner, inventory.weights, kernels, group, progress)
+    load_weights(modules.planner, inventory.weights, kernels, group, progress, adaptable)
     return NativeModel(spec, modules, kernels, group)

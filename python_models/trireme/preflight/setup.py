@@ -7,6 +7,7 @@ from pathlib import Path
 from trireme import host
 from trireme.checkpoint.bundle import Bundle, Inventory
 from trireme.checkpoint.files import has_tokenizer, is_local, tokenizer_files
+from trireme.checkpoint.fingerprint import Fingerprint
 from trireme.checkpoint.generation_config import notes_on_sampling_defaults, read_sampling_defaults
 from trireme.checkpoint.source import Source
 from trireme.config.errors import LoadError
@@ -47,6 +48,17 @@ class Setup:
     def chat_template(self) -> str | None:
         """The text of --chat-template."""
         return self.options.chat_template and read_template(self.options.chat_template)
+
+    @cached_property
+    def fingerprints(self) -> list[Fingerprint]:
+        """Of --model-id and its base, as they were when the first engine was launched."""
+        sources = (self.bundle.base, self.bundle.adapter)
+        return [Fingerprint.of(source) for source in sources if source]
+
+    @cached_property
+    def adapter_fingerprints(self) -> dict[str, Fingerprint]:
+        """The same, for --lora-adapters."""
+        return {name: Fingerprint.of(source) for name, source in self.bundle.named.items()}
 
     def tokenizer(self) -> Tokenizer:
         parsers = self.options.tool_call_parser, self.options.reasoning_parser
@@ -93,6 +105,11 @@ def prepare(options: ModelOptions, *, refresh: bool = False, with_weights: bool 
         raise LoadError(
             f"{source.name} needs transformers to run its {spec.family} model, which then cannot be a GGUF file. "
             "Use the model's safetensors checkpoint."
+        )
+    if options.allow_adapter_updates and isinstance(spec, FallbackSpec):
+        raise LoadError(
+            f"transformers runs {spec.family} models for Trireme, and so they cannot take --allow-adapter-updates. "
+            "Drop the flag, and serve one adapter as --model-id."
         )
     limits = _limits(options, spec)
     if (options.num_shard or 1) > spec.max_shards:

@@ -35,8 +35,8 @@ class CacheSize:
     limits: Limits  # Lower than those asked for, if the cache cannot hold one request of full length.
 
 
-def size_cache(model: Model, options: ModelOptions, limits: Limits, local_ranks: int) -> CacheSize:
-    """All ranks call this together, and get the same result."""
+def size_cache(model: Model, options: ModelOptions, limits: Limits, local_ranks: int, reserved: int = 0) -> CacheSize:
+    """All ranks call this together, and get the same result. So many bytes of a GPU are `reserved` for adapters."""
     layout = model.cache_layout
     block_size = model.kernels.block_size
     on_gpu = model.kernels.device.type != "cpu"
@@ -46,7 +46,7 @@ def size_cache(model: Model, options: ModelOptions, limits: Limits, local_ranks:
 
     if model.kernels.device.type == "cuda":
         sampler = DeviceSampler(set(), [], model.kernels)
-        room = gpu_room(model, sampler, limits, budget, demand.sequences, options.cuda_memory_fraction)
+        room = gpu_room(model, sampler, limits, budget, demand.sequences, options.cuda_memory_fraction) - reserved
         usual_room = room
     else:
         free = host_room(model, 1 / local_ranks)
@@ -67,6 +67,7 @@ def size_cache(model: Model, options: ModelOptions, limits: Limits, local_ranks:
         fix = "Lower --max-batch-total-tokens" if asked else "Use --quantize, a smaller --dtype or more shards"
         if model.kernels.device.type == "cuda":
             fix += ", lower --max-batch-prefill-tokens, or raise --cuda-memory-fraction"
+            fix += ", or lower --max-adapter-memory" if reserved else ""
         raise LoadError(f"Beside the weights there is memory for a KV cache of {fitting} tokens. {fix}.")
 
     longest = layout.longest_sequence(blocks, block_size)

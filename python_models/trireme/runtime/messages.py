@@ -2,17 +2,36 @@
 
 import pickle
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Generic, Literal, Self, TypeVar
 
 from trireme.checkpoint.bundle import Bundle
+from trireme.checkpoint.fingerprint import Fingerprint
 from trireme.config.errors import EngineError, LoadError, TriremeError
 from trireme.config.options import ModelOptions
 from trireme.config.request import Limits
 from trireme.engine.messages import Load, Submit, Update
 from trireme.preflight.setup import Setup
+
+
+@dataclass(frozen=True)
+class ServedAdapter:
+    """One loading of an adapter that requests choose."""
+
+    name: str
+    # The engine's adapter_id for it, which salts the prefix cache. No two loadings share one, even of the same name.
+    id: str
+    slot: int  # Its number in a step's rows, from 1. A later adapter may get the same.
+    files: Fingerprint
+
+    @classmethod
+    def all_of(cls, setup: Setup) -> list[Self]:
+        """Those of --lora-adapters."""
+        named = enumerate(setup.adapter_fingerprints.items(), 1)
+        return [cls(name, name, slot, files) for slot, (name, files) in named]
 
 
 @dataclass
@@ -29,10 +48,15 @@ class Launch:
     shared_memory: int = -1  # A file descriptor that all ranks have, for all-reduce on a CPU.
     peers: list[int] = field(default_factory=list)  # Sockets: rank 0's lead to the others, and theirs to rank 0.
     restart: bool = False  # Whether an earlier engine has died.
+    fingerprints: list[Fingerprint] = field(default_factory=list)  # Of the model's files, at the first launch.
+    adapters: list[ServedAdapter] = field(default_factory=list)
 
     @classmethod
     def of(cls, setup: Setup, ranks: int = 1) -> Self:
-        return cls(setup.options, setup.limits, setup.bundle, setup.converted_tokenizer, ranks, setup.chat_template)
+        launch = cls(setup.options, setup.limits, setup.bundle, setup.converted_tokenizer, ranks, setup.chat_template)
+        launch.fingerprints = setup.fingerprints
+        launch.adapters = ServedAdapter.all_of(setup)
+        return launch
 
     @property
     def local_ranks(self) -> int:
@@ -45,6 +69,37 @@ class Abort:
     """Cancels a request."""
 
     id: str
+
+
+@dataclass
+class StageAdapters:
+    """Has a rank get ready to serve just these adapters, while it goes on with its steps. It answers with a Verdict."""
+
+    adapters: list[ServedAdapter]
+
+
+@dataclass
+class SwitchAdapters:
+    """Has all ranks serve what they have staged, from the same step on. Each answers with a Verdict."""
+
+
+@dataclass
+class DiscardAdapters:
+    """Has a rank drop what it has staged."""
+
+
+@dataclass
+class BetweenSteps:
+    """Work for rank 0's own thread, in its turn among the requests."""
+
+    action: Callable[[], None]
+
+
+@dataclass
+class Verdict:
+    """A rank's answer to a change of adapters."""
+
+    refusal: str = ""
 
 
 @dataclass
@@ -69,6 +124,8 @@ class Failed:
     cause: str
     # A mistake is the user's, and a fault is the engine's. A broken link most often follows from another rank's death.
     kind: Literal["mistake", "fault", "link"] = "fault"
+    adapter: str = ""  # The id of the adapter that could not be loaded, if that is the cause.
+    final: bool = False  # Whether another restart would fail in the same way.
 
     def error(self) -> TriremeError:
         return (LoadError if self.kind == "mistake" else EngineError)(self.cause)
@@ -90,8 +147,9 @@ class Step:
     alone: str = ""  # A request suspected of killing the engine, which the next step computes by itself.
 
 
-Command = Submit | Abort  # To rank 0.
-Report = Log | Ready | Failed | Beat | Step  # From any rank.
+ToEngine = Submit | Abort | BetweenSteps
+Command = Submit | Abort | SwitchAdapters | StageAdapters | DiscardAdapters  # To rank 0, and the last two to all.
+Report = Log | Ready | Failed | Beat | Step | Verdict  # From any rank.
 Incoming = TypeVar("Incoming")
 
 

@@ -16,7 +16,20 @@ from typing import Any
 from trireme import host
 from trireme.config.request import Limits
 from trireme.preflight.setup import Setup
-from trireme.runtime.messages import Beat, Channel, Command, Disconnected, Failed, Launch, Log, Ready, Report, Step
+from trireme.runtime.messages import (
+    Beat,
+    Channel,
+    Command,
+    Disconnected,
+    Failed,
+    Launch,
+    Log,
+    Ready,
+    Report,
+    ServedAdapter,
+    Step,
+    Verdict,
+)
 
 log = logging.getLogger(__name__)
 
@@ -37,17 +50,21 @@ class _Rank:
 class EngineProcesses:
     """One process for each of this host's ranks. Once `failure` is set, all that is left to do is `close`."""
 
-    def __init__(self, setup: Setup, node: int = 0, restart: bool = False) -> None:
-        """Returns at once. Keep calling `steps`, also while they load, to receive their messages."""
+    def __init__(self, setup: Setup, node: int = 0, restart_with: list[ServedAdapter] | None = None) -> None:
+        """Returns at once. Keep calling `steps`, also while they load, to receive their messages.
+
+        If an earlier engine has died, `restart_with` has the adapters that this one is to serve.
+        """
         self._options = setup.options
         self._ranks: list[_Rank] = []
         self._memory_kills = host.memory_kills()
         self._polled_at = time.monotonic()
         self._failures: list[Failed] = []
+        self._verdicts: list[Verdict] = []
         self.failure: Failed | None = None
         try:
             with open(os.memfd_create("trireme")) as memory, open(os.memfd_create("rendezvous")) as rendezvous:
-                self._spawn(setup, node, restart, memory.fileno(), rendezvous.fileno())
+                self._spawn(setup, node, restart_with, memory.fileno(), rendezvous.fileno())
         except (OSError, Disconnected) as error:
             self.failure = Failed(f"A shard's process could not be started: {error.__cause__ or error}.")
         except BaseException:
@@ -62,10 +79,19 @@ class EngineProcesses:
     def send(self, command: Command) -> None:
         """Sends to rank 0, which runs the scheduler. The next `steps` reports a failure to do so."""
         if not self._failures:
-            try:
-                self._ranks[0].channel.send(command)
-            except Disconnected:
-                self._failures.append(self._frozen(self._ranks[0]))
+            self._send(self._ranks[0], command)
+
+    def send_to_all(self, command: Command) -> None:
+        for rank in self._ranks:
+            if not self._failures:
+                self._send(rank, command)
+
+    def verdict(self) -> Verdict | None:
+        """Once every rank has answered a change of adapters: a refusal if any refused. It is given only once."""
+        if len(self._verdicts) < len(self._ranks):
+            return None
+        verdicts, self._verdicts = self._verdicts, []
+        return next((verdict for verdict in verdicts if verdict.refusal), Verdict())
 
     def steps(self, timeout: float | None, also: Sequence[Any] = ()) -> list[Step]:
         """Receives the ranks' messages, and returns the steps among them. May set `failure`.
@@ -100,11 +126,15 @@ class EngineProcesses:
                 rank.process.wait(self._options.shard_timeout)
             rank.channel.connection.close()
 
-    def _spawn(self, setup: Setup, node: int, restart: bool, memory: int, rendezvous: int) -> None:
+    def _spawn(
+        self, setup: Setup, node: int, restart_with: list[ServedAdapter] | None, memory: int, rendezvous: int
+    ) -> None:
         launch = Launch.of(setup, setup.shards())
         # NCCL may use its store at any time. A file without a name lasts as long as the ranks, however they end.
         launch.rendezvous = f"/proc/self/fd/{rendezvous}"
-        launch.restart = restart
+        if restart_with is not None:
+            launch.restart = True
+            launch.adapters = restart_with
         launch.shared_memory = memory
         # Rank 0 sends each step's batch to the others: over a socket pair on one host, else by a broadcast.
         links = [socket.socketpair() for _ in range(1, launch.ranks)] if self._options.nnodes == 1 else []
@@ -124,6 +154,12 @@ class EngineProcesses:
             for end in (theirs, *ends):
                 end.close()
 
+    def _send(self, rank: _Rank, command: Command) -> None:
+        try:
+            rank.channel.send(command)
+        except Disconnected:
+            self._failures.append(self._frozen(rank))
+
     def _receive(self, rank: _Rank, steps: list[Step]) -> bool:
         """Handles one message, adding to `steps` if it is one. Returns False if the rank will send no more."""
         rank.silence = 0
@@ -139,6 +175,8 @@ class EngineProcesses:
                 log.log(report.level, "%s", report.text)
             case Ready():
                 rank.limits = report.limits
+            case Verdict():
+                self._verdicts.append(report)
             case Beat() if report.in_step > self._options.step_timeout:
                 cause = f"The engine has been in one step for over {self._options.step_timeout:g} s (--step-timeout)."
                 self._failures.append(Failed(cause))

@@ -10,6 +10,7 @@ import torch
 from torch.distributed import Store
 
 from trireme import host
+from trireme.checkpoint.bundle import Inventory
 from trireme.config.options import ModelOptions
 from trireme.config.request import Limits
 from trireme.distributed.group import Group
@@ -22,13 +23,15 @@ from trireme.kvcache.manager import KVCacheManager
 from trireme.models.fallback.spec import FallbackSpec
 from trireme.models.families import read_spec
 from trireme.models.model import Model
-from trireme.models.native import load_model
+from trireme.models.native import NativeModel, load_model
 from trireme.models.transformer import TransformerSpec
 from trireme.preflight.check import resolve_dtype
 from trireme.preflight.setup import max_running, retained_tokens, snapshot_budget, speculation, token_budget
 from trireme.preflight.sizing import size_cache
 from trireme.runtime.devices import take_device
 from trireme.runtime.messages import Launch
+from trireme.runtime.rank_adapters import RankAdapters
+from trireme.runtime.same_files import require_same_model
 from trireme.sampling.device_sampler import DeviceSampler
 from trireme.sampling.host_sampler import HostSampler
 from trireme.scheduler.scheduler import Scheduler, Speculation
@@ -43,13 +46,27 @@ class Rank:
     runner: ModelRunner
     blocks: list[int]  # In each of the cache's pools.
     limits: Limits
+    adapters: RankAdapters | None  # If requests may choose any.
+
+    def switch_adapters(self) -> dict[str, int]:
+        """Serves those that are staged, and returns their slots. All ranks do it between the same two steps."""
+        assert self.adapters
+        self.runner.adapters_changed()
+        self.adapters.switch()
+        return self.adapters.slots
 
 
 def start_rank(launch: Launch, rank: int, store: Store | None = None) -> Rank:
     """`store` is the rendezvous of several hosts."""
     options = launch.options
-    model = _load(launch, rank, store)
-    size = size_cache(model, options, launch.limits, launch.local_ranks)
+    model, inventory = _load(launch, rank, store)
+    adapters = None
+    if options.requests_choose_adapters:
+        assert isinstance(model, NativeModel), "the fallback was refused before the launch"
+        adapters = RankAdapters(launch, model, inventory)
+    require_same_model(launch)  # They may have been replaced while they were read.
+    asked = replace(launch.limits, adapters=tuple(adapter.id for adapter in launch.adapters))
+    size = size_cache(model, options, asked, launch.local_ranks, adapters.reserved_bytes if adapters else 0)
     max_length = size.limits.max_total_tokens
     on_gpu = model.kernels.device.type != "cpu"
     sequences = max_running(options, on_gpu)
@@ -65,13 +82,14 @@ def start_rank(launch: Launch, rank: int, store: Store | None = None) -> Rank:
         log.info("Other steps are replayed at token counts: %s", ", ".join(map(str, counts)) or "none")
     runner = ModelRunner(model, size.blocks, max_length, sequences, sizes, counts, bool(size.limits.adapters))
     limits = replace(size.limits, block_size=model.kernels.block_size, cache_blocks=max(size.blocks, default=0))
-    return Rank(model, runner, size.blocks, limits)
+    return Rank(model, runner, size.blocks, limits, adapters)
 
 
-def _load(launch: Launch, rank: int, store: Store | None) -> Model:
+def _load(launch: Launch, rank: int, store: Store | None) -> tuple[Model, Inventory]:
     options = launch.options
-    spec = read_spec(launch.bundle, options.trust_remote_code)
-    inventory = launch.bundle.inventory(options, spec.towers, spec.renames)
+    bundle = replace(launch.bundle, named={})  # The launch says which of those are still served.
+    spec = read_spec(bundle, options.trust_remote_code)
+    inventory = bundle.inventory(options, spec.towers, spec.renames)
     assert inventory, "the weights were downloaded before the launch"
 
     device = take_device(options, rank % launch.local_ranks, launch.local_ranks)
@@ -89,7 +107,7 @@ def _load(launch: Launch, rank: int, store: Store | None) -> Model:
 
     model: Model
     if isinstance(spec, TransformerSpec):
-        model = load_model(spec, inventory, kernels, group, _progress())
+        model = load_model(spec, inventory, kernels, group, _progress(), options.requests_choose_adapters)
     else:
         from trireme.models.fallback.model import FallbackModel  # It imports transformers, which takes seconds.
 
@@ -99,7 +117,7 @@ def _load(launch: Launch, rank: int, store: Store | None) -> Model:
         log.info("Note: %s", note)
     if not torch_multiplies and not isinstance(kernels, ReferenceKernels):
         torch.set_num_threads(1)
-    return model
+    return model, inventory
 
 
 def make_engine(launch: Launch, rank: Rank, run_model: RunModel) -> Engine:
@@ -123,7 +141,10 @@ def make_engine(launch: Launch, rank: Rank, run_model: RunModel) -> Engine:
     sampler = DeviceSampler(eos_ids, undecodable, kernels) if on_device else HostSampler(eos_ids, undecodable)
     overlaps = kernels.queued and not options.speculate  # Proposing drafts needs the last token on the host.
     scheduler = _make_scheduler(options, rank)
-    return Engine(scheduler, run_model, sampler, tokenizer, spec.sequence_rules, rank.limits, overlaps)
+    engine = Engine(scheduler, run_model, sampler, tokenizer, spec.sequence_rules, rank.limits, overlaps)
+    if rank.adapters:
+        engine.adapter_slots = rank.adapters.slots
+    return engine
 
 
 def quiet_garbage_collector() -> None:

@@ -12,9 +12,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trireme.config.errors import EngineError, RequestError
-from trireme.config.request import Request
+from trireme.config.request import Limits, Request
 from trireme.engine.messages import Load, Submit, Update
 from trireme.preflight.setup import Setup
+from trireme.runtime.adapter_registry import AdapterRegistry
 from trireme.runtime.messages import Abort, Failed, Step
 from trireme.runtime.processes import EngineProcesses
 
@@ -25,13 +26,18 @@ _MOST_FRUITLESS_RESTARTS = 10  # With requests to serve, and no token generated 
 # A restart has failed once it has taken longer than both of these.
 _RELOAD_PATIENCE = 3  # Times the first load.
 _LEAST_RELOAD_SECONDS = 300
+_FETCH_POLL_SECONDS = 0.02  # While a thread fetches an adapter.
 
 
 @dataclass
 class _LiveRequest:
-    message: Submit  # With the tokens generated so far.
+    message: Submit  # With the tokens generated so far, and with its adapter's id in place of the name.
     deaths: int = 0  # Crashes of the engine that it may have caused.
     died_alone_at: int | None = None  # Its count of generated tokens when the engine last died computing only it.
+
+    @property
+    def adapter_id(self) -> str:
+        return self.message.request.params.adapter_id
 
 
 class Supervisor:
@@ -40,6 +46,7 @@ class Supervisor:
     def __init__(self, setup: Setup) -> None:
         """Returns when every rank is ready. Raises LoadError or EngineError, leaving no process."""
         self._setup = setup
+        self._adapters = AdapterRegistry(setup)
         self._load_began = time.monotonic()
         self._processes = EngineProcesses(setup)
         try:
@@ -56,17 +63,29 @@ class Supervisor:
         self._has_worked = False  # Whether any request has ever had an update.
         self._failed_restarts = 0
         self._fruitless_restarts = 0
-        self.limits = limits
+        self._limits = limits
         self.load = Load()
         self.restarts = 0
         self.restarting = False
         self.failure = ""  # Why it has given up restarting.
 
+    @property
+    def limits(self) -> Limits:
+        """The running engine's, with the adapters that a new request may choose."""
+        if self._limits.adapters is not self._adapters.names:
+            self._limits = replace(self._limits, adapters=self._adapters.names)
+        return self._limits
+
     def admit(self, request: Request) -> Request:
         """Checks a request against the running engine's limits."""
+        if reason := self._adapters.lost.get(request.params.adapter_id):
+            raise RequestError(reason)
         return request.admit(self.limits)
 
     def submit(self, id: str, admitted: Request) -> None:
+        """Raises RequestError if its adapter has gone since it was admitted."""
+        if name := admitted.params.adapter_id:
+            admitted = replace(admitted, params=replace(admitted.params, adapter_id=self._adapters.id_of(name)))
         self._live[id] = _LiveRequest(Submit(id, admitted))
         if not self.restarting:
             self._processes.send(self._live[id].message)
@@ -76,10 +95,12 @@ class Supervisor:
             self._processes.send(Abort(id))
 
     def load_adapter(self, name: str, path: str) -> Future[None]:
-        raise NotImplementedError
+        """Returns at once. `poll` or `close` resolves the future, with a RequestError if the adapter is to blame."""
+        return self._adapters.load(name, path)
 
     def unload_adapter(self, name: str) -> Future[None]:
-        raise NotImplementedError
+        """New requests cannot choose it from now on. Its memory is freed when the live ones have ended."""
+        return self._adapters.unload(name)
 
     def poll(self, timeout: float | None = None, also: Sequence[Any] = ()) -> list[Update]:
         """Returns new updates, waiting as EngineProcesses.steps does. Raises EngineError once restarts are given up."""
@@ -88,14 +109,29 @@ class Supervisor:
         if self.restarting and time.monotonic() - self._load_began > self._reload_seconds:
             # A rank that is stuck reading its weights still sends heartbeats, so --shard-timeout misses it.
             return self._restart(Failed(f"The shards did not load again within {self._reload_seconds:.0f} s."))
+        if self._adapters.seconds_in_change > self._reload_seconds:
+            return self._restart(Failed(f"The shards did not load an adapter within {self._reload_seconds:.0f} s."))
+        is_fetching = self._adapters.is_fetching  # Asked first, so that a fetch which ends meanwhile is not missed.
+        self._change_adapters()
+        if is_fetching:
+            timeout = _FETCH_POLL_SECONDS if timeout is None else min(timeout, _FETCH_POLL_SECONDS)
         updates = [update for step in self._processes.steps(timeout, also) for update in self._record(step)]
         if self.restarting and self._processes.limits and not self._processes.failure:
-            self.limits = self._processes.limits
+            self._limits = self._processes.limits
             updates += self._resume()
+        self._change_adapters()
         return updates
 
     def close(self) -> None:
         self._processes.close()
+        self._adapters.close("The server is shutting down. Send the request again later.")
+
+    def _change_adapters(self) -> None:
+        if not (self.restarting or self._processes.failure):
+            self._adapters.advance(self._processes, self._adapters_in_use)
+
+    def _adapters_in_use(self) -> set[str]:
+        return {live.adapter_id for live in self._live.values()}
 
     def _record(self, step: Step) -> list[Update]:
         """Notes each request's new tokens, and forgets the requests that have ended."""
@@ -112,26 +148,47 @@ class Supervisor:
         return updates
 
     def _restart(self, failure: Failed) -> list[Update]:
-        """Starts new processes, or gives up. Returns the error of a request that is to blame."""
+        """Starts new processes, or gives up. Returns the errors of requests that are to blame or cannot go on."""
         self._processes.close()
         self.load = Load()
-        if not self.failure:
-            self._failed_restarts = self._failed_restarts + 1 if self.restarting else 0
-            if self._live and not self.restarting:
-                self._fruitless_restarts += 1
-        if self._failed_restarts == _MOST_FAILED_RESTARTS:
-            self.failure = f"The engine failed to restart {self._failed_restarts} times. {failure.cause}"
-        elif self._fruitless_restarts == _MOST_FRUITLESS_RESTARTS:
-            self.failure = f"The engine died {self._fruitless_restarts} times without a token between. {failure.cause}"
-        if self.failure:
-            raise EngineError(self.failure)
-        log.warning("%s Restarting the engine.", failure.cause)
-        failed = [] if self.restarting else self._blame(failure)
+        was_loading_adapter = self._adapters.engine_died(failure.cause)
+        if failure.adapter and self._setup.options.nnodes == 1:  # Other hosts would not learn that it is dropped.
+            failed = self._drop_adapter(failure)
+        else:
+            suspects_requests = not (self.restarting or was_loading_adapter)
+            self.failure = self.failure or self._reason_to_give_up(failure, suspects_requests)
+            if self.failure:
+                self._adapters.close(self.failure)
+                raise EngineError(self.failure)
+            log.warning("%s Restarting the engine.", failure.cause)
+            failed = self._blame(failure) if suspects_requests else []
         self.restarting = True
         self._alone = ""
         self._load_began = time.monotonic()
-        self._processes = EngineProcesses(self._setup, restart=True)
+        adapters = self._adapters.for_restart(self._adapters_in_use())
+        self._processes = EngineProcesses(self._setup, restart_with=adapters)
         return failed
+
+    def _reason_to_give_up(self, failure: Failed, suspects_requests: bool) -> str:
+        """Counts the failure. Empty if the engine is to be restarted."""
+        self._failed_restarts = self._failed_restarts + 1 if self.restarting else 0
+        if self._live and suspects_requests:
+            self._fruitless_restarts += 1
+        if failure.final or failure.adapter:
+            return f"The engine cannot be restarted. {failure.cause}"
+        if self._failed_restarts == _MOST_FAILED_RESTARTS:
+            return f"The engine failed to restart {self._failed_restarts} times. {failure.cause}"
+        if self._fruitless_restarts == _MOST_FRUITLESS_RESTARTS:
+            return f"The engine died {self._fruitless_restarts} times without a token between. {failure.cause}"
+        return ""
+
+    def _drop_adapter(self, failure: Failed) -> list[Update]:
+        """Fails the requests of an adapter that the new engine could not load as it was."""
+        reason = self._adapters.drop(failure.adapter, failure.cause)
+        ids = [id for id, live in self._live.items() if live.adapter_id == failure.adapter]
+        for id in ids:
+            del self._live[id]
+        return [Update(id, error=reason) for id in ids]
 
     def _blame(self, failure: Failed) -> list[Update]:
         """Fails a request once the engine has died twice at the same token of it, with no other in the batch."""
@@ -172,5 +229,5 @@ class Supervisor:
         room = self.limits.max_total_tokens - len(request.prompt)
         if len(message.generated) < room < (request.params.max_tokens or 0):
             request = replace(request, params=replace(request.params, max_tokens=room))
-        request.check(self.limits)
+        request.check(replace(self.limits, adapters=(request.params.adapter_id,)))  # Its adapter may be unloaded.
         return request

@@ -9,21 +9,38 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from trireme.config.errors import LoadError
 from trireme.runtime.chunk_codec import ChunkDecoder, ChunkEncoder
 from trireme.runtime.inbox import Inbox
-from trireme.runtime.messages import Beat, Channel, Command, Disconnected, Failed, Launch, Log, Ready
+from trireme.runtime.messages import (
+    Beat,
+    BetweenSteps,
+    Channel,
+    Command,
+    DiscardAdapters,
+    Disconnected,
+    Failed,
+    Launch,
+    Log,
+    Ready,
+    StageAdapters,
+    SwitchAdapters,
+    Verdict,
+)
 from trireme.runtime.outbox import Outbox
+from trireme.runtime.same_files import AdapterError, ModelChangedError, require_same_adapter, require_same_model
 from trireme.scheduler.chunk import Chunk
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from trireme.engine.core import Engine
+    from trireme.runtime.rank_adapters import RankAdapters
     from trireme.sampling.sampler import ModelOutput
 
 # How gloo, NCCL and the rendezvous tell of a peer that is gone.
@@ -33,11 +50,16 @@ _BROKEN_LINK = re.compile(r"(closed|reset) by peer|Broken pipe|remote process ex
 class Worker:
     """One rank. Rank 0 runs the engine and sends each step's chunks to the others, which only run the model."""
 
+    # These are set before the rank reports that it is ready, and adapters are changed only after that.
+    _adapters: "RankAdapters | None"
+    _switch_adapters: Callable[[], None]
+
     def __init__(self, rank: int, channel: int) -> None:
         self._rank = rank
         self._launch = Channel[Launch](os.dup(channel)).receive()
         self._client = Channel[Command](channel)
         self._inbox = Inbox()
+        self._stager = ThreadPoolExecutor(1)
         self._step_began: float | None = None
 
     def run(self) -> NoReturn:
@@ -59,6 +81,10 @@ class Worker:
     def _failure(self, error: BaseException) -> Failed:
         """Tells a user's mistake, another rank's death and a fault of our own apart."""
         shard = f"Shard {self._rank}"
+        if isinstance(error, AdapterError):
+            return Failed(str(error), "mistake", adapter=error.id)
+        if isinstance(error, ModelChangedError):
+            return Failed(str(error), "mistake", final=True)
         cause = str(error) if isinstance(error, LoadError) else None
         with suppress(ImportError, OSError):  # It may be torch itself that failed to load.
             from trireme.runtime.devices import explain
@@ -72,6 +98,9 @@ class Worker:
         return Failed(f"{shard} failed: {type(error).__name__}: {error}")
 
     def _work(self) -> NoReturn:
+        require_same_model(self._launch)
+        for adapter in self._launch.adapters:
+            require_same_adapter(adapter)
         gc.disable()  # It would take a third of these imports' time.
         import torch  # Slow, so only once _listen is watching.
 
@@ -83,7 +112,8 @@ class Worker:
         launch = self._launch
         store = hosts.meet(launch, self._rank, self._client.send) if launch.options.nnodes > 1 else None
         rank = start_rank(launch, self._rank, store)
-        peers = [hosts.Broadcast()] if store else [Channel[Iterable[int]](descriptor) for descriptor in launch.peers]
+        links = [Channel[Iterable[int] | SwitchAdapters](descriptor) for descriptor in launch.peers]
+        peers = [hosts.Broadcast()] if store else links
         encoder = ChunkEncoder()
         decoder = ChunkDecoder()
 
@@ -94,6 +124,16 @@ class Worker:
                     peer.send(numbers)
             return rank.runner.run(chunks, sampled)
 
+        def switch_adapters() -> None:
+            for link in links if engine else ():
+                link.send(SwitchAdapters())
+            slots = rank.switch_adapters()
+            if engine:
+                engine.adapter_slots = slots
+            self._client.send(Verdict())
+
+        self._adapters = rank.adapters
+        self._switch_adapters = switch_adapters
         engine = make_engine(launch, rank, run_everywhere) if self._rank == 0 else None
         if engine:
             engine.grammars.warm_up()
@@ -102,10 +142,12 @@ class Worker:
         outbox = Outbox(self._client.send)
         with torch.inference_mode():
             while True:
-                if engine is None:
-                    rank.runner.run(decoder.decode(peers[0].receive()))
-                else:
+                if engine:
                     self._step(engine, outbox)
+                elif isinstance(message := peers[0].receive(), SwitchAdapters):
+                    switch_adapters()
+                else:
+                    rank.runner.run(decoder.decode(message))
 
     def _step(self, engine: "Engine", outbox: Outbox) -> None:
         self._inbox.deliver(engine, outbox)
@@ -118,9 +160,30 @@ class Worker:
         """Keeps the client from ever blocking on us, and ends this process when the client is gone."""
         try:
             while True:
-                self._inbox.put(self._client.receive())
+                match command := self._client.receive():
+                    case StageAdapters() | DiscardAdapters():
+                        self._stager.submit(self._stage, command)
+                    case SwitchAdapters():
+                        self._inbox.put(BetweenSteps(self._switch_adapters))
+                    case _:
+                        self._inbox.put(command)
         finally:
             os._exit(0)
+
+    def _stage(self, command: StageAdapters | DiscardAdapters) -> None:
+        assert self._adapters
+        if isinstance(command, DiscardAdapters):
+            return self._adapters.discard()
+        refusal = ""
+        try:
+            self._adapters.stage(command.adapters)
+        except LoadError as error:
+            refusal = str(error)
+        except Exception as error:  # torch has many ways to say that a file is damaged, or that memory is short.
+            traceback.print_exception(error)
+            cause = f"{type(error).__name__}: {error}"
+            refusal = f"The adapter could not be loaded ({cause}). Save it again, or if memory is short unload another."
+        self._client.send(Verdict(refusal))
 
     def _beat(self) -> None:
         """Sends heartbeats, by which the supervisor tells a frozen process or a hung step."""

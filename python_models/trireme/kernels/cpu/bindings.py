@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from torch import Tensor
 
@@ -42,26 +42,53 @@ def linear(operation: ops.Linear, cpu: CpuKernels, packer: Packer | None = None)
 
 
 def adapted_linear(operation: ops.AdaptedLinear, cpu: CpuKernels) -> CpuKernel:
+    pieces = [linear(ops.Linear(piece), cpu) for piece in operation.pieces]
+    activation = _native.Activation[operation.activation]
+    deltas = [_delta(delta, operation.output_width, activation, operation.gated, cpu) for delta in operation.deltas]
+    return _adapted(pieces, deltas, cpu)
+
+
+def kept_delta(operation: ops.KeptDelta, cpu: CpuKernels) -> CpuKernel:
+    _, own = _pieces_and_delta(operation.base, cpu)
+    activation = cast(_native.Activation, own.operands["activation"])
+    return _delta(operation.delta, own.output_width, activation, bool(own.operands["gated"]), cpu)
+
+
+def with_deltas(operation: ops.WithDeltas, cpu: CpuKernels) -> CpuKernel:
+    pieces, own = _pieces_and_delta(operation.base, cpu)
+    return _adapted(pieces, _own([delta or own for delta in operation.deltas]), cpu)
+
+
+def _pieces_and_delta(base: ops.RowKernel, cpu: CpuKernels) -> tuple[list[CpuKernel], CpuKernel]:
+    """A plain Linear is its own only piece. An empty delta leaves its bits as they are."""
+    [kernel] = _own([base])
+    if "pieces" not in kernel.operands:
+        return [kernel], _delta(ops.LoraDelta(), kernel.output_width, _native.Activation["none"], False, cpu)
+    return cast(list[CpuKernel], kernel.operands["pieces"]), cast(list[CpuKernel], kernel.operands["deltas"])[0]
+
+
+def _delta(
+    delta: ops.LoraDelta, width: int | None, activation: _native.Activation, gated: bool, cpu: CpuKernels
+) -> CpuKernel:
     def factor(weight: Tensor | None) -> CpuKernel | None:
         return None if weight is None else linear(ops.Linear(weight), cpu)
 
-    pieces = [linear(ops.Linear(piece), cpu) for piece in operation.pieces]
-    deltas = [
-        cpu.native(
-            "LoraDelta",
-            operation.output_width,
-            down=factor(delta.down),
-            up=factor(delta.up),
-            gain=float32_copy(delta.gain),
-            bias=float32_copy(delta.bias),
-            activation=_native.Activation[operation.activation],
-            gated=operation.gated,
-        )
-        for delta in operation.deltas
-    ]
+    return cpu.native(
+        "LoraDelta",
+        width,
+        down=factor(delta.down),
+        up=factor(delta.up),
+        gain=float32_copy(delta.gain),
+        bias=float32_copy(delta.bias),
+        activation=activation,
+        gated=gated,
+    )
+
+
+def _adapted(pieces: list[CpuKernel], deltas: list[CpuKernel], cpu: CpuKernels) -> CpuKernel:
     return cpu.native(
         "AdaptedLinear",
-        operation.output_width,
+        deltas[0].output_width,
         pieces=pieces,
         piece_count=len(pieces),
         deltas=deltas,
@@ -219,7 +246,7 @@ def _clamp(clamped: ClampedGate) -> dict[str, float]:
     return {"limit": float(clamped.limit), "alpha": float(clamped.alpha), "after_silu": clamped.after_silu}
 
 
-def _own(kernels: Sequence[ops.RowKernel]) -> list[CpuKernel]:
+def _own(kernels: Sequence[object]) -> list[CpuKernel]:
     own = [kernel for kernel in kernels if isinstance(kernel, CpuKernel)]
     assert len(own) == len(kernels), "a kernel is from another back end"
     return own
@@ -236,11 +263,13 @@ IMPLEMENTATIONS: Implementations = {
     ops.Embedding: embedding,
     ops.GroupedNorm: grouped_norm,
     ops.GroupMeanSquares: group_mean_squares,
+    ops.KeptDelta: kept_delta,
     ops.Linear: linear,
     ops.Multiply: multiply,
     ops.Norm: norm,
     ops.PagedAttention: paged_attention,
     ops.QKMeanSquares: qk_mean_squares,
+    ops.WithDeltas: with_deltas,
     ops.ZeroExperts: zero_experts,
     recurrent_ops.CausalConv: recurrent.causal_conv,
     recurrent_ops.DeltaRule: recurrent.delta_rule,

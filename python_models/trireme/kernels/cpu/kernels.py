@@ -1,5 +1,7 @@
 """The back end for CPUs. Weights and the KV cache have the model's dtype, and activations are float32."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -47,6 +49,14 @@ class CpuKernels(Kernels):
         reference = ReferenceKernels.implementations[type(operation)](operation, self)
         assert callable(reference)
         return CpuKernel(self, reference, operation.output_width)
+
+    @contextmanager
+    def allocating_apart(self) -> Iterator[None]:
+        usual, self.packer = self.packer, Packer(self._variant, self.dtype)
+        try:
+            yield
+        finally:
+            self.packer = usual
 
     def kv_block_bytes(self, kv_heads: int, head_dim: int) -> int:
         return self._kv_block_elements(kv_heads, head_dim) * self.dtype.itemsize

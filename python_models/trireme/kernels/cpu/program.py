@@ -70,6 +70,8 @@ class Recording:
         self._workspace = torch.empty(0)
         self._parts = self._compile()
         self._result = torch.empty((0, output.width))
+        for placeholder in (by_layer, source, *(call.output for call in self._calls)):
+            del placeholder.recording  # Without these cycles, a recording that is replaced is freed at once.
 
     def add(self, runnable: Runnable, arguments: Sequence[Argument], output_width: int) -> Placeholder:
         """Records one call, and returns what stands for its result."""

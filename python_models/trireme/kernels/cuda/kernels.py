@@ -34,9 +34,9 @@ _FEW_TOKENS = 1024
 
 
 class Linear(reference_linear.Linear):
-    def __init__(self, operation: ops.Linear | ops.AdaptedLinear, kernels: "CudaKernels") -> None:
-        super().__init__(operation, kernels)
-        self._stacked = lora.StackedDeltas(self.deltas, kernels.device) if len(self.deltas) > 1 else None
+    def _set_deltas(self, deltas: list[ops.LoraDelta]) -> None:
+        super()._set_deltas(deltas)
+        self._stacked = lora.StackedDeltas(deltas, self._kernels.device) if len(deltas) > 1 else None
         del self.deltas[1:]  # The first serves steps in which no row has another.
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> Tensor:

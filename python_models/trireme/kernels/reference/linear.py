@@ -1,6 +1,8 @@
 """Matrix products and embedding look-ups, in plain torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from copy import copy
+from typing import Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -36,8 +38,7 @@ class Linear:
         if isinstance(operation, ops.Linear):
             operation = ops.AdaptedLinear([operation.weight], [ops.LoraDelta(operation.bias)])
         self.pieces = [self._own_piece(piece) for piece in operation.pieces]
-        self.deltas = [self._own_delta(delta) for delta in operation.deltas]
-        self._is_plain = len(self.pieces) == len(self.deltas) == 1 and self.deltas[0].up is None
+        self._set_deltas([self._own_delta(delta) for delta in operation.deltas])
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> Tensor:
         x = x.to(self._dtype)
@@ -53,6 +54,16 @@ class Linear:
     def weight_rows(self, ids: Tensor) -> Tensor:
         [weight] = self.pieces
         return weight.rows(ids).to(self._dtype) if isinstance(weight, Packed) else F.embedding(ids, weight)
+
+    def with_deltas(self, deltas: Sequence[ops.LoraDelta | None]) -> Self:
+        """The base's tensors stay where they are, so a CUDA graph of a step without adapters stays right."""
+        adapted = copy(self)
+        adapted._set_deltas([self._own_delta(delta) if delta else self.deltas[0] for delta in deltas])
+        return adapted
+
+    def _set_deltas(self, deltas: list[ops.LoraDelta]) -> None:
+        self.deltas = deltas
+        self._is_plain = len(self.pieces) == len(deltas) == 1 and deltas[0].up is None
 
     def _multiply(self, x: Tensor, weight: Tensor | Packed) -> Tensor:
         if isinstance(weight, Tensor):
@@ -80,6 +91,16 @@ class Linear:
             return None if tensor is None else own_copy(tensor, self._dtype, self._kernels.device)
 
         return ops.LoraDelta(own(delta.bias), own(delta.down), own(delta.up), own(delta.gain))
+
+
+def kept_delta(operation: ops.KeptDelta, kernels: Kernels) -> ops.LoraDelta:
+    """It stays on the host, as each WithDeltas lays all adapters' deltas out afresh on the device."""
+    return operation.delta
+
+
+def with_deltas(operation: ops.WithDeltas, kernels: Kernels) -> Linear:
+    assert isinstance(operation.base, Linear), "the base is not a Linear of this back end"
+    return operation.base.with_deltas(cast(Sequence[ops.LoraDelta | None], operation.deltas))
 
 
 def _apply_delta(delta: ops.LoraDelta, x: Tensor, sums: Tensor) -> Tensor:

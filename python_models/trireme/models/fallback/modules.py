@@ -77,7 +77,7 @@ def refit(model: Any, inventory: Inventory, kernels: Kernels) -> None:
         [part] = plan.parts
         if part.scheme and type(module) in _REPLACEMENTS:
             if plan not in matrices:
-                matrices[plan] = maker.make([plan])
+                matrices[plan] = maker.make(plan)
             model.set_submodule(name, _REPLACEMENTS[type(module)](kernels, matrices[plan]))
             continue
         if part.lora or part.stored.file != _IN_MEMORY:
