@@ -2,6 +2,9 @@
 
 Ten clients compete for each place, half over gRPC and half through the gateway. One that is refused as overload tries
 again, so that every request is really served. Answers are compared with those of the undisturbed server.
+
+Meanwhile adapters are unloaded, and their names loaded again with other weights. A request for one must get the answer
+of the weights that had the name when it was accepted.
 """
 
 import argparse
@@ -15,7 +18,9 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator
-from contextlib import ExitStack, aclosing
+from contextlib import aclosing
+from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +29,17 @@ import numpy as np
 import psutil
 import servers
 import tritonclient.grpc.aio as triton
+from safetensors.numpy import save_file
 from tritonclient.utils import np_to_triton_dtype
 
+from trireme.checkpoint.source import Source
 from trireme.cli.bench.memory import resident_bytes
 
 CAPACITY, CLIENTS = 8, 80
+FAMILIES = ("llama", "qwen3_moe", "qwen3_5_text")  # A dense model, a mixture of experts and a hybrid.
+NAMES = ("first", "second")  # Of adapters.
+RANKS = (2, 4, 8)  # One for each of the versions that a name takes in turn.
+_ADAPTED = re.compile(r"(.*\.(q_proj|v_proj|o_proj|in_proj_qkv|out_proj|c_attn|mlp\.up_proj))\.weight")
 MALFORMED: list[tuple[dict[str, Any], str]] = [
     ({"temperature": float("nan")}, "temperature"),
     ({"input_ids": [5, 10**8]}, "holds token"),
@@ -44,12 +55,27 @@ class Failure(Exception):
     pass
 
 
+@dataclass(frozen=True)
+class Case:
+    fields: dict[str, Any]
+    expected: list[str]  # The base's answer, or that of each version of its adapter.
+
+
+class History:
+    """The versions that an adapter's name has had. None is while it is unloaded."""
+
+    def __init__(self, version: int | None) -> None:
+        self.versions = [version]  # A change is listed before it is asked for.
+        self.settled = 0  # The index of the last change that the server has confirmed.
+
+
 class Soak:
     def __init__(self, server: servers.Served, session: aiohttp.ClientSession) -> None:
         self._server, self._session = server, session
         self._grpc = triton.InferenceServerClient(server.address)
         self.outcomes: Counter[str] = Counter()
-        self.refusals = self.done = 0
+        self.refusals = self.done = self.loads = 0
+        self._histories = {"": History(0)} | {name: History(None) for name in NAMES}
 
     async def over_grpc(self, fields: dict[str, Any]) -> AsyncGenerator[str, None]:
         async def requests() -> AsyncGenerator[dict[str, Any], None]:
@@ -75,7 +101,7 @@ class Soak:
             raise Failure(failure)
 
     async def over_http(self, fields: dict[str, Any]) -> AsyncGenerator[str, None]:
-        names = {"input_ids": "prompt", "stop_words": "stop"}
+        names = {"input_ids": "prompt", "stop_words": "stop", "adapter_id": "model"}
         body = json.dumps({names.get(key, key): value for key, value in fields.items()}, default=lambda _: "\udc00")
         async with self._session.post(f"{self._server.gateway}/v1/completions", data=body) as response:
             async for line in response.content:
@@ -84,27 +110,34 @@ class Soak:
                         raise Failure(event["error"]["message"])
                     yield event["choices"][0]["text"]
 
-    async def answer(self, fields: dict[str, Any], http: bool, patience: float | None = None) -> str | None:
-        """None if the client's patience ran out first."""
+    async def answer(self, fields: dict[str, Any], http: bool, patience: float | None = None) -> tuple[str, set[int]]:
+        """The text, and the versions that it may be from. Raises TimeoutError if the client's patience runs out."""
+        history = self._histories.get(fields.get("adapter_id", ""), History(0))
         while True:
+            since = history.settled
+            possible: list[int | None] = []
+            text = ""
             try:
                 async with (
                     asyncio.timeout(patience),
-                    aclosing((self.over_http if http else self.over_grpc)(fields)) as texts,
+                    aclosing((self.over_http if http else self.over_grpc)(fields)) as pieces,
                 ):
-                    return "".join([text async for text in texts])
-            except TimeoutError:
-                return None
+                    async for piece in pieces:
+                        possible = possible or history.versions[since:]
+                        text += piece
+                return text, {version for version in possible if version is not None}
             except Failure as failure:
-                if "max_concurrent_requests" not in str(failure):
+                was_unloaded = not possible and None in history.versions[since:]
+                if "max_concurrent_requests" in str(failure):
+                    self.refusals += 1
+                elif not (was_unloaded and re.search("is unknown|There is no model", str(failure))):
                     raise
-                self.refusals += 1
                 await asyncio.sleep(random.uniform(0.2, 1.2))
 
-    async def one(self, number: int, pool: list[tuple[dict[str, Any], str]]) -> str:
+    async def one(self, number: int, pool: list[Case]) -> str:
         chance = random.Random(number)
-        (fields, expected), fate, http = chance.choice(pool), chance.random(), chance.random() < 0.5
-        fields, words = fields | {"stream": chance.random() < 0.7}, None
+        case, fate, http = chance.choice(pool), chance.random(), chance.random() < 0.5
+        fields, words = case.fields | {"stream": chance.random() < 0.7}, None
         if fate < 0.05:
             change, words = chance.choice(MALFORMED)
             fields |= change
@@ -112,17 +145,19 @@ class Soak:
         if patience:  # It would go on for long, so a cancel that is lost shows.
             fields = fields | {"max_tokens": 400, "ignore_eos": True, "stop_words": ["never this"]}
         try:
-            async with asyncio.timeout(600):
-                text = await self.answer(fields, http, patience)
+            async with asyncio.timeout(600) as deadline:
+                text, versions = await self.answer(fields, http, patience)
         except TimeoutError:
-            return "WRONG: no end"
+            return "WRONG: no end" if deadline.expired() else "cancelled"
         except Failure as failure:
             return "malformed, and told why" if words and re.search(words, str(failure)) else f"WRONG: {failure}"
         if patience:
-            return "cancelled" if text is None else "answered before its cancel"
-        return "answered as when undisturbed" if text == expected and not words else "WRONG: another answer"
+            return "answered before its cancel"
+        if words or text not in [case.expected[version] for version in versions]:
+            return "WRONG: another answer"
+        return "answered as when undisturbed" + ", by an adapter" * ("adapter_id" in fields)
 
-    async def send(self, numbers: range, pool: list[tuple[dict[str, Any], str]]) -> None:
+    async def send(self, numbers: range, pool: list[Case]) -> None:
         async def client() -> None:
             for number in left:
                 outcome = await self.one(number, pool)
@@ -132,12 +167,48 @@ class Soak:
         left = iter(numbers)
         await asyncio.gather(*(client() for _ in range(CLIENTS)))
 
+    async def change_adapter(self, name: str, folder: Path | None) -> None:
+        route = "load_lora_adapter" if folder else "unload_lora_adapter"
+        body = {"lora_name": name} | ({"lora_path": str(folder)} if folder else {})
+        async with self._session.post(f"{self._server.gateway}/v1/{route}", json=body) as response:
+            if response.status != 200:
+                raise Failure(await response.text())
+
+    async def give_version(self, name: str, version: int | None, folders: list[Path]) -> None:
+        history = self._histories[name]
+        history.versions.append(version)
+        await self.change_adapter(name, None if version is None else folders[version])
+        history.settled += 1
+
+    async def replace_adapters(self, folders: list[Path], until: int) -> None:
+        """The names take turns. A name's requests are still running when it gets its next version."""
+        for name, version in zip(cycle(NAMES), cycle(range(len(folders)))):
+            await asyncio.sleep(0.3)
+            if self.done >= until:
+                return
+            await self.give_version(name, None, folders)
+            await self.give_version(name, version, folders)
+            self.loads += 1
+
+    async def undisturbed(self, requests: list[dict[str, Any]], folders: list[Path]) -> list[Case]:
+        """A third of the requests are for adapters. Each version answers here under a name that no other has had."""
+        adapted = [Case(fields | {"adapter_id": name}, []) for fields, name in zip(requests[::3], cycle(NAMES))]
+        for folder in folders:
+            await self.change_adapter(folder.name, folder)
+            for case in adapted:
+                case.expected.append((await self.answer(case.fields | {"adapter_id": folder.name}, http=False))[0])
+            await self.change_adapter(folder.name, None)
+        if not any(len(set(case.expected)) == len(folders) for case in adapted):
+            raise SystemExit("The adapters answer alike on this model, so a mix-up would not show.")
+        plain = [fields for number, fields in enumerate(requests) if number % 3]
+        return adapted + [Case(fields, [(await self.answer(fields, http=False))[0]]) for fields in plain]
+
     async def kill(self, moments: list[int]) -> None:
-        for count, moment in enumerate(moments):
-            while self.done < moment or await self.metric("engine_restarts_total") < count:
+        for number, moment in enumerate(moments):
+            while self.done < moment or await self.metric("engine_restarts_total") < number:
                 await asyncio.sleep(0.1)
             ranks = [process for process in self.processes() if "--rank" in process.cmdline()]
-            os.kill(ranks[count % len(ranks)].pid, signal.SIGKILL)
+            os.kill(ranks[number % len(ranks)].pid, signal.SIGKILL)
 
     async def settle(self) -> bool:
         """Whether nothing is left running or holding cache."""
@@ -165,46 +236,87 @@ def a_request(chance: random.Random) -> dict[str, Any]:
     return fields | chance.choice(extras) | {"temperature": chance.choice([0.0, 0.9])}
 
 
-async def run(server: servers.Served, requests: int, kills: int) -> bool:
+def save_adapter(model: str, folder: Path, rank: int) -> Path:
+    """A random LoRA on the model's attention, recurrent layers and dense MLPs, in PEFT's format."""
+    generator = np.random.default_rng(rank)
+    base = Source.find(model)
+    base.download_weights()
+    tensors = {}
+    targets = set()
+    for stored in base.headers() or ():
+        if match := _ADAPTED.fullmatch(stored.name):
+            outputs, inputs = stored.shape[::-1] if match[2] == "c_attn" else stored.shape  # GPT-2's is transposed.
+            targets.add(match[2])
+            for role, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
+                values = generator.normal(scale=max(shape) ** -0.5, size=shape)
+                tensors[f"base_model.model.{match[1]}.lora_{role}.weight"] = values.astype(np.float32)
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 4 * rank, "target_modules": sorted(targets)}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+async def run(server: servers.Served, adapters: list[Path], requests: int, kills: int) -> bool:
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
     ) as session:
         soak, chance = Soak(server, session), random.Random(0)
         distinct = [a_request(chance) for _ in range(min(requests // 10, 300))]
-        pool = [(fields, await soak.answer(fields, http=False) or "") for fields in distinct]
+        pool = await soak.undisturbed(distinct, adapters)
+        for name in NAMES:
+            await soak.give_version(name, len(adapters) - 1, adapters)
         began, warm = time.monotonic(), requests // 5
-        await soak.send(range(warm), pool)
+        await asyncio.gather(soak.send(range(warm), pool), soak.replace_adapters(adapters, warm))
         idle, before = await soak.settle(), resident_bytes([process.pid for process in soak.processes()])
         # The last two fifths run on one engine, so that a leak there shows too.
-        moments = [warm + 2 * warm * (count + 1) // kills for count in range(kills)]
-        await asyncio.gather(soak.send(range(warm, requests), pool), soak.kill(moments))
+        moments = [warm + 2 * warm * (number + 1) // kills for number in range(kills)]
+        changes = soak.replace_adapters(adapters, requests)
+        await asyncio.gather(soak.send(range(warm, requests), pool), soak.kill(moments), changes)
         idle &= await soak.settle()
         after, restarts = resident_bytes([p.pid for p in soak.processes()]), await soak.metric("engine_restarts_total")
     print(f"{requests} requests in {time.monotonic() - began:.0f} s, {soak.refusals} refusals as overload")
     for outcome, count in soak.outcomes.most_common():
         print(f"{count:7} {outcome}")
+    print(f"{soak.loads} adapters were unloaded, and loaded again with other weights.")
     print(f"{restarts:.0f} restarts. Cache use {'returned' if idle else 'DID NOT RETURN'} to zero.")
     print(f"Memory: {before / 1e6:.0f} MB after a fifth, {after / 1e6:.0f} MB at the end ({after / before - 1:+.1%})")
     return idle and restarts == kills and not any(outcome.startswith("WRONG") for outcome in soak.outcomes)
 
 
+def soak_model(model: str, scratch: Path, requests: int, kills: int, shards: int) -> bool:
+    adapters = [save_adapter(model, scratch / f"rank-{rank}", rank) for rank in RANKS]
+    flags = [f"--model-id={model}", f"--num-shard={shards}", f"--max-concurrent-requests={CAPACITY}"]
+    # The cache is too small for a full batch, so there is preemption too.
+    flags += ["--max-total-tokens=512", "--max-batch-total-tokens=640", "--allow-adapter-updates"]
+    with servers.trireme(*flags) as server:
+        return asyncio.run(run(server, adapters, requests, kills))
+
+
+def save_tiny_model(family: str, folder: Path) -> str:
+    from tiny_models import save_tokenizer, tiny_model  # It imports transformers, which takes seconds.
+
+    tiny_model(family).save_pretrained(folder)
+    save_tokenizer(folder)
+    return str(folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=10_000)
-    parser.add_argument("--kills", type=int, default=8)
+    parser.add_argument("--requests", type=int, default=10_000, help="For all models together.")
+    parser.add_argument("--kills", type=int, default=3, help="For each model.")
     parser.add_argument("--num-shard", type=int, default=2)
-    parser.add_argument("--model-id", help="Default: a tiny random Llama, so that the server is all that takes time.")
+    parser.add_argument("--model-id", help="Default: three tiny random ones, so that only the server takes time.")
     arguments = parser.parse_args()
-    with ExitStack() as stack:
-        if not (model := arguments.model_id):
-            from tiny_models import save_tokenizer, tiny_model
-
-            tiny_model("llama").save_pretrained(model := stack.enter_context(tempfile.TemporaryDirectory()))
-            save_tokenizer(Path(model))
-        flags = [f"--model-id={model}", f"--num-shard={arguments.num_shard}", f"--max-concurrent-requests={CAPACITY}"]
-        # The cache is too small for a full batch, so there is preemption too.
-        server = stack.enter_context(servers.trireme(*flags, "--max-total-tokens=512", "--max-batch-total-tokens=640"))
-        raise SystemExit(not asyncio.run(run(server, arguments.requests, arguments.kills)))
+    models = [arguments.model_id] if arguments.model_id else FAMILIES
+    passed = True
+    for number, name in enumerate(models):
+        print(f"\n{name}", flush=True)
+        requests = len(range(number, arguments.requests, len(models)))
+        with tempfile.TemporaryDirectory() as scratch:
+            model = arguments.model_id or save_tiny_model(name, Path(scratch, "model"))
+            passed &= soak_model(model, Path(scratch), requests, arguments.kills, arguments.num_shard)
+    raise SystemExit(not passed)
 
 
 if __name__ == "__main__":

@@ -164,4 +164,5 @@ def test_the_soak(llama):
     result = subprocess.run([sys.executable, ROOT / "benchmarks/soak.py", *flags], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert all(words in result.stdout for words in ("answered as when", "cancelled", "malformed", "2 restarts"))
+    assert "by an adapter" in result.stdout and re.search(r"^[1-9]\d* adapters were unloaded", result.stdout, re.M)
     assert " 0 refusals" not in result.stdout

@@ -1,17 +1,20 @@
 """The whole engine on the GPU kernels: padded and replayed steps, overlap, and sampling on the device."""
 
 import copy
+import json
 import sys
 from importlib.util import find_spec
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.support import fake_flash_attn, tiny
 from tests.support.engine import LocalEngine, assert_agree
 from tests.support.gpu import INTERPRETED
+from tests.support.live_engine import LiveEngine
 from trireme import LLM
-from trireme.engine.cuda_graphs import Graph
+from trireme.engine.cuda_graphs import CudaGraphs, Graph
 from trireme.kernels.cuda import attention as own_attention
 from trireme.kernels.cuda import flash, matmul
 
@@ -103,6 +106,35 @@ def test_graphs_give_what_eager_steps_give(llama, monkeypatch):
     replayed = engine.generate(PROMPTS, each, **FIELDS)
     assert_agree(replayed, [(output.token_ids, output.logprobs) for output in eager])
     assert len(replays) == len(engine.steps)
+
+
+def save_lora(model, folder, rank):
+    """A LoRA on the last layer's q_proj and down_proj. Returns the model with it merged in."""
+    merged, tensors = copy.deepcopy(model), {}
+    for name in ("self_attn.q_proj", "mlp.down_proj"):
+        module = f"model.layers.{model.config.num_hidden_layers - 1}.{name}"
+        weight = merged.get_submodule(module).weight.data
+        a, b = torch.randn(rank, weight.shape[1]) / 4, torch.randn(weight.shape[0], rank) / 4
+        weight += b @ a
+        tensors |= {f"base_model.model.{module}.lora_A.weight": a, f"base_model.model.{module}.lora_B.weight": b}
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank}))
+    return merged
+
+
+def test_only_the_adapters_graphs_are_captured_again_when_they_change(llama, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    flags = FLAGS | {"cuda_graphs": "2", "max_batch_prefill_tokens": 4}
+    engine, prompts = LiveEngine(llama.folder, dtype="float32", **flags), tiny.prompts(2, 2)
+    captures, replays = count_calls(monkeypatch, CudaGraphs, "capture"), count_calls(monkeypatch, Graph, "replay")
+    for name, rank in (("one", 2), ("two", 3)):  # The second takes the slot of the first.
+        models = save_lora(llama.model, tmp_path / name, rank), llama.model
+        engine.serve(**{name: tmp_path / name})
+        expected = [tiny.greedy(*pair, 2, eos_token_id=None) for pair in zip(models, prompts, strict=True)]
+        assert_agree(engine.generate(prompts, [{"adapter_id": name}, {}], max_tokens=2, ignore_eos=True), expected)
+    assert_agree(engine.generate(prompts[1:], max_tokens=2, ignore_eos=True), expected[1:])
+    assert (len(captures), len(replays)) == (4, len(engine.steps))
 
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "mamba"] + ["qwen3_5_text", "qwen4_moe_text"] * (not INTERPRETED))

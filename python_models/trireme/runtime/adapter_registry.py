@@ -123,7 +123,7 @@ class AdapterRegistry:
             del self._served[adapter.name]
             self.names = tuple(self._served)
             self.lost[adapter.name] = reason
-        log.error("The adapter %r is dropped. %s %s to use what is there now.", adapter.name, cause, fix)
+        log.warning("The adapter %r is dropped. %s %s to use what is there now.", adapter.name, cause, fix)
         return reason
 
     def for_restart(self, ids_in_use: set[str]) -> list[ServedAdapter]:

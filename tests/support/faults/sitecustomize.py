@@ -40,9 +40,20 @@ def sabotage(rank):
                 time.sleep(600)
         if armed("slow"):
             time.sleep(0.02)
+        if armed("hold"):  # So slow that a stream lasts through whatever a test does meanwhile.
+            time.sleep(0.15)
         return run(self, chunks, sampled)
 
+    def faulty_stage(self, adapters):
+        for name in (adapter.name for adapter in adapters):
+            if name == "fatal":
+                os.abort()
+            if name == f"refused-by-{rank}":
+                raise MemoryError("on this rank alone")
+        return stage(self, adapters)
+
     poisoned = set()
+    stage, startup.RankAdapters.stage = startup.RankAdapters.stage, faulty_stage
     startup.load_model, runner.ModelRunner.run = faulty_load, faulty_run
 
 
