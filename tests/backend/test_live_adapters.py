@@ -121,7 +121,7 @@ def test_bad_adapters_are_refused_under_a_stream(server, home, faults, expected)
     (garbled / "adapter_config.json").write_text("{")
     bad = [(name, home / "old", "lora_name") for name in ("", "x" * 129, "a,b", "a\nb", " a")]
     bad += [("a", path, "lora_path") for path in ("", "/a\0b")]
-    bad += [("a", home / "absent", "does not exist"), ("a", home / "base", "no adapter_config.json")]
+    bad += [("a", home / "absent", "has no folder"), ("a", home / "base", "no adapter_config.json")]
     bad += [("a", cut, "truncated"), ("a", garbled, "adapter_config.json"), ("a", "org/unknown", "org/unknown")]
     bad += [("a", adapt(tiny.gpt2(home / "gpt2"), home / "other").folder, "trained on this base")]
     bad += [(f"refused-by-{rank}", home / "old", "on this rank alone") for rank in (0, 1)]

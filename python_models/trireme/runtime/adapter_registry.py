@@ -5,6 +5,7 @@ could. Then all switch to it between two steps. One change is under way at a tim
 """
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import count
 
+from trireme.checkpoint.files import is_local
 from trireme.checkpoint.fingerprint import Fingerprint
 from trireme.checkpoint.source import Source
 from trireme.config.callers import NO_ADAPTER_UPDATES
@@ -199,7 +201,10 @@ class AdapterRegistry:
 
 def _fetch(load: _Load, path: str) -> None:
     try:
-        source = Source.find(*split_revision(path), refresh=True).as_adapter()
+        place, revision = split_revision(path)
+        if is_local(place) and not os.path.isdir(os.path.expanduser(place)):
+            raise LoadError(f"The server has no folder {place}. Give the folder that PEFT saved, or a Hub id.")
+        source = Source.find(place, revision, refresh=True).as_adapter()
         source.headers()
         load.found = Fingerprint.of(source)
     except LoadError as error:
