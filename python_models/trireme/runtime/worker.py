@@ -183,6 +183,7 @@ class Worker:
             traceback.print_exception(error)
             cause = f"{type(error).__name__}: {error}"
             refusal = f"The adapter could not be loaded ({cause}). Save it again, or if memory is short unload another."
+        gc.collect()  # Reading files leaves cycles, and this process rarely collects. It skips what the start made.
         self._client.send(Verdict(refusal))
 
     def _beat(self) -> None:
