@@ -20,7 +20,7 @@ def test_an_adapter_in_a_read_only_folder(tmp_path):
         answer = server.generate(input_ids=PROMPTS[1], max_tokens=12, ignore_eos=True)
         assert answer["output_ids"] == tokens(adapter.model, PROMPTS[1])
         status, body = server.post("ensemble/generate", {"text_input": "Hi", "adapter_id": "x"})
-        assert (status, "without --lora-adapters" in body["error"]) == (400, True)
+        assert (status, "none. Give it some with --lora-adapters" in body["error"]) == (400, True)
         for route in ("load", "unload"):
             status, body = server.call(f"/v1/{route}_lora_adapter", {"lora_name": "x", "lora_path": str(tmp_path)})
             assert (status, "--allow-adapter-updates" in str(body)) == (404, True)

@@ -147,6 +147,16 @@ def test_prompt_logprobs_are_transformers(agent, client, tokenizer):
     assert chat(client, extra=extra).prompt_logprobs == choice.prompt_logprobs[:-2]
 
 
+def test_render_gives_the_prompt_s_tokens(agent, tokenizer):
+    function = {"name": "row", "description": "Rows.", "parameters": {"type": "object", "properties": {}}}
+    tools = [{"type": "function", "function": function}]
+    expected = {"token_ids": tokenizer.apply_chat_template(CHAT, tools, add_generation_prompt=True, return_dict=False)}
+    assert agent.call("/v1/chat/completions/render", {"messages": CHAT, "tools": tools}) == (200, expected)
+    body = {"input": CHAT, "tools": [{"type": "function", **function}]}
+    assert agent.call("/v1/responses/render", body) == (200, expected)
+    assert agent.call("/v1/chat/completions/render", {"messages": []})[0] == 400
+
+
 def test_tokenize_and_detokenize(agent, tokenizer):
     text = "Row 🚣<|im_end|>"
     ids = tokenizer.encode(text)

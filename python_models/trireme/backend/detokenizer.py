@@ -10,11 +10,12 @@ import triton_python_backend_utils as pb_utils
 
 from trireme.backend import door
 from trireme.backend.gateway_wire import PackedResponse
-from trireme.backend.link import connect, listener_of
+from trireme.backend.link import cancel, connect, listener_of
 from trireme.backend.outputs import PublicOutputs, bundle_response, free_cached_tensors, heartbeat_response
 from trireme.backend.responder import LLM_STOPPED, Responder
 from trireme.backend.startup import InitializeArgs, declared_outputs, model_options, starting
 from trireme.backend.tensors import FINAL, ResponseSender, error_response, input_bytes, send
+from trireme.backend.vocabulary import MIXED_BUILDS, differs, vocabulary_of
 from trireme.backend.wire import Heartbeat, Open, Refusal, Reply
 from trireme.preflight.setup import prepare
 
@@ -26,6 +27,7 @@ class TritonPythonModel:
             setup = prepare(options)
             self._tokenizer = setup.tokenizer()
         self._limits = setup.limits
+        self._vocabulary = vocabulary_of(self._tokenizer)
         self._outputs = PublicOutputs(declared_outputs(args), options.flat_text_output)
         self._responders: dict[str, Responder] = {}  # By listener. There are two while `llm` is being reloaded.
 
@@ -54,7 +56,10 @@ class TritonPythonModel:
         free_cached_tensors()
 
     def _open(self, sender: ResponseSender, message: Open, is_cancelled: bool) -> None:
-        if responder := self._responder_for(message.id):
+        if differs(message.start.vocabulary, self._vocabulary):
+            cancel(message.id)
+            send(sender, error_response(MIXED_BUILDS, "UNAVAILABLE", message.start.caller), FINAL)
+        elif responder := self._responder_for(message.id):
             responder.open(sender, message, is_cancelled)
         else:
             send(sender, error_response(LLM_STOPPED, "UNAVAILABLE", message.start.caller), FINAL)

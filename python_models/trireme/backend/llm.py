@@ -9,11 +9,14 @@ from pathlib import Path
 import triton_python_backend_utils as pb_utils
 
 from trireme.backend import door
+from trireme.backend.relay.dispatcher import send_to_detokenizer
 from trireme.backend.relay.drain import Drain
 from trireme.backend.relay.loop import Relay
 from trireme.backend.relay.metrics import Metrics
-from trireme.backend.startup import InitializeArgs, model_options, starting
+from trireme.backend.startup import InitializeArgs, model_options, require_one_instance, starting
 from trireme.backend.tensors import FINAL, error_response, input_bytes, send
+from trireme.backend.vocabulary import MIXED_BUILDS, differs, vocabulary_of
+from trireme.backend.wire import Refusal, Tokenized
 from trireme.config.options import DRAIN_FILE
 from trireme.preflight.check import fetch
 from trireme.runtime.supervisor import Supervisor
@@ -22,7 +25,9 @@ from trireme.runtime.supervisor import Supervisor
 class TritonPythonModel:
     def initialize(self, args: InitializeArgs) -> None:
         with starting(args):
+            require_one_instance(args)
             setup = fetch(model_options(args))
+            self._vocabulary = vocabulary_of(setup.tokenizer())
             engine = Supervisor(setup)
         self._name = args["model_name"]
         drain = Drain(Path(args["model_repository"], DRAIN_FILE))
@@ -38,6 +43,10 @@ class TritonPythonModel:
             except door.BadMessageError as error:
                 send(sender, error_response(str(error), "INVALID_ARG", error.caller), FINAL)
             else:
+                if isinstance(message, Tokenized) and differs(message.vocabulary, self._vocabulary):
+                    refusal = Refusal(MIXED_BUILDS, "UNAVAILABLE", message.caller)
+                    send_to_detokenizer(sender, refusal, FINAL, message.caller)
+                    continue
                 self._relay.add(sender, message)
 
     def is_ready(self) -> bool:

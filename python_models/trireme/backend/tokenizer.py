@@ -26,6 +26,7 @@ from trireme.backend.tensors import (
     send,
     size_in_bytes,
 )
+from trireme.backend.vocabulary import vocabulary_of
 from trireme.backend.wire import ChangeAdapters, Reply, StatusQuery, Tokenized, ToLlm
 from trireme.config import callers
 from trireme.config.errors import RequestError
@@ -107,6 +108,7 @@ class TritonPythonModel:
         with starting(args):
             setup = prepare(model_options(args))
             self._tokenizer = setup.tokenizer()
+            self._vocabulary = vocabulary_of(self._tokenizer)
             self._options = setup.options
             self._limits = setup.limits
             self._defaults = setup.sampling_defaults
@@ -179,6 +181,7 @@ class TritonPythonModel:
             number=packed.number,
             request_id=raw.id,
             logged_prompt=prompt_excerpt(params, self._options.max_log_len or 0),
+            vocabulary=self._vocabulary,
         )
 
     def _tokenize_once(self, params: SamplingParams, last: _LastPrompt) -> Request:

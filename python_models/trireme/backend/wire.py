@@ -22,6 +22,7 @@ class Tokenized(Struct, tag=True):
     # For the log.
     request_id: str = ""
     logged_prompt: str = ""
+    vocabulary: str = ""  # A digest of the tokenizer's, for the later steps to compare with theirs.
 
 
 class StatusQuery(Struct, tag=True):

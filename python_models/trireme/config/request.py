@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trireme.config import limits as size_limits
-from trireme.config.errors import RequestError, did_you_mean
+from trireme.config.errors import RequestError, did_you_mean, prompt_too_long
 from trireme.config.parsing import Parsing
 
 PROMPT_FIELDS = ("text_input", "messages", "input_ids")
@@ -104,7 +104,7 @@ class SamplingParams:
         "BOOL", None, "Let the tokenizer add its BOS and the like. Default: to `text_input`, but not to `messages`."
     )
     truncate: int | None = _field("INT32", None, "Keep so many tokens: an added BOS, and the prompt's last.", low=1)
-    adapter_id: str = _field("STRING", "", "A name from `--lora-adapters`. Default: the base.")
+    adapter_id: str = _field("STRING", "", "An adapter's name. Default: the base.")
 
     max_tokens: int | None = _field("INT32", None, "Default: what the context has left.", low=1)
     min_tokens: int = _field("INT32", 0, "No EOS before this many tokens.", low=0, alias="min_length")
@@ -169,7 +169,7 @@ class SamplingParams:
         parsed: dict[str, Any] = {}
         for name, value in values.items():
             if name not in INPUTS:
-                raise RequestError(f"Unknown field {name}.{did_you_mean(name, INPUTS)}")
+                raise RequestError(f"Unknown field {name[:200]}.{did_you_mean(name, INPUTS)}")
             own_name = INPUTS[name].name  # `name` may be its alias.
             tensor = tensor_of(INPUTS[name])
             if value is None:
@@ -239,7 +239,7 @@ class Limits:
     max_total_tokens: int
     vocab_size: int
     encoder: bool = False  # The prompt is an encoder's input, not the start of the answer.
-    adapters: tuple[str, ...] = ()  # The names in --lora-adapters. The engine numbers them from 1.
+    adapters: tuple[str, ...] = ()  # The names that a request may choose.
     # The KV cache's size, which is known once the model has loaded.
     block_size: int = field(default=0, compare=False)
     cache_blocks: int = field(default=0, compare=False)
@@ -271,14 +271,11 @@ class Request:
         length = len(self.prompt)
         max_tokens = self.params.max_tokens
         if length > limits.max_input_tokens:
-            raise RequestError(
-                f"The prompt (text_input, messages or input_ids) has {length} tokens, and max_input_tokens is "
-                f"{limits.max_input_tokens}. Shorten it, or set truncate."
-            )
+            raise RequestError(prompt_too_long(length, limits.max_input_tokens, limits.max_total_tokens, max_tokens))
         if length == 0:
             raise RequestError("The prompt (text_input, messages or input_ids) is empty. Send some text.")
         if (adapter := self.params.adapter_id) and adapter not in limits.adapters:
-            known = ", ".join(limits.adapters) or "none, as it was started without --lora-adapters"
+            known = ", ".join(limits.adapters) or "none. Give it some with --lora-adapters"
             raise RequestError(f"adapter_id {adapter[:100]!r} is unknown. The server has: {known}.")
         if limits.encoder and self.params.return_prompt_log_probs:
             raise RequestError("return_prompt_log_probs has no meaning for an encoder-decoder model. Leave it out.")
@@ -303,6 +300,13 @@ class Request:
             raise RequestError(f"bad_words may make {_MOST_BANNED_TOKENS} tokens in all, not {tokens}. Send fewer.")
         if not all(-100 <= amount <= 100 for amount in self.bias.values()):
             raise RequestError("logit_bias must give token ids a number from -100 to 100.")
+        scored = len(self.prompt) * (1 + self.params.top_logprobs)
+        if self.params.return_prompt_log_probs and scored > size_limits.PROMPT_LOGPROBS:
+            raise RequestError(
+                f"Scoring {len(self.prompt)} tokens with {self.params.top_logprobs} alternatives each makes {scored} "
+                f"log-probabilities, and a prompt may have {size_limits.PROMPT_LOGPROBS}. "
+                "Ask for fewer alternatives, or shorten it."
+            )
         if self.parsing:
             self.parsing.check()
 

@@ -57,12 +57,12 @@ class Engine:
         self.scheduler = scheduler
         self.grammars = GrammarCompiler(tokenizer, limits.vocab_size, sampler.ending_ids(SamplingParams()))
         self._guided = Guided(self.grammars, GrammarWorkers(limits.vocab_size, sampler.is_on_host), scheduler)
+        self.adapter_slots = {"": 0}  # By adapter_id. It is replaced, between steps, as adapters come and go.
         self._run_model = run_model
         self._sampler = sampler
         self._tokenizer = tokenizer
         self._rules = rules
         self._vocab_size = limits.vocab_size
-        self._adapter_numbers = {name: number for number, name in enumerate(("", *limits.adapters))}
         self._overlaps = overlaps
         self._pending: _PendingStep | None = None
         self._live: dict[str, Sequence] = {}
@@ -88,7 +88,7 @@ class Engine:
 
     def submit(self, message: Submit) -> None:
         request = message.request
-        adapter = self._adapter_numbers[request.params.adapter_id]
+        adapter = self.adapter_slots[request.params.adapter_id]
         sequence = Sequence(message.id, request, self._rules, message.generated, adapter)
         sequence.is_watched = bool(request.grammar or request.params.stop_words)
         eos_ids = () if request.params.ignore_eos else self._sampler.ending_ids(request.params)
@@ -142,7 +142,7 @@ class Engine:
                 announce(suspect)
         if len(work) > 1:
             work = _keeping_rows(work)
-        if len(self._adapter_numbers) > 1:
+        if len(self.adapter_slots) > 1:
             work.sort(key=lambda pair: pair[0].adapter)  # Neighbouring rows share the reading of an adapter.
         return work
 

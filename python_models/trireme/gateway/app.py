@@ -33,6 +33,8 @@ from trireme.gateway.dialects.tokenize import (
     VllmTokenizeRequest,
     chat_tokenize,
     detokenize,
+    render_chat,
+    render_responses,
     tokenize,
 )
 from trireme.gateway.errors import ErrorBody, GatewayError
@@ -99,7 +101,9 @@ def make_app(settings: Settings) -> FastAPI:
     post("/chat_tokenize", ChatRequest, chat_tokenize, tokenizes=True)
     post("/v1/completions", CompletionRequest, completions)
     post("/v1/chat/completions", ChatRequest, chat_completions)
+    post("/v1/chat/completions/render", ChatRequest, render_chat, tokenizes=True)
     post("/v1/responses", ResponsesRequest, responses)
+    post("/v1/responses/render", ResponsesRequest, render_responses, tokenizes=True)
     post("/v1/messages", MessagesRequest, messages)
     post("/v1/messages/count_tokens", CountTokensRequest, count_tokens)
     post("/v1/load_lora_adapter", LoadAdapterRequest, load_adapter)
@@ -175,11 +179,8 @@ async def _tokenize(request: Request) -> Response:
 
 async def _health(request: Request) -> Response:
     """Whether any model can serve, or the one in the query. It needs no key, so it does not say what is wrong."""
-    catalog = _shared(request).catalog
     with suppress(GatewayError):
-        statuses = await catalog.statuses()
-        ensembles = [(await catalog.find(model)).ensemble] if (model := request.query_params.get("model")) else statuses
-        if any(name in statuses and not statuses[name].trouble for name in ensembles):
+        if await _shared(request).catalog.is_healthy(request.query_params.get("model", "")):
             return Response()
     return json_response(ErrorBody("unhealthy", "healthcheck"), status=503)
 

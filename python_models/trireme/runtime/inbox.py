@@ -4,7 +4,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from trireme.engine.messages import Submit
-from trireme.runtime.messages import Abort, Command
+from trireme.runtime.messages import Abort, BetweenSteps, ToEngine
 from trireme.runtime.outbox import Outbox
 
 if TYPE_CHECKING:
@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 class Inbox:
     def __init__(self) -> None:
-        self._queue: SimpleQueue[Command] = SimpleQueue()
+        self._queue: SimpleQueue[ToEngine] = SimpleQueue()
 
-    def put(self, command: Command) -> None:
+    def put(self, command: ToEngine) -> None:
         self._queue.put(command)
 
     def deliver(self, engine: "Engine", outbox: Outbox) -> None:
@@ -25,6 +25,8 @@ class Inbox:
                 case Abort(id):
                     engine.remove(id)
                     outbox.put([], engine.load())
+                case BetweenSteps(action):
+                    action()
                 case Submit() as message if message.probation and message.request.grammar:
                     outbox.announce(message.id)  # Compiling this grammar may have killed the last engine.
                     engine.submit(message)

@@ -12,7 +12,7 @@ import tokenizers
 
 from trireme.checkpoint.ask_transformers import cached_answer
 from trireme.config.errors import RequestError, prompt_too_long
-from trireme.config.limits import PROMPT_LOGPROBS, TOKENIZE_BYTES, parse_json
+from trireme.config.limits import TOKENIZE_BYTES, parse_json
 from trireme.config.request import PROMPT_FIELDS, Limits, Request, SamplingParams
 from trireme.text.chat import ChatTemplate
 from trireme.text.control_tokens import MarkedEncoder, Prompt, spans_of
@@ -265,11 +265,6 @@ class Tokenizer:
 def _check_length(tokens: int, params: SamplingParams, limits: Limits) -> None:
     if tokens > limits.max_input_tokens:
         raise _too_long(tokens, params, limits)
-    if params.return_prompt_log_probs and (count := tokens * (1 + params.top_logprobs)) > PROMPT_LOGPROBS:
-        raise RequestError(
-            f"Scoring {tokens} tokens with {params.top_logprobs} alternatives each makes {count} log-probabilities, "
-            f"and a prompt may have {PROMPT_LOGPROBS}. Ask for fewer alternatives, or shorten it."
-        )
 
 
 def _too_long(length: int, params: SamplingParams, limits: Limits, in_characters: bool = False) -> RequestError:

@@ -1,4 +1,4 @@
-"""The routes that only tokenize: TGI's /tokenize and /chat_tokenize, and vLLM's /tokenize and /detokenize."""
+"""The routes that only tokenize: TGI's /tokenize and /chat_tokenize, and vLLM's /tokenize, /detokenize and /render."""
 
 from dataclasses import replace
 
@@ -8,6 +8,8 @@ from msgspec import Raw, Struct
 from trireme.config.request import SamplingParams
 from trireme.gateway.dialects.openai.chat_prompt import chat_prompt
 from trireme.gateway.dialects.openai.requests import ChatRequest
+from trireme.gateway.dialects.responses.params import FIELD_NAMES, sampling_params
+from trireme.gateway.dialects.responses.requests import ResponsesRequest
 from trireme.gateway.dialects.tgi.schema import GenerateRequest
 from trireme.gateway.errors import GatewayError
 from trireme.gateway.http import Body, json_list, json_response, parse_body, rendering
@@ -59,6 +61,12 @@ class DetokenizeResponse(Struct):
     prompt: str
 
 
+class RenderResponse(Struct):
+    """The part of vLLM's that its router reads."""
+
+    token_ids: list[int]
+
+
 async def tokenize(service: Service, request: VllmTokenizeRequest, body: bytes) -> Response:
     if request.inputs is not None:
         return await _tgi_tokenize(service, await parse_body(GenerateRequest, body))
@@ -77,6 +85,15 @@ async def tokenize(service: Service, request: VllmTokenizeRequest, body: bytes) 
 async def chat_tokenize(service: Service, request: ChatRequest) -> Response:
     prompt = await _spans(service, replace(chat_prompt(request), return_token_details=True), _CHAT_NAMES)
     return json_response(ChatTokenizeResponse(await _tokens(prompt), prompt.text))
+
+
+async def render_chat(service: Service, request: ChatRequest) -> Response:
+    return json_response(RenderResponse((await _spans(service, chat_prompt(request), _CHAT_NAMES)).ids))
+
+
+async def render_responses(service: Service, request: ResponsesRequest) -> Response:
+    params = await sampling_params(service, request)
+    return json_response(RenderResponse((await _spans(service, params, FIELD_NAMES)).ids))
 
 
 async def detokenize(service: Service, request: DetokenizeRequest) -> Response:

@@ -36,6 +36,8 @@ class Metrics:
         self._started = count("count", "Generations asked for")
         self._finished = count("success", "Generations finished")
         self._failed = count("failure", "Generations refused or failed", "err")
+        for kind in ("validation", "overloaded", "unavailable", "generation"):
+            self._failed.labels(kind)  # rate() would miss the failures that a series begins with.
         self._waiting = level("tgi_queue_size", "Requests waiting")
         self._running = level("tgi_batch_current_size", "Requests running")
         self._total = histogram("duration", "A request's whole time", _SECONDS)
