@@ -86,6 +86,10 @@ COMMANDS = {
     "build": (MODEL_FLAGS, "--output --name"),
     "check": (MODEL_FLAGS, "--json"),
     "verify": (MODEL_FLAGS, "--prompt --max-tokens"),
+    "batch": (
+        MODEL_FLAGS | {"--api-key": "API_KEY"},
+        "--input-file -i --output-file -o --url --retry-timeout --verbose",
+    ),
     "tritonserver": ({}, ""),
     "generate": ({}, "--chat --max-tokens --temperature --top-p --seed --stop --hostname --grpc-port --name"),
     "bench": ({}, "--workloads --peer --baseline --repeats --json --plot --hostname --grpc-port --name"),
