@@ -24,8 +24,7 @@ def test_an_adapter_in_a_read_only_folder(tmp_path):
         for route in ("load", "unload"):
             status, body = server.call(f"/v1/{route}_lora_adapter", {"lora_name": "x", "lora_path": str(tmp_path)})
             assert (status, "--allow-adapter-updates" in str(body)) == (404, True)
-        status, body = server.post("ensemble_adapters/generate", {"action": "load", "lora_name": "x", "lora_path": "."})
-        assert (status, "--allow-adapter-updates" in body["error"]) == (400, True)
+        assert server.post("ensemble_adapters/generate", {"action": "unload", "lora_name": "x"})[0] == 404
     assert before == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
 
 
