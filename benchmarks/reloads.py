@@ -149,7 +149,7 @@ class SharedTriton:
     def clients(self) -> dict[str, Callable[[], str]]:
         """Each makes one request and returns its text."""
         fields = {"input_ids": PROMPT, "max_tokens": TOKENS, "ignore_eos": True}
-        completion = {"prompt": PROMPT, "max_tokens": TOKENS, "ignore_eos": True, "stream": True}
+        completion = {"prompt": PROMPT, "max_tokens": TOKENS, "ignore_eos": True, "stream": True, "temperature": 0}
 
         def ask(model: str, route: str, body: dict[str, Any], key: str) -> str:
             return "".join(event[key] for event in post(f"{self._models}/{model}/{route}", body))
@@ -182,7 +182,7 @@ class SharedTriton:
                 raise response
             text += response.as_numpy("text_output").item().decode()
             if response.as_numpy("finish_reason").item():
-                return text
+                return str(text)
 
     def _accepts(self, total: int) -> bool:
         try:
@@ -223,7 +223,7 @@ def wait_until(condition: Callable[[], bool], failure: str) -> None:
 
 @contextmanager
 def traffic(name: str, call: Callable[[], str], outcomes: dict[str, Counter[str]]) -> Iterator[None]:
-    """Repeats the call until the block ends, and counts how each went."""
+    """Repeats the call until the block ends, and prints how the calls went."""
     expected = call()
     counts = outcomes[name] = Counter()
     stopping = threading.Event()
@@ -242,6 +242,7 @@ def traffic(name: str, call: Callable[[], str], outcomes: dict[str, Counter[str]
     finally:
         stopping.set()
         thread.join()
+        print(f"{name}: " + ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()), flush=True)
 
 
 def run(triton: SharedTriton, reloads: int) -> bool:
@@ -261,8 +262,6 @@ def run(triton: SharedTriton, reloads: int) -> bool:
         # What remains is tritonserver, and the neighbour's process with its region.
         wait_until(lambda: triton.footprint().counts() == (2, 0, 1, 0), "unloading has left something")
         print(f"Unloaded: {triton.footprint()}")
-    for name, counts in outcomes.items():
-        print(f"{name}: " + ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
     return all(counts.keys() == {"right"} for counts in outcomes.values())
 
 

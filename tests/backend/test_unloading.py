@@ -25,9 +25,11 @@ def servers(tmp_path_factory):
     folder = tiny.llama(tmp_path_factory.mktemp("long"), max_position_embeddings=65536).folder
     repository, faults = tmp_path_factory.mktemp("repository"), Faults(tmp_path_factory.mktemp("faults"))
     assert run("build", "--model-id", folder, "--output", repository).returncode == 0
+    # As it exits, Triton waits in vain for each reload that has failed.
+    flags = ["--model-control-mode=explicit", "--exit-timeout-secs=2", "--disable-auto-complete-config"]
     with (
         faults("slow"),
-        Server.repository(repository, "--model-control-mode=explicit", env=os.environ | faults.environment) as server,
+        Server.repository(repository, *flags, env=os.environ | faults.environment) as server,
         Server.start([TRIREME, "gateway", "--triton", f"127.0.0.1:{server.grpc_port}"], "Ready:") as gateway,
     ):
         yield server, gateway, repository
@@ -124,7 +126,7 @@ def test_a_failed_reload_leaves_the_old_model_but_never_mixes_vocabularies(loade
     triton.load_model("ensemble")
     assert server.generate(**REQUEST)["output_ids"] == expected["output_ids"]
     assert "max_total_tokens" in server.post("ensemble/generate", REQUEST | {"max_tokens": 5})[1]["error"]
-    wait_for(lambda: not alive(engine))
+    wait_for(lambda: not alive(engine) and len(server.descendants()) == 4)  # The three steps and the new engine.
 
 
 def test_reloads_in_poll_mode_fail_no_request_and_leave_nothing(llama):
