@@ -10,6 +10,7 @@ import pytest
 from tests.support import tiny
 from tests.support.engine import LocalEngine
 from tests.support.forms import family
+from tests.support.server import wait_for
 from trireme.config.request import Request, SamplingParams
 from trireme.engine.messages import Submit
 from trireme.kernels.cpu.kernels import CpuKernels
@@ -188,3 +189,14 @@ def test_costly_grammars_share_8_percent_of_the_time_and_a_cheap_one_never_waits
 def test_nothing_is_rationed_if_nobody_would_gain(monkeypatch):
     assert jobs_in_a_minute(monkeypatch, {"a": 0.015, "b": 0.019}) == {"a": 600, "b": 600}
     assert jobs_in_a_minute(monkeypatch, {"a": 0.019}, others=["plain"], shares_cores=False) == {"a": 600}
+
+
+def test_the_samples_of_one_slow_grammar_leave_threads_for_another():
+    workers, may_end = GrammarWorkers(100, shares_cores=False), threading.Event()
+    try:
+        for sample in range(16):
+            workers.compile(f"slow {sample}", may_end.wait, grammar="slow")
+        workers.compile("small", lambda: None, grammar="small")
+        assert wait_for(lambda: workers.finished([]), 30) == [("small", None)]
+    finally:
+        may_end.set()

@@ -89,6 +89,8 @@ def test_refusals_have_ids_and_lines(server):
             model="absent", max_tokens=1, messages=[{"role": "user", "content": SECRET}]
         )
     assert line_of(server, caught.value.request_id)["failure"] == "not_found"
+    server.call("/info", traceparent=f"00-{'a' * 32}-{'b' * 16}-00", tracestate="Error: forged")
+    assert "forged" not in server.log
     server.call("/a%0AError:%20%1B%5B2J", **{"x-request-id": "path"})
     assert (line_of(server, "path")["route"], "\x1b" in server.log) == ("/a\nError: \x1b[2J", False)
 

@@ -81,7 +81,9 @@ def read_for_detokenizer(data: bytes, limits: Limits) -> ToDetokenizer:
         if isinstance(message, Open):
             _validate(message.start)
             request = message.start.request
-            request.check(replace(limits, adapters=(request.params.adapter_id,)))  # Only `llm` knows the present ones.
+            # Only `llm` knows the present adapters, and during a reload it may allow more tokens than this build does.
+            adapters = (request.params.adapter_id,)
+            request.check(replace(limits, adapters=adapters, max_input_tokens=2**31, max_total_tokens=2**32))
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise _refusal(error, "progress is not llm's output") from None
     return message

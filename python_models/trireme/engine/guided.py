@@ -48,7 +48,7 @@ class Guided:
             sequence.grammar = self._compiler.compile(message.request, message.generated)
 
         self._sequences[sequence.id] = sequence, message
-        self._workers.compile(sequence.id, compile, self._patience(sequence.id))
+        self._workers.compile(sequence.id, compile, self._patience(sequence.id), message.request.grammar)
         if message.probation:
             self._workers.wait()
 
@@ -134,5 +134,5 @@ def _with_verdict(sequence: Sequence, update: Update) -> Update:
 def _failure(id: str, error: BaseException) -> Update:
     if isinstance(error, RequestError):
         return Update(id, error=str(error), mistake=True)
-    log.error("A request's grammar failed: %r", error)
+    log.warning("A request's grammar failed: %r", error)
     return Update(id, error=f"The grammar failed: {error!r}")

@@ -91,7 +91,7 @@ def make_app(settings: Settings) -> FastAPI:
     app = FastAPI(
         lifespan=lifespan,
         openapi_url=None,
-        exception_handlers={GatewayError: _on_error, 404: _on_unknown_route, 405: _on_unknown_route},
+        exception_handlers={GatewayError: _on_error, 404: _on_unknown_route, 405: _on_unknown_route, 500: _on_fault},
     )
     post("/", GenerateRequest, compat_generate)
     post("/generate", GenerateRequest, generate)
@@ -222,6 +222,12 @@ async def _playground(request: Request) -> Response:
 async def _on_error(request: Request, error: GatewayError) -> Response:
     request.state.observation.fail(error.kind)
     return error_response(error, request.scope["path"])
+
+
+async def _on_fault(request: Request, error: Exception) -> Response:
+    """For a bug of the gateway's. Starlette goes on to log it."""
+    cause = f"The gateway failed with {type(error).__name__}. Its log has the details."
+    return error_response(GatewayError("generation", cause), request.scope["path"])
 
 
 async def _on_unknown_route(request: Request, error: starlette.exceptions.HTTPException) -> Response:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from trireme.sampling.matchers import COMPILER_STACK_BYTES
 
@@ -32,7 +33,7 @@ _stack_size_lock = threading.Lock()  # The size is a setting of the whole proces
 
 @dataclass
 class _Job:
-    compiles: bool
+    turn: ThreadPoolExecutor | None  # For a job that compiles: the queue of all those with its grammar.
     future: Future[None] = field(init=False)
     seconds: float = 0.0  # The CPU time that it took, once it is done.
     debt: float | None = None  # What it still owes of that. None until it is done and has been charged.
@@ -62,6 +63,7 @@ class GrammarWorkers:
         self._shares_cores = shares_cores
         # Apart, so that a quick job never queues behind one that is known to be slow.
         self._compilers = ThreadPoolExecutor(8)
+        self._turns: WeakValueDictionary[str, ThreadPoolExecutor] = WeakValueDictionary()  # By grammar.
         self._quick = ThreadPoolExecutor(4)
         self._slow = ThreadPoolExecutor(4)
         self._jobs: dict[str, _Job] = {}  # By request.
@@ -75,10 +77,13 @@ class GrammarWorkers:
         """Whether there is a job that finished() has yet to report."""
         return bool(self._jobs)
 
-    def compile(self, id: str, work: Callable[[], None], patience: float = 0) -> None:
-        """Starts a request's first job. The next wait() gives it `patience` seconds."""
+    def compile(self, id: str, work: Callable[[], None], patience: float = 0, grammar: str = "") -> None:
+        """Starts a request's first job. The next wait() gives it `patience` seconds.
+
+        Jobs with the same `grammar` take turns, or the samples of one HTTP request could fill every thread.
+        """
         self._costs[id] = _Costs()
-        self._start(self._compilers, id, work, patience)
+        self._start(self._compilers, id, work, patience, self._turns.setdefault(grammar or id, ThreadPoolExecutor(1)))
 
     def advance(self, id: str, work: Callable[[], None], patience: float = 0) -> None:
         """Starts a later job. The next wait() gives it `patience` seconds, and a moment if it should be quick."""
@@ -114,7 +119,7 @@ class GrammarWorkers:
         if not done:
             return []
         for id, job in done.items():
-            if job.debt is None and not job.compiles:
+            if job.debt is None and not job.turn:
                 self._costs[id].add(job.seconds)
         cheapest = heapq.nsmallest(2, ((self._costs[id].usual if id in self._costs else 0, id) for id in running))
         for id, job in done.items():
@@ -125,9 +130,17 @@ class GrammarWorkers:
                 self._charge(job)
         return [(id, self._jobs.pop(id).future.exception()) for id, job in done.items() if not job.debt]
 
-    def _start(self, pool: ThreadPoolExecutor, id: str, work: Callable[[], None], patience: float) -> None:
-        job = self._jobs[id] = _Job(compiles=pool is self._compilers)
-        job.future = pool.submit(_timed if pool is self._quick else _in_own_thread, work, job)
+    def _start(
+        self,
+        pool: ThreadPoolExecutor,
+        id: str,
+        work: Callable[[], None],
+        patience: float,
+        turn: ThreadPoolExecutor | None = None,
+    ) -> None:
+        job = self._jobs[id] = _Job(turn)
+        run = _timed if pool is self._quick else _in_own_thread
+        job.future = turn.submit(lambda: pool.submit(run, work, job).result()) if turn else pool.submit(run, work, job)
         if patience:
             self._awaited.append(job.future)
             self._patience = max(self._patience, patience)

@@ -42,7 +42,7 @@ class Lanes(Generic[_Memo]):
             try:
                 task(memo)
             except Exception:  # The rest of its group must still run.
-                log.exception("A request could not be answered")
+                log.warning("A request could not be answered", exc_info=True)
 
     def _next_task(self, key: tuple[object, bool]) -> Callable[[_Memo], None] | None:
         with self._lock:

@@ -33,7 +33,8 @@ async def unload_adapter(service: Service, request: UnloadAdapterRequest) -> Res
     name = request.lora_name
     loaded = (await service.ensemble.status()).limits.adapters
     if name not in loaded:
-        raise GatewayError("not_found", f"There is no adapter {name[:100]!r}. Loaded: {', '.join(loaded) or 'none'}.")
+        known = f"This model has: {', '.join(loaded) or 'none'}. For another model's adapter, set `model` too."
+        raise GatewayError("not_found", f"There is no adapter {name[:100]!r}. {known}")
     await service.ensemble.update_adapters(AdapterUpdate("unload", name))
     return PlainTextResponse(f"The adapter {name!r} is unloaded.")
 

@@ -3,6 +3,7 @@
 Attributes have the names of OpenTelemetry's conventions for HTTP and for generative AI.
 """
 
+import logging
 import time
 from collections.abc import Mapping, Sequence
 
@@ -17,6 +18,7 @@ from trireme.gateway.events import End, Usage
 from trireme.gateway.settings import RequestLog
 
 _TRACEPARENT = TraceContextTextMapPropagator()
+logging.getLogger("opentelemetry.trace.span").disabled = True  # It would quote a client's malformed tracestate.
 
 
 class GenerationSpan:
