@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 import tritonclient.grpc
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tritonclient.utils import InferenceServerException
 
 from tests.checkpoint.test_source import serve_hub
@@ -119,11 +120,14 @@ def test_bad_adapters_are_refused_under_a_stream(server, home, faults, expected)
     os.truncate(cut / "adapter_model.safetensors", 3000)
     garbled = shutil.copytree(home / "old", home / "garbled")
     (garbled / "adapter_config.json").write_text("{")
+    forged = shutil.copytree(home / "old", home / "forged") / "adapter_model.safetensors"
+    save_file(load_file(forged) | {"x\n[trireme] ERROR \x1b[31mforged": torch.zeros(1)}, forged)
     bad = [(name, home / "old", "lora_name") for name in ("", "x" * 129, "a,b", "a\nb", " a")]
     bad += [("a", path, "lora_path") for path in ("", "/a\0b")]
     bad += [("a", home / "absent", "has no folder"), ("a", home / "base", "no adapter_config.json")]
     bad += [("a", cut, "truncated"), ("a", garbled, "adapter_config.json"), ("a", "org/unknown", "org/unknown")]
     bad += [("a", adapt(tiny.gpt2(home / "gpt2"), home / "other").folder, "trained on this base")]
+    bad += [("a", forged.parent, "forged")]
     bad += [(f"refused-by-{rank}", home / "old", "on this rank alone") for rank in (0, 1)]
     with faults("slow"):
         stream = begun(server, "")
@@ -131,6 +135,7 @@ def test_bad_adapters_are_refused_under_a_stream(server, home, faults, expected)
             status, body = load(server, name, path)
             assert (status, words in str(body)) == (400, True), body
     assert (tokens(stream), listed(server), server.metric("engine_restarts_total")) == (expected[""], [], 0)
+    assert (server.process.poll(), "\nError:" in server.log, "\x1b" in server.log) == (None, False, False)
 
 
 def test_of_simultaneous_loads_each_name_gets_one(server, home):

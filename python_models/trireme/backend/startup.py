@@ -88,11 +88,19 @@ def require_one_instance(args: InitializeArgs) -> None:
         )
 
 
+class _Escaping(logging.Formatter):
+    """`trireme serve` obeys the lines that begin with LOG_MARK, and a message may quote a client's text."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        lines = super().format(record).split("\n")
+        return "\n  ".join("".join(each if each.isprintable() else repr(each)[1:-1] for each in line) for line in lines)
+
+
 def _set_up_logging() -> None:
     if log.handlers:
         return
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(logging.Formatter(f"{LOG_MARK} %(levelname)s %(message)s"))
+    handler.setFormatter(_Escaping(f"{LOG_MARK} %(levelname)s %(message)s"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False

@@ -180,7 +180,7 @@ class Worker:
         except LoadError as error:
             refusal = str(error)
         except Exception as error:  # torch has many ways to say that a file is damaged, or that memory is short.
-            traceback.print_exception(error)
+            traceback.print_tb(error.__traceback__)  # Its text may quote the file, and the refusal is logged.
             cause = f"{type(error).__name__}: {error}"
             refusal = f"The adapter could not be loaded ({cause}). Save it again, or if memory is short unload another."
         gc.collect()  # Reading files leaves cycles, and this process rarely collects. It skips what the start made.
