@@ -27,7 +27,9 @@ from trireme.runtime.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-_HOUSEKEEPING_SECONDS = 0.25  # How often a busy relay publishes its metrics and looks at the shutdown's deadline.
+# How often a busy relay publishes its metrics and looks at the shutdown's deadline. `trireme serve` drains by those
+# metrics, so this must stay under its first wait.
+_HOUSEKEEPING_SECONDS = 0.05
 _STOPPING = "The server is shutting down. Send the request again later."
 
 
