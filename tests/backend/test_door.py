@@ -113,7 +113,8 @@ def test_seeded_mutations_of_every_message_are_served_or_refused(agent):
             kind = replies[0]["type"] if replies else "error"
             outcomes.append(kind)
             if kind == "Refusal":
-                assert replies[0]["error_code"] == "INVALID_ARG", (message, replies)
+                code = "UNAVAILABLE" if message.get("vocabulary") else "INVALID_ARG"  # That is another build's.
+                assert replies[0]["error_code"] == code, (message, replies)
             elif kind == "Open":  # Its tokens are waiting, and are now read by a request that need not be the same.
                 start = mutated(replies[0]["start"], chance) if chance.random() < 0.5 else replies[0]["start"]
                 _, error = direct.call("detokenizer", replies[0] | {"start": start})

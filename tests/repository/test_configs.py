@@ -62,7 +62,8 @@ def test_one_triton_loads_and_unloads_two_named_repositories_behind_a_gateway(ll
         wait_for(lambda: len(server.ranks()) == 1)
         assert gateway.call("/health")[0] == 503 and answers("first", gpt2)
         assert server.metric("generated_tokens_total", "first_llm") == 40
-        assert [server.metric("engine_up", model) for model in ("first_llm", "second_llm")] == [1, 0]
+        wait_for(lambda: server.metric("engine_up", "second_llm") == 0)  # That is set after its rank has ended.
+        assert server.metric("engine_up", "first_llm") == 1
         triton.load_model("second")
         assert answers("second", llama) and gateway.call("/health")[0] == 200
 

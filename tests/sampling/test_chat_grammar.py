@@ -66,7 +66,7 @@ class Model:
         """The model has begun with `said`, which must be allowed."""
         chat = json.dumps([{"role": "user", "content": prompt}])
         params = SamplingParams(messages=chat, tools=json.dumps(tools), parse_response=True, **fields)
-        self.request = self.tokenizer.tokenize(params, Limits(9999, 9999, self.tokenizer.size))
+        self.request = self.tokenizer.tokenize(params, Limits(99_999, 99_999, self.tokenizer.size))
         self.grammar = self.compiler.compile(self.request, [])
         self.tokens = []
         self.say(said)

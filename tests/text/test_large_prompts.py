@@ -78,7 +78,7 @@ def test_a_text_that_is_only_tokenized_has_a_limit(tokenizer):
 def test_a_scored_prompt_has_a_limit_that_fewer_alternatives_meet(tokenizer):
     def scored(alternatives):
         params = SamplingParams(input_ids=(7,) * 25_000, return_prompt_log_probs=True, top_logprobs=alternatives)
-        return tokenizer.tokenize(params, LIMITS)
+        return tokenizer.tokenize(params, LIMITS).admit(LIMITS)
 
     with pytest.raises(RequestError, match=r"525000 log-probabilities.*Ask for fewer alternatives"):
         scored(20)
