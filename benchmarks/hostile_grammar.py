@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
+from statistics import mean, median
 from typing import Any
 
 import servers
@@ -92,6 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to trireme serve.")
     parser.add_argument("--streams", type=int, default=8)
     parser.add_argument("--seconds", type=float, default=7, help="of a spell with hostile clients")
+    parser.add_argument("--repeats", type=int, default=3, help="of such a spell, for each kind")
     arguments, flags = parser.parse_known_args()
     with servers.trireme(*flags) as server:
         others = Streams(server.address, {"max_tokens": 64, "ignore_eos": True})
@@ -104,17 +106,21 @@ def main() -> None:
         with others.running(arguments.streams):
             before = quiet_rate()
             for name, (fields, clients) in KINDS.items():
-                hostile = Streams(server.address, {"max_tokens": 200, "temperature": 1.0, **fields})
-                with hostile.running(clients):
-                    rate, wait = spell(lambda: others.tokens, small, arguments.seconds)
-                after = quiet_rate()
-                quiet = (before + after) / 2
+                shares, waits = [], []
+                for _ in range(arguments.repeats):
+                    hostile = Streams(server.address, {"max_tokens": 200, "temperature": 1.0, **fields})
+                    with hostile.running(clients):
+                        rate, wait = spell(lambda: others.tokens, small, arguments.seconds)
+                    after = quiet_rate()
+                    shares.append(rate / mean([before, after]))
+                    waits.append(wait)
+                    before = after
+                each = ", ".join(f"{share:.0%}" for share in shares)
                 print(
-                    f"{name}: {rate:.0f} tokens/s beside it and {quiet:.0f} without ({rate / quiet - 1:+.0%}). "
-                    f"A small request took at most {wait:.2f} s. It got {hostile.tokens} tokens itself.",
+                    f"{name}: the others keep {median(shares):.0%} of their tokens a second ({each}). "
+                    f"A small request took at most {max(waits):.2f} s.",
                     flush=True,
                 )
-                before = after
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import groupby, takewhile
 from pathlib import Path
 
@@ -63,6 +63,7 @@ class Tokenizer:
 
         `continues_prompts` is false for an encoder-decoder model, whose answer is a text of its own.
         """
+        self._recent_bad_word_ids = lru_cache(4)(self._bad_word_ids)  # All prompts of an HTTP request have the same.
         stored = ConvertedTokenizer(**json.loads(path.read_bytes()))
         self.continues_prompts = continues_prompts
         self.eos_token_id = stored.eos_token_id
@@ -167,7 +168,7 @@ class Tokenizer:
             )
         if grammar and parsing is None and self._spells_tag(guide_text(params)):
             grammar = without_forcing(grammar)  # llguidance would force the tag's own token, and then refuse it.
-        banned = self._bad_word_ids(params.bad_words)
+        banned = self._recent_bad_word_ids(params.bad_words)
         # These can be megabytes long, and the engine needs only what was made of them.
         params = replace(
             params,
