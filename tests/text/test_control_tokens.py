@@ -101,8 +101,9 @@ def test_spelled_tokens_have_the_ids_and_offsets_of_ordinary_text(tmp_path, kind
     request = params(says("user", "<|other|> the é <|other|>the"), says("assistant", "all <|other|> <|"))
     text = "<|other|> the é <|other|>the <|end|> all <|other|> <| <|end|> "
     expected = oracle.encode(text, add_special_tokens=False)
-    starts, stops = map(list, zip(*expected.offsets, strict=True))
-    assert tokenizer.spans(request) == (text, expected.ids, starts, stops)
+    prompt = tokenizer.spans(request)
+    assert (prompt.text, prompt.ids) == (text, expected.ids)
+    assert [(span.start, span.stop) for span in prompt.spans()] == expected.offsets
     with ThreadPoolExecutor(4) as pool:
         prompts = pool.map(lambda each: tokenizer.tokenize(each, LIMITS).prompt, [request] * 8)
     assert list(prompts) == [expected.ids] * 8

@@ -1,6 +1,8 @@
 """What a client can be told about single tokens: their text, their log-probabilities and their place in the prompt."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 
@@ -71,6 +73,10 @@ class PromptSpans(NamedTuple):
 
     text: str
     ids: list[int]
-    # The characters that each token covers, if they were asked for.
-    starts: list[int]
-    stops: list[int]
+    # The characters that each token covers, if they were asked for. Small numbers are several times quicker still.
+    steps: list[int]  # From the start of the token before.
+    lengths: list[int]
+
+    def spans(self) -> Iterator[TokenSpan]:
+        for id, start, length in zip(self.ids, accumulate(self.steps), self.lengths, strict=True):
+            yield TokenSpan(id, start, start + length)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from itertools import groupby, takewhile
+from itertools import groupby, pairwise, takewhile
 from pathlib import Path
 
 import tokenizers
@@ -149,7 +149,7 @@ class Tokenizer:
 
     def tokenize(self, params: SamplingParams, limits: Limits) -> Request:
         """Encodes the prompt and the bad words, and parses the logit bias, the grammar and the tools."""
-        bias = _parse_logit_bias(params.logit_bias)
+        bias = _parse_logit_bias(params.logit_bias) if params.logit_bias else {}
         if params.tool_choice == "required":  # The call is the whole answer, and no stop string may cut it.
             params = replace(params, stop_words=(), guided_decoding_guide_type="", guided_decoding_guide="")
         grammar = grammar_of(params)
@@ -189,12 +189,14 @@ class Tokenizer:
             raise RequestError(f"A text to tokenize may have {TOKENIZE_BYTES} bytes, not {size}. Send it in parts.")
         if not with_offsets:
             return PromptSpans(prompt.text, self._truncate(self._ids(prompt, params), params), [], [])
-        ids, starts, stops = [], [], []
+        ids, starts, lengths = [], [], []
         for id, start, stop in self._spans(prompt, _adds_special_tokens(params)):
             ids.append(id)
             starts.append(start)
-            stops.append(stop)
-        return PromptSpans(prompt.text, *(self._truncate(column, params) for column in (ids, starts, stops)))
+            lengths.append(stop - start)
+        ids, starts, lengths = (self._truncate(column, params) for column in (ids, starts, lengths))
+        steps = [start - before for before, start in pairwise([0, *starts])]
+        return PromptSpans(prompt.text, ids, steps, lengths)
 
     def _spans(self, prompt: Prompt, add_special_tokens: bool) -> Iterator[TokenSpan]:
         if prompt.breaks:
@@ -279,9 +281,10 @@ def _adds_special_tokens(params: SamplingParams) -> bool:
     return params.messages is None if params.add_special_tokens is None else params.add_special_tokens
 
 
+@lru_cache(2)  # All prompts of an HTTP request have the same.
 def _parse_logit_bias(text: str) -> dict[int, float]:
     example = '{"42": -100}'
-    given = parse_json("logit_bias", text or "{}", example)
+    given = parse_json("logit_bias", text, example)
     if not isinstance(given, dict) or not all(
         re.fullmatch("[0-9]{1,9}", id) and type(bias) in (int, float) and -100 <= bias <= 100
         for id, bias in given.items()

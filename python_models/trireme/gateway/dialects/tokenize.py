@@ -117,6 +117,5 @@ async def _spans(service: Service, params: SamplingParams, field_names: dict[str
 
 
 async def _tokens(prompt: PromptSpans) -> Raw:
-    spans = zip(prompt.ids, prompt.starts, prompt.stops, strict=True)
-    tokens = (SimpleToken(id, prompt.text[start:stop], start, stop) for id, start, stop in spans)
+    tokens = (SimpleToken(id, prompt.text[start:stop], start, stop) for id, start, stop in prompt.spans())
     return await rendering(len(prompt.ids), lambda: json_list(tokens))
