@@ -2,15 +2,13 @@
 
 from __future__ import annotations  # Triton adds its classes to pb_utils only after it has imported this module.
 
-import threading
-
 import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from trireme.backend.gateway_wire import REQUEST_TENSOR, RESPONSE_TENSOR, PackedRequest, PackedResponse
 from trireme.backend.startup import InitializeArgs, config_parameters, starting
-from trireme.backend.tensors import FINAL, ResponseSender, error_response
+from trireme.backend.tensors import error_response, forward_in_thread
 from trireme.config import callers
 from trireme.config.callers import AdapterUpdate, Status
 
@@ -37,24 +35,12 @@ class TritonPythonModel:
             requested_output_names=[RESPONSE_TENSOR],
             parameters={callers.PARAMETER: "adapters"},
         )
-        threading.Thread(target=_forward, args=(call, request.get_response_sender()), daemon=True).start()
+        forward_in_thread(call, request.get_response_sender(), _adapter_names)
         return None
 
 
-def _forward(call: pb_utils.InferenceRequest, sender: ResponseSender) -> None:
-    answer = error_response("The ensemble ended without an answer. Send the request again.", "UNAVAILABLE")
-    try:
-        for response in call.exec(decoupled=True):
-            if response.has_error():
-                message, code = callers.split_code(response.error().message())
-                answer = error_response(message, code or "INTERNAL")
-            elif tensors := response.output_tensors():
-                answer = _adapter_names(tensors[0].as_numpy().item())
-    finally:
-        sender.send(answer, flags=FINAL)
-
-
-def _adapter_names(bundle: bytes) -> pb_utils.InferenceResponse:
+def _adapter_names(response: pb_utils.InferenceResponse) -> pb_utils.InferenceResponse:
+    bundle = response.output_tensors()[0].as_numpy().item()
     [reply] = msgspec.msgpack.decode(bundle, type=list[PackedResponse])
     names = [name.encode() for name in msgspec.json.decode(reply.text, type=Status).limits.adapters]
     return pb_utils.InferenceResponse([pb_utils.Tensor("lora_names", np.array(names, np.object_))])

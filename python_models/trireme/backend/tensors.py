@@ -4,6 +4,8 @@ from __future__ import annotations  # Triton adds its classes to pb_utils only a
 
 import json
 import logging
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -12,7 +14,7 @@ import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
 from trireme import host
-from trireme.config.callers import Caller, ErrorCode, with_code
+from trireme.config.callers import Caller, ErrorCode, split_code, with_code
 
 log = logging.getLogger(__name__)
 
@@ -94,6 +96,28 @@ def send(
             sender.send(error_response(message, "INTERNAL", caller), flags=FINAL)
         return False
     return True
+
+
+def forward_in_thread(
+    call: pb_utils.InferenceRequest,
+    sender: ResponseSender,
+    answer_of: Callable[[pb_utils.InferenceResponse], pb_utils.InferenceResponse | None],
+) -> None:
+    """Calls the ensemble, and sends the client one response: its error, or the last that `answer_of` has made."""
+
+    def forward() -> None:
+        answer = error_response("The ensemble ended without an answer. Send the request again.", "UNAVAILABLE")
+        try:
+            for response in call.exec(decoupled=True):
+                if response.has_error():
+                    message, code = split_code(response.error().message())
+                    answer = error_response(message, code or "INTERNAL")
+                elif response.output_tensors():  # Or it carries only the FINAL flag.
+                    answer = answer_of(response) or answer
+        finally:
+            sender.send(answer, flags=FINAL)
+
+    threading.Thread(target=forward, daemon=True).start()
 
 
 def _is_large(response: pb_utils.InferenceResponse) -> bool:

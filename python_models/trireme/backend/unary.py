@@ -2,13 +2,13 @@
 
 from __future__ import annotations  # Triton adds its classes to pb_utils only after it has imported this module.
 
-import threading
+from functools import partial
 
 import triton_python_backend_utils as pb_utils
 
 from trireme.backend.link import cancel
 from trireme.backend.startup import InitializeArgs, config_parameters, declared_outputs, starting
-from trireme.backend.tensors import FINAL, ResponseSender, error_response, request_id, request_parameters
+from trireme.backend.tensors import ResponseSender, forward_in_thread, request_id, request_parameters
 from trireme.config import callers
 
 
@@ -30,26 +30,18 @@ class TritonPythonModel:
                 parameters=parameters,
                 request_id=request_id(request),
             )
-            threading.Thread(target=_forward, args=(call, request.get_response_sender()), daemon=True).start()
+            sender = request.get_response_sender()
+            forward_in_thread(call, sender, partial(_answer, sender))
         return [None] * len(requests)
 
 
-def _forward(call: pb_utils.InferenceRequest, sender: ResponseSender) -> None:
-    """Makes the call to the ensemble, and sends the client its last response."""
-    answer = error_response("The ensemble ended without an answer. Send the request again.", "UNAVAILABLE")
-    try:
-        for response in call.exec(decoupled=True):
-            if response.has_error():
-                message, code = callers.split_code(response.error().message())
-                answer = error_response(message, code or "INTERNAL")
-            elif not response.output_tensors():  # It carries only the FINAL flag.
-                continue
-            elif _string_output(response, "finish_reason"):
-                answer = pb_utils.InferenceResponse(response.output_tensors())
-            elif sender.is_cancelled():
-                cancel(_string_output(response, "text_output"))  # This is a heartbeat, whose text is the request's id.
-    finally:
-        sender.send(answer, flags=FINAL)
+def _answer(sender: ResponseSender, response: pb_utils.InferenceResponse) -> pb_utils.InferenceResponse | None:
+    """None for a heartbeat, whose text is the request's id."""
+    if _string_output(response, "finish_reason"):
+        return pb_utils.InferenceResponse(response.output_tensors())
+    if sender.is_cancelled():
+        cancel(_string_output(response, "text_output"))
+    return None
 
 
 def _string_output(response: pb_utils.InferenceResponse, name: str) -> str:
