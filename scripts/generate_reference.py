@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from trireme.config.options import ModelOptions, flag_name, flag_of
-from trireme.config.request import OUTPUTS, SamplingParams, Tensor, tensor_of
+from trireme.config.request import OUTPUTS, SamplingParams, tensor_of
+from trireme.config.tensor import Tensor
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 

@@ -12,7 +12,8 @@ from tritonclient.grpc import model_config_pb2 as pb
 
 from trireme.config.errors import LoadError
 from trireme.config.options import DEFAULT_NAME, FORMAT_VERSION, model_name
-from trireme.config.request import ADAPTER_INPUTS, ADAPTER_OUTPUTS, INPUTS, OUTPUTS, Tensor, tensor_of
+from trireme.config.request import ADAPTER_INPUTS, ADAPTER_OUTPUTS, INPUTS, OUTPUTS, tensor_of
+from trireme.config.tensor import Tensor
 from trireme.preflight.setup import Setup
 from trireme.repository.update import update
 
