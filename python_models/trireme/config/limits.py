@@ -24,6 +24,13 @@ REPEATED_BYTES = 32 << 20  # The settings of a request to the gateway, which Tri
 PROMPT_LOGPROBS = 1 << 19  # They pass through the engine, `llm` and `detokenizer` in one message.
 UNSTREAMED_LOGPROBS = 4_000_000  # Over all choices of a request to the gateway.
 
+IMAGES = 100  # In one request.
+IMAGE_BYTES = 20 << 20  # Of one file.
+ALL_IMAGES_BYTES = 24 << 20
+IMAGE_PIXELS = 1 << 26  # A phone's 50 megapixels fit.
+ALL_IMAGES_PIXELS = 1 << 28
+IMAGE_ASPECT_RATIO = 200  # Some processors scale the shorter side up, and the longer one with it.
+
 _SCANNED_BYTES = 64 << 10  # In one call.
 
 

@@ -170,6 +170,7 @@ class ModelOptions:
     max_log_len: int | None = _flag(
         None, "Characters of each prompt to put in that line. Default: none.", may_be_zero=True
     )
+    language_model_only: bool = _flag(False, "Load no vision tower, and refuse [images](images.md).")
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from trireme.config import limits as size_limits
 from trireme.config.errors import RequestError, did_you_mean, prompt_too_long
+from trireme.config.images import TEXT_ONLY, PromptImage, parse_images
 from trireme.config.parsing import Parsing
 from trireme.config.tensor import Tensor, parse_value
 
@@ -121,6 +122,10 @@ class SamplingParams:
     return_generation_logits: bool = _field("BOOL", False, "See `top_logprobs`.", only_false=True)
     return_perf_metrics: bool = _field("BOOL", False, "See Triton's metrics port.", only_false=True)
 
+    images: tuple[bytes, ...] = _field(
+        "STRING", (), "The prompt's [images](images.md), as files' bytes or data URLs.", many=True, holds_images=True
+    )
+
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validates Python values, or those read from tensors. None stands for the default."""
@@ -201,6 +206,7 @@ class Limits:
     # The KV cache's size, which is known once the model has loaded.
     block_size: int = field(default=0, compare=False)
     cache_blocks: int = field(default=0, compare=False)
+    image_refusal: str = field(default=TEXT_ONLY, compare=False)  # Why it takes no images. Empty if it does.
 
 
 @dataclass(frozen=True)
@@ -213,6 +219,7 @@ class Request:
     bias: dict[int, float] = field(default_factory=dict)  # logit_bias, parsed.
     grammar: str = ""  # The schema, pattern or grammar for structured output, in llguidance's form.
     parsing: Parsing | None = None  # Set if the answer is parsed. Then `grammar` is one for a ChatGrammar.
+    images: tuple[PromptImage, ...] = ()  # In the prompt's order.
 
     @cached_property
     def bias_arrays(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
@@ -248,8 +255,23 @@ class Request:
                 f"min_tokens is {self.params.min_tokens}, but max_tokens is {max_tokens or room}. "
                 "Lower the first or raise the second."
             )
+        if self.images:
+            self._check_images(limits)
         self._check_rules()
         self._check_token_ids(limits)
+
+    def _check_images(self, limits: Limits) -> None:
+        if limits.image_refusal:
+            raise RequestError(limits.image_refusal)
+        parse_images([image.data for image in self.images])
+        end = 0
+        for image in self.images:
+            if not image.runs or not 0 < image.columns <= len(self.prompt):
+                raise RequestError("An image has no place in the prompt.")
+            for run in image.runs:
+                if not end <= run.start < run.stop <= len(self.prompt):
+                    raise RequestError("The images' tokens must follow each other within the prompt.")
+                end = run.stop
 
     def _check_rules(self) -> None:
         if not all(self.banned):

@@ -8,6 +8,7 @@ import numpy as np
 
 from trireme.config import limits as size_limits
 from trireme.config.errors import RequestError
+from trireme.config.images import parse_images
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Tensor:
     choices: tuple[str, ...] = ()
     only_false: bool = False  # A BOOL that asks for something that Trireme lacks.
     most_bytes: int = size_limits.PROMPT_BYTES
+    holds_images: bool = False  # Its strings are files, not text.
 
     def bounds(self) -> str:
         """The allowed values in words, for errors and the docs."""
@@ -61,6 +63,8 @@ def parse_value(name: str, tensor: Tensor, value: Any) -> Any:
 def _parse_many(name: str, tensor: Tensor, values: Any) -> tuple[Any, ...]:
     if not isinstance(values, list | tuple | np.ndarray):
         values = [values]
+    if tensor.holds_images:
+        return parse_images(values)
     if tensor.datatype == "STRING":
         return _parse_words(name, tensor, values)
     most = size_limits.PROMPT_IDS if name == "input_ids" else size_limits.WORDS
