@@ -54,6 +54,23 @@ def smollm2():
 
 
 @pytest.fixture(scope="session")
+def vlm(tmp_path_factory):
+    """A tiny random Qwen3-VL: `.folder`, and `.greedy()` as its oracle."""
+    from tests.support import vision
+
+    return vision.checkpoint(tmp_path_factory.mktemp("vlm"), "qwen3_vl")
+
+
+@pytest.fixture(scope="session")
+def vlm_server(vlm):
+    """A server of that model, shared by the tests that do it no harm."""
+    from tests.support.server import Server
+
+    with Server.serve("--model-id", vlm.folder) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def agent(tmp_path_factory):
     """A server of a model that thinks and calls tools as the scripts in tests/support/agent.py say."""
     from tests.support import agent

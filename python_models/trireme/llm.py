@@ -1,5 +1,6 @@
 """Offline inference: the engine as a Python class, without Triton."""
 
+import base64
 import json
 import os
 import threading
@@ -7,6 +8,7 @@ import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 from trireme.config import request as request_fields
@@ -68,6 +70,7 @@ class LLM:
         self._defaults = setup.sampling_defaults
         self._engine = EngineThread(Supervisor(setup))
         self._close = weakref.finalize(self, self._engine.close)
+        self._image_layouts = setup.image_layouts
         self._generating = 0  # Calls of generate() that close() must wait for.
         self._call_ended = threading.Condition()
 
@@ -122,6 +125,7 @@ class LLM:
         with self._call_ended:
             self._call_ended.wait_for(lambda: not self._generating)
             self._close()
+            self._image_layouts.close()
 
     def __enter__(self) -> Self:
         return self
@@ -204,6 +208,8 @@ def _as_inputs(fields: Mapping[str, Any]) -> dict[str, Any]:
         if "stop_words" in inputs:
             raise RequestError("stop and stop_words are the same field. Give one of them.")
         inputs["stop_words"] = inputs.pop("stop")
+    if (images := inputs.get("images")) is not None:
+        inputs["images"] = [*map(_image_file, images if isinstance(images, list | tuple) else [images])]
     for name in _JSON_FIELDS:
         if isinstance(inputs.get(name), list | dict):
             inputs[name] = _as_json(name, inputs[name])
@@ -212,9 +218,33 @@ def _as_inputs(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def _as_json(name: str, value: object) -> str:
     try:
-        return json.dumps(value)
+        return json.dumps(value, default=_as_data_url)
     except (TypeError, ValueError) as error:
         raise RequestError(f"{name} must hold only what JSON can: {error}.") from None
+
+
+def _image_file(image: Any) -> Any:
+    """The bytes of a Path, or of a Pillow image as a PNG. Anything else is left as it is.
+
+    A string is never read as a path, as a chat may come from someone else.
+    """
+    if isinstance(image, os.PathLike):
+        try:
+            return Path(image).read_bytes()
+        except OSError as error:
+            raise RequestError(f"Cannot read the image {image}: {error.strerror}.") from None
+    if hasattr(image, "getexif"):
+        from trireme.text.images.files import as_png  # Pillow is an extra.
+
+        return as_png(image)
+    return image
+
+
+def _as_data_url(image: object) -> str:
+    """For an image in a chat's content."""
+    if not isinstance(data := _image_file(image), bytes):
+        raise TypeError(f"it has a value of type {type(image).__name__}")
+    return f"data:image;base64,{base64.b64encode(data).decode()}"
 
 
 def _prompt_field(prompt: Prompt) -> dict[str, Any]:

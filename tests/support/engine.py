@@ -69,12 +69,10 @@ class LocalEngine:
         self.tokenizer = setup.tokenizer()
 
     def generate(self, prompts, each=None, **fields):
-        """`each` holds further fields for each prompt."""
+        """A prompt is ids, or the fields that make one. `each` holds further fields for each prompt."""
         outputs = {}
         for number, prompt in enumerate(prompts):
-            values = {"input_ids": prompt, "return_log_probs": True, **fields, **(each[number] if each else {})}
-            request = self.tokenizer.tokenize(SamplingParams.parse(values), self.rank.limits).admit(self.rank.limits)
-            self.engine.submit(Submit(str(number), request))
+            self.submit(str(number), prompt, **fields | (each[number] if each else {}))
             outputs[str(number)] = Output()
         while not self.engine.idle:
             for update in self.engine.step():
@@ -86,6 +84,12 @@ class LocalEngine:
                     output.token_ids.append(update.token.id)
                     output.logprobs.append(update.token.logprob)
         return list(outputs.values())
+
+    def submit(self, id, prompt, **fields):
+        values = (prompt if isinstance(prompt, dict) else {"input_ids": prompt}) | {"return_log_probs": True} | fields
+        request = self.tokenizer.tokenize(SamplingParams.parse(values), self.rank.limits).admit(self.rank.limits)
+        self.engine.submit(Submit(id, request))
+        return request
 
     def _run(self, chunks, sampled):
         self.steps.append([(chunk.start, len(chunk.tokens)) for chunk in chunks])

@@ -26,5 +26,6 @@ class LiveEngine(LocalEngine):
         for rank in self._ranks:
             rank.adapters.stage(adapters)
         for rank in self._ranks:
-            self.engine.adapter_slots = rank.switch_adapters()
+            rank.switch_adapters()
+            rank.tell_of_adapters(self.engine)
         self.rank = self._ranks[0] = replace(self.rank, limits=replace(self.rank.limits, adapters=tuple(folders)))

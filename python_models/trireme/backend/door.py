@@ -11,9 +11,10 @@ from trireme.backend.request_log import MOST_ID_CHARACTERS
 from trireme.backend.wire import ChangeAdapters, Heartbeat, Open, ToDetokenizer, Tokenized, ToLlm
 from trireme.config.callers import AdapterUpdate, Caller
 from trireme.config.errors import RequestError
+from trireme.config.limits import ALL_IMAGES_BYTES
 from trireme.config.request import MOST_BANNED_SEQUENCES, Limits, SamplingParams
 
-_MOST_BYTES = 32 << 20  # Of a request to generate.
+_MOST_BYTES = 32 << 20  # Of a request to generate, beside its images.
 _MOST_PART_BYTES = 4 << 20  # Of a part of it that is slow to decode.
 _MOST_PARSING_BYTES = 1 << 20  # Still slower, as it has a list for each argument.
 _MOST_PATH_CHARACTERS = 4096
@@ -24,6 +25,7 @@ _SPENT_FIELDS = (
     "text_input",
     "messages",
     "input_ids",
+    "images",
     "tools",
     "chat_template_kwargs",
     "logit_bias",
@@ -42,6 +44,7 @@ class _RequestOutline(Struct):
     params: Raw = Raw()
     bias: Raw = Raw()
     parsing: Raw = Raw()
+    images: Raw = Raw()
 
 
 class _Outline(Struct):
@@ -102,7 +105,8 @@ def _check_sizes(data: bytes) -> None:
         if each is None or each.request is None:
             continue
         sizes = {
-            "The request": (len(data), _MOST_BYTES),
+            "The request": (len(data) - len(each.request.images), _MOST_BYTES),
+            "The images": (len(each.request.images), ALL_IMAGES_BYTES + _MOST_PARSING_BYTES),
             "The request's fields": (len(each.request.params), _MOST_PART_BYTES),
             "logit_bias": (len(each.request.bias), _MOST_PART_BYTES),
             "The names and arguments in tools": (len(each.request.parsing), _MOST_PARSING_BYTES),

@@ -53,7 +53,7 @@ class _RawRequest:
         self._parameters = request_parameters(request)
         self._arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         self.caller: callers.Caller = self._parameters.pop(callers.PARAMETER, "")
-        self.is_large = sum(map(size_in_bytes, self._arrays.values())) > _SMALL_BYTES
+        self.is_large = sum(map(size_in_bytes, self._arrays.values())) > _SMALL_BYTES or self._may_have_images()
         self.group = self.id if self.caller == "gateway" else ""  # The choices of one HTTP request share its id.
 
     @property
@@ -66,6 +66,14 @@ class _RawRequest:
         except RequestError:  # validate() meets it again.
             return True
         return not fields.keys() & _GRAMMAR_FIELDS and str(fields.get("messages")).count("{") <= _QUICK_MESSAGES
+
+    def _may_have_images(self) -> bool:
+        """However small its file, an image may take long to decode."""
+        try:
+            fields = self.unpacked.fields
+        except RequestError:  # validate() meets it again.
+            return False
+        return "images" in fields or ";base64" in str(fields.get("messages")).lower()
 
     @cached_property
     def unpacked(self) -> PackedRequest:
@@ -109,6 +117,9 @@ class TritonPythonModel:
             setup = prepare(model_options(args))
             self._tokenizer = setup.tokenizer()
             self._vocabulary = vocabulary_of(self._tokenizer)
+            self._image_layouts = setup.image_layouts
+            if self._tokenizer.images:
+                self._image_layouts.start()
             self._options = setup.options
             self._limits = setup.limits
             self._defaults = setup.sampling_defaults
@@ -122,6 +133,7 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self._lanes.close()
+        self._image_layouts.close()
 
     def _dispatch(self, request: pb_utils.InferenceRequest) -> pb_utils.InferenceResponse | None:
         """Answers a quick request at once. A slow one goes to a thread, so that others can overtake it."""

@@ -119,6 +119,10 @@ class Adapter:
             embedding=embedding,
         )
 
+    def unused_in(self, towers: Collection[str]) -> list[Stored]:
+        """Its tensors for these top-level modules that were never asked for."""
+        return [tensor for tensor in self._unused if in_towers(tensor.name, towers)]
+
     def account_for_unused(self, harmless: Collection[str] = (), towers: Collection[str] = ()) -> None:
         """Refuses tensors that the model never asked for, unless they match a pattern in `harmless` or a tower."""
         names = [

@@ -14,6 +14,7 @@ from trireme.checkpoint.quantized.formats import Quantization
 from trireme.checkpoint.quantized.formats.gguf import GGUF
 from trireme.checkpoint.quantized.settings import Scheme, for_vocabulary, scheme_to_apply
 from trireme.checkpoint.source import Source
+from trireme.checkpoint.tower import StoredTower
 from trireme.checkpoint.weights import Weights
 from trireme.config.errors import LoadError
 from trireme.config.options import ModelOptions
@@ -36,6 +37,7 @@ class Inventory:
     adapters: list[Adapter | None]  # By adapter number. 0 is what a request without adapter_id gets.
     scheme: Scheme | None  # To quantize to while loading.
     expert_parallel: bool = False  # Ranks get whole experts, and not a slice of each.
+    tower: StoredTower | None = None  # If images are served, and the checkpoint has a tower for them.
 
     def describe(self) -> list[str]:
         """Notes on quantization and merging, for the log. A stored scheme is known only once weights are planned."""
@@ -104,18 +106,27 @@ class Bundle:
         return eos_token_ids(self.base.folder) | (eos_token_ids(self.adapter.folder) if self.adapter else set())
 
     def inventory(
-        self, options: ModelOptions, towers: Collection[str] = (), renames: Mapping[str, str] = {}
+        self,
+        options: ModelOptions,
+        towers: Collection[str] = (),
+        renames: Mapping[str, str] = {},
+        served_towers: Collection[str] = (),
     ) -> Inventory | None:
-        """Without `towers`. None if the weights are on the Hub, and it does not give their headers."""
+        """None if the weights are on the Hub, and it does not give their headers.
+
+        Its `weights` are without `towers`. Those among them that are served are its `tower`.
+        """
         quantize = options.quantize
         quantization = Quantization("", [GGUF()]) if self.base.gguf else Quantization.read(self.base.folder, quantize)
         if (headers := self.base.headers()) is None:
             return None
-        in_tower = [tensor.name for tensor in headers if in_towers(tensor.name, towers)]
+        served = [tensor for tensor in headers if in_towers(tensor.name, served_towers)]
+        ignored_towers = set(towers).difference(served_towers)
+        ignored = [tensor.name for tensor in headers if in_towers(tensor.name, ignored_towers)]
         headers = [tensor for tensor in headers if not in_towers(tensor.name, towers)]
         weights = (_GgufWeights if self.base.gguf else Weights)(self.base.name, quantization.gather(headers), renames)
-        if in_tower:
-            weights.note_ignored(in_tower, "only text is served")
+        if ignored:
+            weights.note_ignored(ignored, "only text and images are served" if served else "only text is served")
         if quantization.method and not weights.formats() and quantization.method != quantize:
             weights.notes.append(f"the config says {quantization.method}, but the weights are not quantized")
         if self.base.gguf and weights.formats() and quantize:
@@ -123,7 +134,8 @@ class Bundle:
         scheme = scheme_to_apply(quantize, weights.formats(), self.base.name, weights.example())
         own = Adapter(self.adapter, renames) if self.adapter else None
         named = [Adapter(source, renames, alone=False) for source in self.named.values()]
-        return Inventory(weights, [own, *named], scheme, options.enable_expert_parallel)
+        tower = StoredTower(self.base.name, served, quantization, self.adapter) if served else None
+        return Inventory(weights, [own, *named], scheme, options.enable_expert_parallel, tower)
 
 
 def require_vocabulary(name: str, adapter: Adapter, base: int) -> None:

@@ -29,6 +29,7 @@ VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model
 # Of the named templates, transformers picks only these two by itself.
 NAMED_TEMPLATES = {name: f"additional_chat_templates/{name}.jinja" for name in ("default", "tool_use")}
 PROCESSOR_FILES = ("processor_config.json", "chat_template.json")  # Each may have a template, in this order.
+IMAGE_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # The second may hold the first.
 TOKENIZER_FILES = (
     *VOCABULARIES,
     *TIKTOKEN_CODE,
@@ -165,6 +166,11 @@ def has_weights(folder: Path, forms: tuple[str, ...] = WEIGHT_FORMS) -> bool:
 
 def has_tokenizer(folder: Path) -> bool:
     return any(present(folder / name) for name in VOCABULARIES)
+
+
+def has_image_processor(folder: Path) -> bool:
+    own, shared = (folder / name for name in IMAGE_PROCESSOR_FILES)
+    return present(own) or (shared.exists() and b'"image_processor"' in shared.read_bytes())
 
 
 def without_spare_tekken(names: list[str]) -> list[str]:

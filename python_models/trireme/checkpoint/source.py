@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _CONFIGS = ("config.json", files.ADAPTER_CONFIG)
 _SMALL_FILES = [*_CONFIGS, "generation_config.json", *files.QUANTIZATION_FILES, *files.TOKENIZER_FILES]
+_SMALL_FILES += [name for name in files.IMAGE_PROCESSOR_FILES if name not in _SMALL_FILES]
 _LOADED_SUFFIXES = (".safetensors", ".bin", ".index.json", ".py")
 
 

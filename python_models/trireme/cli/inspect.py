@@ -59,6 +59,8 @@ def _describe(report: "Report") -> str:
             ("Weights", f"{gigabytes(memory.weights)} a shard, in {report.dtype}"),
             ("Cache", f"{gigabytes(memory.cache_for_one_request)} a shard for each request of full length"),
         ]
+        if memory.tower:
+            rows.append(("Tower", f"{gigabytes(memory.tower)} of the first shard's weights"))
         if memory.snapshots:
             size = gigabytes(memory.snapshots * memory.cache_for_one_snapshot)
             rows.append(("States", f"{size} a shard for up to {memory.snapshots} snapshots in the prefix cache"))

@@ -35,7 +35,8 @@ class PromptImage:
 
     @cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(self.data).digest()
+        """Names its features, wherever it stands in a prompt."""
+        return hashlib.sha256(self.data).digest() + self.tokens.to_bytes(8)
 
     @cached_property
     def tokens(self) -> int:

@@ -266,8 +266,8 @@ class Request:
         parse_images([image.data for image in self.images])
         end = 0
         for image in self.images:
-            if not image.runs or not 0 < image.columns <= len(self.prompt):
-                raise RequestError("An image has no place in the prompt.")
+            if not 0 < image.columns <= image.tokens:
+                raise RequestError("An image must have at least one line of tokens in the prompt.")
             for run in image.runs:
                 if not end <= run.start < run.stop <= len(self.prompt):
                     raise RequestError("The images' tokens must follow each other within the prompt.")

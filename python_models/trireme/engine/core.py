@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trireme.config.request import Limits, SamplingParams
 from trireme.engine.guided import Guided
+from trireme.engine.images.encoder import ImageEncoder
 from trireme.engine.messages import Load, Submit, Update
 from trireme.engine.probation import Probation
 from trireme.engine.stops import StopWatcher
@@ -53,8 +54,10 @@ class Engine:
         rules: SequenceRules,
         limits: Limits,
         overlaps: bool,
+        encoder: ImageEncoder | None = None,
     ) -> None:
         self.scheduler = scheduler
+        self.encoder = encoder
         self.grammars = GrammarCompiler(tokenizer, limits.vocab_size, sampler.ending_ids(SamplingParams()))
         self._guided = Guided(self.grammars, GrammarWorkers(limits.vocab_size, sampler.is_on_host), scheduler)
         self.adapter_slots = {"": 0}  # By adapter_id. It is replaced, between steps, as adapters come and go.
@@ -68,6 +71,8 @@ class Engine:
         self._live: dict[str, Sequence] = {}
         self._stop_watchers: dict[str, StopWatcher] = {}
         self._probation = Probation()
+        self._was_idle = False  # Whether the last step had no tokens to compute.
+        self._is_encoder_s_step = False  # During a probation, every other one is.
         self._draft_tokens = 0
         self._accepted_draft_tokens = 0
 
@@ -84,6 +89,7 @@ class Engine:
             snapshots=cache.snapshots,
             draft_tokens=self._draft_tokens,
             accepted_draft_tokens=self._accepted_draft_tokens,
+            encoded_images=self.encoder.encoded if self.encoder else 0,
         )
 
     def submit(self, message: Submit) -> None:
@@ -94,6 +100,8 @@ class Engine:
         eos_ids = () if request.params.ignore_eos else self._sampler.ending_ids(request.params)
         sequence.ending_ids = {*eos_ids, *request.params.stop_token_ids}
         self._live[message.id] = sequence
+        if request.images and self.encoder and not self.encoder.add(sequence):
+            return
         if request.grammar:
             self._guided.add(sequence, message)
         else:
@@ -108,6 +116,8 @@ class Engine:
         self.scheduler.remove(id)
         self._guided.remove(id)
         self._probation.remove(id)
+        if self.encoder:
+            self.encoder.remove(id)
         self._live.pop(id, None)
         self._stop_watchers.pop(id, None)
 
@@ -118,7 +128,29 @@ class Engine:
         """
         if self._probation and self._pending:  # A suspect's step must not overlap with another.
             return self._finish_step()
-        work = self._schedule(announce)
+        if self.encoder and self.encoder.is_in_use:
+            return self._step_with_images(self.encoder, announce)
+        return self._compute(self._schedule(announce))
+
+    def _step_with_images(self, encoder: ImageEncoder, announce: Callable[[str], None]) -> list[Update]:
+        """The encoder's turn comes first, and the step's prompts get what it leaves of the budget.
+
+        During a probation its turns are steps of their own, as an image too may have killed the last engine.
+        """
+        self._is_encoder_s_step = not self._is_encoder_s_step
+        next_id = encoder.plan()
+        has_turn = bool(next_id) and (self._is_encoder_s_step or not self._probation)
+        is_alone = has_turn and bool(self._probation)
+        if is_alone and next_id in self._probation:
+            announce(next_id)
+        spent = encoder.take_turn(self._was_idle) if has_turn else 0
+        failures = [*map(self._end_if_last, encoder.take_failures())]
+        if is_alone or failures:
+            return failures
+        return self._compute(self._schedule(announce, spent))
+
+    def _compute(self, work: Work) -> list[Update]:
+        self._was_idle = not work
         chunks = self._start_chunks(work)
         last_ids = self._pending.sampled.ids if self._pending else None
         output = self._run_model(chunks, last_ids) if chunks else None
@@ -134,8 +166,8 @@ class Engine:
             updates += self._finish_step()
         return updates
 
-    def _schedule(self, announce: Callable[[str], None]) -> Work:
-        work = self.scheduler.schedule()
+    def _schedule(self, announce: Callable[[str], None], spent: int = 0) -> Work:
+        work = self.scheduler.schedule(spent)
         if self._probation:
             work, suspect = self._probation.narrow(work)
             if suspect:
@@ -177,8 +209,11 @@ class Engine:
             top_logprobs=min(params.top_logprobs, self._vocab_size),
             saved_states=cache.saved_states(sequence) if cache.holds_states else (),
         )
+        if sequence.images:
+            chunk.images = sequence.images.of_chunk(start, end)
+            chunk.rope_shift = sequence.images.rope_shift(start)
         # A recurrent state's blocks change at each step, and so does all of a sequence that may be computed again.
-        decodes = len(chunk.tokens) == chunk.samples == 1 and not chunk.targets
+        decodes = len(chunk.tokens) == chunk.samples == 1 and not chunk.targets and not chunk.images
         sequence.decode_chunk = chunk if decodes and self._rules.reversible and not cache.holds_states else None
         sequence.first_scheduled = sequence.first_scheduled or time.monotonic()
         sequence.advance(count)

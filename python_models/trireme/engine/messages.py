@@ -42,3 +42,4 @@ class Load:
     # Since this engine started.
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    encoded_images: int = 0

@@ -17,6 +17,9 @@ class Probation:
     def __bool__(self) -> bool:
         return bool(self._until)
 
+    def __contains__(self, id: str) -> bool:
+        return id in self._until
+
     def add(self, sequence: Sequence, tokens: int) -> None:
         if tokens:
             self._until[sequence.id] = sequence.generated + tokens

@@ -11,6 +11,7 @@ from trireme.kernels.transfer import upload
 from trireme.kvcache.specs import blocks_for
 from trireme.models.inputs import InputBuffers, InputBuilder, Inputs, StepShape, adapters_of_rows
 from trireme.models.model import Model
+from trireme.models.vision.inputs import image_inputs
 from trireme.sampling.sampler import ModelOutput
 from trireme.scheduler.chunk import Chunk
 
@@ -36,6 +37,7 @@ class ModelRunner:
         self._model = model
         self._kernels = kernels = model.kernels
         self._has_encoder = model.spec.sequence_rules.decoder_start is not None
+        self._image_width = model.spec.image_width
         # A step is padded to a graph's size. The padding writes to one more block, which no sequence gets.
         self._has_graphs = bool(batch_sizes or token_counts)
         model.allocate_cache([count + self._has_graphs for count in blocks], max_length)
@@ -68,6 +70,10 @@ class ModelRunner:
         self._decode_graphs.drop_adapted()
 
     def _run(self, chunks: list[Chunk], sampled: Tensor | None) -> ModelOutput:
+        if self._image_width and any(chunk.images for chunk in chunks):  # No graph holds such a step.
+            inputs = self._prepare(chunks, sampled)
+            inputs.images = image_inputs(chunks, self._image_width, self._kernels, self._model.group)
+            return self._output(chunks, self._forward(inputs, self._wanted_rows(chunks)))
         tokens = sum([len(chunk.tokens) for chunk in chunks])
         # Whether every token is sampled after, as in a decode step, with or without draft tokens.
         samples_all = tokens == sum([chunk.samples for chunk in chunks if not chunk.targets])

@@ -30,6 +30,7 @@ class Batch:
         cos: int,
         sin: int,
         pairs: int,
+        key_ends: int,
         /,
     ) -> None: ...
 

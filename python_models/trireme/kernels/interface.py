@@ -36,11 +36,14 @@ class Batch:
     max_length: int
     rotation: Rotation | None = None
     layer_inputs: Tensor | None = None  # [tokens, features]: per-layer embeddings. The same in all of a step's batches.
+    # [tokens] int32: in causal attention, a token sees the keys before this position. None is up to its own.
+    # It is for an image's tokens, which may see each other. It never falls within a sequence, nor passes its length.
+    key_ends: Tensor | None = None
 
     def rotated(self, rotation: Rotation) -> "Batch":
         """A copy with these angles."""
         tensors = self.slots, self.query_starts, self.lengths, self.block_tables
-        return Batch(*tensors, self.max_query, self.max_length, rotation, self.layer_inputs)
+        return Batch(*tensors, self.max_query, self.max_length, rotation, self.layer_inputs, self.key_ends)
 
 
 class Ranks(Protocol):

@@ -10,7 +10,7 @@ from trireme.kvcache.block_table import BlockTable, CacheGroup
 from trireme.kvcache.layout import CacheLayout, Pool
 from trireme.kvcache.prefix_cache import Key, extend_keys
 from trireme.kvcache.snapshot_points import Forks
-from trireme.kvcache.specs import CrossKV, PagedKV, RecurrentState
+from trireme.kvcache.specs import CrossKV, PagedKV, RecurrentState, blocks_for
 from trireme.kvcache.state_pool import StatePool
 from trireme.kvcache.state_table import StateTable
 
@@ -22,6 +22,7 @@ class CachedSequence(Protocol):
     computed: int  # How many of them are in the cache. The manager raises it on a prefix hit.
     encoder_length: int  # How many of them are an encoder's input.
     prefix_salt: str | None  # Only sequences with the same salt share blocks. None shares none.
+    prefix_marks: dict[int, bytes]  # By position: what the tokens from there on depend on beside their ids.
     prompt_length: int
 
 
@@ -170,6 +171,15 @@ class KVCacheManager:
                     break
         return end - sequence.computed
 
+    def can_hold_chunk(self, length: int, chunk: int) -> bool:
+        """Whether a sequence of this length, alone in the cache, can compute so many tokens in one step."""
+        size = self._block_size
+        return all(
+            group.pool.blocks >= min(blocks_for(length, size), group.window_blocks + blocks_for(chunk, size))
+            for group in self._groups
+            if group.window_blocks
+        )
+
     def plan_states(self, sequence: CachedSequence, tokens: int, drafts: int) -> int:
         """Chooses the recurrent states that the next step saves. Returns for how many drafts there is room."""
         end = sequence.computed + tokens
@@ -242,7 +252,7 @@ class KVCacheManager:
         keys = self._allocations[sequence].keys
         if self._shares and sequence.prefix_salt is not None:
             count = (len(sequence.tokens) - 1) // self._block_size
-            extend_keys(keys, sequence.prefix_salt, sequence.tokens, count, self._block_size)
+            extend_keys(keys, sequence.prefix_salt, sequence.tokens, count, self._block_size, sequence.prefix_marks)
         return keys
 
     def _publish(self, sequence: CachedSequence) -> None:

@@ -2,21 +2,27 @@
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-# A hash of the adapter's name and of every token up to a block's end.
+# A hash of the adapter's name and of every token and image up to a block's end.
 Key = bytes
 
 
-def extend_keys(keys: list[Key], salt: str, tokens: Sequence[int], count: int, block_size: int) -> None:
-    """Extends the keys of a sequence's first blocks to `count` of them.
+def extend_keys(
+    keys: list[Key], salt: str, tokens: Sequence[int], count: int, block_size: int, marks: Mapping[int, bytes] = {}
+) -> None:
+    """Extends the keys of a sequence's first blocks to `count` of them. Each of `marks` is hashed at its position.
 
     The hash is a cryptographic one, so that no one can craft a prompt whose key is that of someone else's.
     """
     while len(keys) < count:
         start = len(keys) * block_size
         before = keys[-1] if keys else hashlib.sha256(b"salt " + salt.encode()).digest()
-        keys.append(hashlib.sha256(before + array("q", tokens[start : start + block_size]).tobytes()).digest())
+        content = array("q", tokens[start : start + block_size]).tobytes()
+        for position, mark in marks.items():
+            if start <= position < start + block_size:
+                content += mark
+        keys.append(hashlib.sha256(before + content).digest())
 
 
 class PrefixCache:

@@ -1,11 +1,13 @@
 """The rotary embedding's angles."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from trireme.kernels.interface import Rotation
+from trireme.kernels.transfer import upload
 from trireme.layers.rope_config import Rope
 
 _TABLE_FLOATS = 1 << 23
@@ -37,6 +39,16 @@ class Rotary:
             beyond = torch.maximum(prompt_lengths, positions + 1) - self._rope.trained_context
             frequencies = frequencies[beyond.clamp(0, len(frequencies) - 1)]
         return self._computed(positions, frequencies)
+
+    def on_axes(self, positions: Tensor, prompt_lengths: Tensor, axis_of: Callable[[int], int]) -> Rotation:
+        """Takes [axes, tokens]. Each pair turns by the position on its own axis, exactly as text's would."""
+        by_axis = []
+        for own in positions:
+            rotation = self(own, prompt_lengths)
+            by_axis.append(torch.stack([rotation.cos, rotation.sin]))
+        angles = torch.stack(by_axis)  # [axes, 2, tokens, pairs]
+        axes = upload([*map(axis_of, range(angles.shape[3]))], angles.device)
+        return Rotation(*angles.gather(0, axes.expand(1, *angles.shape[1:]))[0].contiguous())
 
     def _computed(self, positions: Tensor, frequencies: Tensor) -> Rotation:
         angles = positions[:, None].float() * frequencies

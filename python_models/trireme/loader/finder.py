@@ -36,9 +36,13 @@ class PartFinder:
     stored_loras: Mapping[str, str] = field(default_factory=dict)  # See Planner.shared_by_layers.
 
     def tensor(self, name: str, *shape: int, rows: range | None = None) -> Part:
+        return Part(self.whole(name, shape), range(shape[0]) if rows is None else rows)
+
+    def whole(self, name: str, shape: tuple[int, ...]) -> Stored:
+        """The adapter's copy if it has one, and otherwise the base's."""
         name = self.prefix + name
         stored = self.weights.find(name, shape)
-        return Part(self._saved([name], shape) or stored, range(shape[0]) if rows is None else rows)
+        return self._saved([name], shape) or stored
 
     def optional_vector(self, name: str, size: int) -> Stored | None:
         name = self.prefix + name

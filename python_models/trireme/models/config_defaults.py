@@ -20,6 +20,7 @@ def defaults(_: Path, *model_types: str) -> dict[str, dict[str, object]]:
     for model_type in filter(CONFIG_MAPPING.__contains__, model_types):
         config_class = CONFIG_MAPPING[model_type]
         values = _field_defaults(config_class) | _rope_defaults(config_class) | _text_defaults(config_class)
+        values |= _vision_defaults(config_class)
         values |= {key: _field_defaults(inner) for key, inner in config_class.sub_configs.items() if key in _SECTIONS}
         result[model_type] = {"defaults": _plain(values), "aliases": config_class.attribute_map}
     return result
@@ -60,6 +61,13 @@ def _text_defaults(config_class: Any) -> dict[str, object]:
         "text_config": text.init_kwargs | {"model_type": text.model_type},
         "text_model_is_fixed": text.config_class.__name__ != "AutoConfig",
     }
+
+
+def _vision_defaults(config_class: Any) -> dict[str, object]:
+    """For a model with a vision tower: its default vision_config, and what any vision_config's absent keys mean."""
+    if not (tower := getattr(config_class(), "vision_config", None)):
+        return {}
+    return {"vision_config": _plain(tower.to_dict()), "vision_class": _field_defaults(type(tower))}
 
 
 if __name__ == "__main__":

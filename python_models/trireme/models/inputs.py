@@ -17,6 +17,7 @@ from trireme.kernels.transfer import IntegerBuffers, upload
 from trireme.kvcache.layout import CacheLayout
 from trireme.kvcache.specs import CacheSpec, CrossKV, RecurrentState, TokenCache, blocks_for
 from trireme.models.block_tables import BlockTables
+from trireme.models.vision.inputs import ImageInputs
 from trireme.scheduler.chunk import Chunk
 
 
@@ -25,12 +26,13 @@ class Inputs:
     """A step's tokens, laid end to end."""
 
     ids: Tensor  # [tokens] int64
-    positions: Tensor  # [tokens] int64
+    positions: Tensor  # [tokens] int64, with any rope_shift.
     prompt_lengths: Tensor  # [tokens] int64: that of each token's sequence.
     adapters: Tensor | None  # [tokens] int32. None is adapter 0 for all.
     batches: list[Batch]  # One for each cache group.
     # For an encoder-decoder, the prompts that are new in this step. Their one batch is of cross-attention's blocks.
     encoder: "Inputs | None" = None
+    images: ImageInputs | None = None
 
 
 class StepShape(NamedTuple):
@@ -110,16 +112,16 @@ class InputBuffers:
         # Each list is made for the chunks' first tokens. Then the few chunks that have more put theirs in.
         longer = [] if self.shape.tokens == len(chunks) else _longer_chunks(chunks)
         ids = [chunk.tokens[0] for chunk in chunks]
-        positions = [chunk.start for chunk in chunks]
+        positions = [chunk.start + chunk.rope_shift for chunk in chunks]
         prompt_lengths = [chunk.prompt_length for chunk in chunks]
         adapters = [] if self._adapters is None else [chunk.adapter for chunk in chunks]
         counts = [1] * len(chunks)
-        ends = [position + 1 for position in positions]
+        ends = [chunk.start + 1 for chunk in chunks]
         for row, chunk in longer:
             count = counts[row] = len(chunk.tokens)
             ends[row] = chunk.start + count
             ids[row : row + 1] = chunk.tokens
-            positions[row : row + 1] = range(chunk.start, ends[row])
+            positions[row : row + 1] = range(chunk.start + chunk.rope_shift, ends[row] + chunk.rope_shift)
             prompt_lengths[row : row + 1] = [chunk.prompt_length] * count
             adapters[row : row + 1] = [chunk.adapter] * count if adapters else []
         values = [*ids, *positions, *prompt_lengths, *adapters, *accumulate(counts + empty, initial=0)]

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from trireme.checkpoint.bundle import Inventory
 from trireme.distributed.group import Group
-from trireme.kernels.interface import Batch, Kernels, Stack
+from trireme.kernels.interface import Batch, Kernels, Rotation, Stack
+from trireme.kvcache.specs import PagedKV
 from trireme.layers.biases import PositionBiases
 from trireme.layers.cross_attention import CrossAttention
 from trireme.layers.interfaces import CacheBinding
@@ -18,6 +20,7 @@ from trireme.loader.load import load_weights
 from trireme.models.cache import allocate_caches, allocate_index_cache
 from trireme.models.inputs import Inputs
 from trireme.models.transformer import Encoder, Transformer, TransformerSpec
+from trireme.models.vision.inputs import ImageInputs
 
 
 class NativeModel:
@@ -68,9 +71,14 @@ class NativeModel:
 
     def _embed(self, inputs: Inputs) -> tuple[Tensor, Inputs]:
         """The first hidden states, and the inputs with any per-layer embeddings."""
-        hidden = self._modules.embedding(inputs.ids, inputs.positions)
+        ids = inputs.ids
+        hidden = self._modules.embedding(ids, inputs.positions)
+        if (images := inputs.images) and (vision := self.spec.vision):
+            hidden[images.rows] = images.features[:, : self.spec.hidden_size]
+            if vision.stand_in is not None:
+                ids = ids.index_fill(0, images.rows, vision.stand_in)
         if per_layer := self._modules.per_layer_embedding:
-            layer_inputs = per_layer(inputs.ids, inputs.positions, hidden)
+            layer_inputs = per_layer(ids, inputs.positions, hidden)
             inputs = replace(inputs, batches=[replace(batch, layer_inputs=layer_inputs) for batch in inputs.batches])
         return hidden, inputs
 
@@ -108,6 +116,8 @@ class _RecordedBlocks:
 
     For decode steps there is a second recording. It takes in the head, and the embedding too, if they call nothing but
     kernels. Python then runs once in such a step, and not also between those parts.
+
+    Where an image's features are added after the first layers too, steps with images run in stages that end there.
     """
 
     def __init__(self, model: NativeModel, modules: Transformer, max_length: int) -> None:
@@ -122,17 +132,28 @@ class _RecordedBlocks:
         self._kinds = [(group, ropes.index(rope) if rope else None) for group, rope in kinds]
         batch_of_block = [kinds.index(kind) for kind in wanted]
 
+        def stage(numbers: range, hidden: Tensor, batches: Sequence[Batch]) -> Tensor:
+            for number in numbers:
+                hidden = blocks[number].forward(hidden, batches[batch_of_block[number]])
+            return hidden
+
         def stack(hidden: Tensor, batches: Sequence[Batch]) -> Tensor:
-            if streams:
-                hidden = streams.split(hidden)
-            for block, index in zip(blocks, batch_of_block, strict=True):
-                hidden = block.forward(hidden, batches[index])
+            hidden = stage(range(len(blocks)), streams.split(hidden) if streams else hidden, batches)
             return streams.merge(hidden) if streams else hidden
 
         per_layer = model.spec.per_layer_embedding
         layer_inputs = per_layer.total_width if per_layer else 0
         width = model.spec.hidden_size
         self._record_stack = partial(model.kernels.record, stack, width, len(kinds), layer_inputs)
+
+        self._vision = vision = model.spec.vision
+        self._windows = [spec.window if isinstance(spec, PagedKV) else 0 for spec in groups]
+        deepstack = min(vision.deepstack_layers, len(blocks)) if vision else 0
+        borders = [*range(deepstack + 1), len(blocks)] if deepstack else []
+        self._record_stages = [
+            partial(model.kernels.record, partial(stage, range(*pair)), width, len(kinds), layer_inputs)
+            for pair in pairwise(borders)
+        ]
 
         embedding = model.spec.embedding
         is_look_up = embedding.scale == 1 and not embedding.positions and model.group.size == 1
@@ -149,11 +170,20 @@ class _RecordedBlocks:
 
     def record(self) -> None:
         self._stack = self._record_stack()
+        self._stages = [record() for record in self._record_stages]
         if self.records_head:
             self._to_head = self._record_to_head()
 
     def run(self, hidden: Tensor, inputs: Inputs) -> Tensor:
-        return self._stack(hidden, self._batches(inputs))
+        if not (images := inputs.images):
+            return self._stack(hidden, self._batches(inputs))
+        batches = self._batches_with_images(inputs, images)
+        *first_stages, last_stage = self._stages or [self._stack]
+        _, *additions = images.features.split(hidden.shape[1], dim=1)
+        for stage, addition in zip(first_stages, additions, strict=False):
+            hidden = stage(hidden, batches)
+            hidden[images.rows] += addition
+        return last_stage(hidden, batches)
 
     def run_to_head(self, first: Tensor, inputs: Inputs) -> Tensor:
         """Takes the ids if `records_embedding`, and otherwise the first hidden states."""
@@ -161,9 +191,24 @@ class _RecordedBlocks:
 
     def _batches(self, inputs: Inputs) -> list[Batch]:
         rotations = [rotary(inputs.positions, inputs.prompt_lengths) for rotary in self._rotaries]
+        return self._rotated(inputs.batches, rotations)
+
+    def _batches_with_images(self, inputs: Inputs, images: ImageInputs) -> list[Batch]:
+        vision = self._vision
+        assert vision
+        batches = [
+            replace(batch, key_ends=images.key_ends) if vision.is_bidirectional(window) else batch
+            for batch, window in zip(inputs.batches, self._windows, strict=True)
+        ]
+        if not vision.rope:
+            return self._batches(replace(inputs, batches=batches))
+        lengths = inputs.prompt_lengths
+        rotations = [rotary.on_axes(images.positions, lengths, vision.rope.axis_of) for rotary in self._rotaries]
+        return self._rotated(batches, rotations)
+
+    def _rotated(self, batches: list[Batch], rotations: list[Rotation]) -> list[Batch]:
         return [
-            inputs.batches[group] if rope is None else inputs.batches[group].rotated(rotations[rope])
-            for group, rope in self._kinds
+            batches[group] if rope is None else batches[group].rotated(rotations[rope]) for group, rope in self._kinds
         ]
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from trireme.checkpoint.config import Config
 from trireme.kvcache.layout import CacheLayout
 from trireme.kvcache.specs import CacheSpec
+from trireme.models.vision.spec import VisionSpec
 from trireme.scheduler.sequence import SequenceRules
 
 
@@ -22,7 +23,9 @@ class ModelSpec(ABC):
     harmless: dict[str, str] = field(default_factory=dict)  # Patterns of tensors to leave unused, and what they are.
     # For tensors that go by several names, as published and in transformers' memory: patterns, and their replacements.
     renames: dict[str, str] = field(default_factory=dict)
-    towers: tuple[str, ...] = ()  # A multimodal model's modules for images and sound. They are never read.
+    towers: tuple[str, ...] = ()  # A multimodal model's modules for images and sound.
+    vision: VisionSpec | None = field(default=None, compare=False)  # If images are served. It names the towers to load.
+    vision_error: str = ""  # If they would be, but for a fault in the config.
     # For a legacy config that transformers would misread or refuse: the same settings in its words.
     transformers_config: Config | None = None
 
@@ -43,6 +46,11 @@ class ModelSpec(ABC):
     @property
     def sequence_rules(self) -> SequenceRules:
         return SequenceRules()
+
+    @property
+    def image_width(self) -> int:
+        """Features that the tower gives for each token of an image."""
+        return 0
 
     @cached_property
     def cache_layout(self) -> CacheLayout:

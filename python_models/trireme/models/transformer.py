@@ -58,6 +58,10 @@ class TransformerSpec(ModelSpec):
         return f"{min(block.mixer.shardable for block in self.blocks)[1]} to share out"
 
     @property
+    def image_width(self) -> int:
+        return self.hidden_size * (1 + self.vision.deepstack_layers) if self.vision else 0
+
+    @property
     def sequence_rules(self) -> SequenceRules:
         return SequenceRules(
             decoder_start=self.encoder.decoder_start if self.encoder else None,

@@ -14,6 +14,7 @@ from trireme.config.options import ModelOptions
 from trireme.models.transformer import Transformer, TransformerSpec
 from trireme.preflight.memory import Memory, estimate_memory, gigabytes
 from trireme.preflight.setup import Setup, prepare
+from trireme.preflight.vision import NO_TOWER
 from trireme.text.tokenizer import Tokenizer
 
 _NCCL_BYTES = 48 << 20  # Of shared memory, for each rank.
@@ -68,7 +69,7 @@ def check(setup: Setup) -> Report:
         max_total_tokens=setup.limits.max_total_tokens,
         dtype=dtype,
         memory=memory,
-        notes=[*setup.bundle.notes, *notes, *adapters, *_notes_on_formats(setup)],
+        notes=[*setup.bundle.notes, *notes, *adapters, *_notes_on_formats(setup), *_notes_on_images(setup, inventory)],
     )
 
 
@@ -114,6 +115,14 @@ def resolve_dtype(options: ModelOptions, weights: Weights, on_gpu: bool) -> str:
     if options.dtype != "auto":
         return options.dtype
     return "bfloat16" if on_gpu and weights.dtype() == "float32" else weights.dtype()
+
+
+def _notes_on_images(setup: Setup, inventory: Inventory | None) -> list[str]:
+    """Only for a family that could take them."""
+    if not (setup.spec.vision or setup.spec.vision_error):
+        return []
+    lacks_tower = inventory and not inventory.tower
+    return [setup.limits.image_refusal or (NO_TOWER if lacks_tower else "it takes images")]
 
 
 def _notes_on_formats(setup: Setup) -> list[str]:

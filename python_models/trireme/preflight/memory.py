@@ -30,6 +30,7 @@ class Memory:
     fix: str  # If it does not fit.
     snapshots: int = 0  # The most recurrent states that the prefix cache keeps, as far as memory allows.
     cache_for_one_snapshot: int = 0
+    tower: int = 0  # The part of the first shard's weights that is the vision tower.
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,11 @@ def estimate_memory(setup: Setup, inventory: Inventory, dtype: str, shards: int,
     layout = setup.spec.cache_layout
     snapshots = snapshot_budget(setup.options, gpus > 0) if layout.holds_states else 0
     snapshot = max(layout.state_bytes(rank, shards) for rank in range(shards))
-    return Memory("GPU" if gpus else "CPU", weights, cache, estimator.room(shards), fits, fix, snapshots, snapshot)
+    tower = inventory.tower.nbytes(_ITEMSIZES[dtype]) if inventory.tower else 0
+    if tower and not fits and _Estimator(setup, replace(inventory, tower=None), gpus, shards).fits(chosen):
+        fix = f"Without its vision tower it fits: add --language-model-only. For images too: {fix}"
+    room = estimator.room(shards)
+    return Memory("GPU" if gpus else "CPU", weights, cache, room, fits, fix, snapshots, snapshot, tower)
 
 
 class _Estimator:
@@ -127,4 +132,5 @@ class _Estimator:
         if not isinstance(spec, TransformerSpec):
             return self._inventory.weights.elements() * itemsize
         modules = Transformer(spec, replace(self._inventory, scheme=choice.scheme), rank, choice.shards)
-        return sum(plan.nbytes(itemsize) for plan in modules.planner.plans())
+        tower = self._inventory.tower.nbytes(itemsize) if self._inventory.tower and rank == 0 else 0
+        return tower + sum(plan.nbytes(itemsize) for plan in modules.planner.plans())

@@ -17,8 +17,11 @@ from trireme.config.sampling_defaults import SamplingDefaults
 from trireme.models.fallback.spec import FallbackSpec
 from trireme.models.families import read_spec
 from trireme.models.spec import ModelSpec
+from trireme.models.vision.layouts import ImageLayouts
+from trireme.preflight.vision import image_refusal, inventory_of, processor_folder
 from trireme.scheduler.scheduler import Speculation
 from trireme.text.chat import read_template
+from trireme.text.images.prompt import ImagePrompts, ImageTokens
 from trireme.text.parsers.detect import check_flags
 from trireme.text.tokenizer import Tokenizer, converted
 
@@ -60,12 +63,22 @@ class Setup:
         """The same, for --lora-adapters."""
         return {name: Fingerprint.of(source) for name, source in self.bundle.named.items()}
 
+    @cached_property
+    def image_layouts(self) -> ImageLayouts:
+        return ImageLayouts(self.bundle.base.folder, processor_folder(self.bundle))
+
     def tokenizer(self) -> Tokenizer:
         parsers = self.options.tool_call_parser, self.options.reasoning_parser
-        return Tokenizer(self.converted_tokenizer, not self.limits.encoder, self.chat_template, *parsers)
+        tokenizer = Tokenizer(self.converted_tokenizer, not self.limits.encoder, self.chat_template, *parsers)
+        tokenizer.image_refusal = self.limits.image_refusal
+        if (vision := self.spec.vision) and not self.limits.image_refusal:
+            placeholder = vision.image_token if vision.placeholder is None else vision.placeholder
+            tokens = ImageTokens(vision.image_token, placeholder, vision.frame)
+            tokenizer.images = ImagePrompts(tokens, tokenizer.added_tokens.get, self.image_layouts.of_size)
+        return tokenizer
 
     def inventory(self) -> Inventory | None:
-        return self.bundle.inventory(self.options, self.spec.towers, self.spec.renames)
+        return inventory_of(self.bundle, self.options, self.spec, self.limits)
 
     def gpus(self) -> int:
         """How many GPUs may be used."""
@@ -111,7 +124,7 @@ def prepare(options: ModelOptions, *, refresh: bool = False, with_weights: bool 
             f"transformers runs {spec.family} models for Trireme, and so they cannot take --allow-adapter-updates. "
             "Drop the flag, and serve one adapter as --model-id."
         )
-    limits = _limits(options, spec)
+    limits = replace(_limits(options, spec), image_refusal=image_refusal(options, spec, bundle))
     if (options.num_shard or 1) > spec.max_shards:
         raise LoadError(
             f"--num-shard is {options.num_shard}, but this {spec.family} model has only {spec.max_shards} "

@@ -36,7 +36,7 @@ class CacheSize:
 
 
 def size_cache(model: Model, options: ModelOptions, limits: Limits, local_ranks: int, reserved: int = 0) -> CacheSize:
-    """All ranks call this together, and get the same result. So many bytes of a GPU are `reserved` for adapters."""
+    """All ranks call this together, and get the same result. So many bytes of a GPU are `reserved` for other uses."""
     layout = model.cache_layout
     block_size = model.kernels.block_size
     on_gpu = model.kernels.device.type != "cpu"
@@ -67,7 +67,7 @@ def size_cache(model: Model, options: ModelOptions, limits: Limits, local_ranks:
         fix = "Lower --max-batch-total-tokens" if asked else "Use --quantize, a smaller --dtype or more shards"
         if model.kernels.device.type == "cuda":
             fix += ", lower --max-batch-prefill-tokens, or raise --cuda-memory-fraction"
-            fix += ", or lower --max-adapter-memory" if reserved else ""
+            fix += ", or lower --max-adapter-memory" if options.allow_adapter_updates else ""
         raise LoadError(f"Beside the weights there is memory for a KV cache of {fitting} tokens. {fix}.")
 
     longest = layout.longest_sequence(blocks, block_size)
@@ -98,7 +98,8 @@ def _demand(model: Model, options: ModelOptions, limits: Limits) -> Demand:
     states = model.group.first(sequences + snapshot_budget(options, on_gpu) + draft_states, device)
     own_retained = retained_tokens(options, on_gpu)
     retained = model.group.first(-1 if own_retained is None else own_retained, device)
-    budget = token_budget(options, on_gpu)
+    vision = model.spec.vision
+    budget = max(token_budget(options, on_gpu), vision.longest_run if vision and not limits.image_refusal else 0)
     return Demand(limits.max_total_tokens, sequences, budget, None if retained < 0 else retained, states)
 
 

@@ -4,8 +4,9 @@ from array import array
 from collections.abc import Iterable, Iterator
 from itertools import islice, zip_longest
 
+from trireme.config.images import Run
 from trireme.kvcache.manager import SavedState
-from trireme.scheduler.chunk import Chunk
+from trireme.scheduler.chunk import Chunk, ChunkImages
 
 _REPLACED = -1  # Stands before a whole table. Before the end of one that has only grown, there is that end's length.
 
@@ -34,6 +35,9 @@ class ChunkEncoder:
             numbers += (len(chunk.tokens), len(chunk.targets), len(chunk.saved_states), *chunk.tokens, *chunk.targets)
             for state in chunk.saved_states:
                 numbers += state
+            numbers += (chunk.rope_shift, len(chunk.images.runs) if chunk.images else 0)
+            if images := chunk.images:
+                numbers += (*(end for run in images.runs for end in run), len(images.positions), *images.positions)
         return array("q", numbers)
 
 
@@ -66,4 +70,8 @@ def _chunk(numbers: Iterator[int], tables: list[list[int]]) -> Chunk:
         chunk.targets = list(islice(numbers, targets))
     if states:
         chunk.saved_states = [SavedState(*islice(numbers, 3)) for _ in range(states)]
+    chunk.rope_shift, image_runs = islice(numbers, 2)
+    if image_runs:  # The features follow in a collective.
+        runs = [Run(*islice(numbers, 2)) for _ in range(image_runs)]
+        chunk.images = ChunkImages(runs, list(islice(numbers, next(numbers))), [])
     return chunk

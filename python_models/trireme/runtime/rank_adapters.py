@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from trireme import host
 from trireme.checkpoint.adapter import Adapter
 from trireme.checkpoint.bundle import Inventory, require_vocabulary
+from trireme.checkpoint.headers import Stored
+from trireme.checkpoint.reader import Reader
 from trireme.config.errors import LoadError
 from trireme.kernels.memory import release_freed_memory
 from trireme.loader.adapters import AdapterChanges, AdapterWeights, JoinedKernels
@@ -37,6 +39,7 @@ class RankAdapters:
         self._weights: dict[str, AdapterWeights] = {}
         self._staged: _Staged | None = None
         self.slots = {"": 0}  # By id.
+        self.changing_tower: set[str] = set()  # The ids of those that cannot take images.
         for adapter in launch.adapters:
             try:
                 self._weights[adapter.id] = self._load(adapter, self._plan(adapter))
@@ -101,6 +104,8 @@ class RankAdapters:
         inventory = replace(self._inventory, weights=base, adapters=[None, adapter])
         planner = Transformer(spec, inventory, group.rank, group.size).planner
         adapter.account_for_unused(spec.harmless, spec.towers)
+        if spec.vision and _has_effect(adapter.unused_in(spec.vision.modules)):
+            self.changing_tower.add(served.id)
         return AdapterChanges.between(self._model.planner, planner)
 
     def _load(self, adapter: ServedAdapter, changes: AdapterChanges) -> AdapterWeights:
@@ -118,3 +123,9 @@ class RankAdapters:
         spare = int(host.available_memory() * HOST_SHARE / self._launch.local_ranks)  # The cache may yet grow.
         if needed > spare:
             raise LoadError(f"{takes}, and the host can spare {gigabytes(spare)}. Unload another adapter first.")
+
+
+def _has_effect(tensors: list[Stored]) -> bool:
+    """Training on text alone often targets the tower's modules too, and leaves their lora_B at zero."""
+    reader = Reader()
+    return any(reader.view(tensor).any() for tensor in tensors if ".lora_A." not in tensor.name)

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch.distributed import Store
@@ -16,6 +17,7 @@ from trireme.config.request import Limits
 from trireme.distributed.group import Group
 from trireme.engine.core import Engine, RunModel
 from trireme.engine.cuda_graphs import batch_sizes, token_counts
+from trireme.engine.images.encoder import ImageEncoder
 from trireme.engine.runner import PADDING_START, ModelRunner
 from trireme.kernels.choose import choose_kernels
 from trireme.kernels.reference.kernels import ReferenceKernels
@@ -28,14 +30,19 @@ from trireme.models.transformer import TransformerSpec
 from trireme.preflight.check import resolve_dtype
 from trireme.preflight.setup import max_running, retained_tokens, snapshot_budget, speculation, token_budget
 from trireme.preflight.sizing import size_cache
+from trireme.preflight.vision import inventory_of
 from trireme.runtime.devices import take_device
 from trireme.runtime.messages import Launch
 from trireme.runtime.rank_adapters import RankAdapters
+from trireme.runtime.rank_tower import TOWER_GPU_BYTES, start_tower
 from trireme.runtime.same_files import require_same_model
 from trireme.sampling.device_sampler import DeviceSampler
 from trireme.sampling.host_sampler import HostSampler
 from trireme.scheduler.scheduler import Scheduler, Speculation
 from trireme.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from trireme.models.vision.tower import Tower
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +54,19 @@ class Rank:
     blocks: list[int]  # In each of the cache's pools.
     limits: Limits
     adapters: RankAdapters | None  # If requests may choose any.
+    tower: "Tower | None"  # On rank 0, if images are served.
 
-    def switch_adapters(self) -> dict[str, int]:
-        """Serves those that are staged, and returns their slots. All ranks do it between the same two steps."""
+    def switch_adapters(self) -> None:
+        """Serves those that are staged. All ranks do it between the same two steps."""
         assert self.adapters
         self.runner.adapters_changed()
         self.adapters.switch()
-        return self.adapters.slots
+
+    def tell_of_adapters(self, engine: Engine) -> None:
+        if self.adapters:
+            engine.adapter_slots = self.adapters.slots
+            if engine.encoder:
+                engine.encoder.refused_adapters = self.adapters.changing_tower
 
 
 def start_rank(launch: Launch, rank: int, store: Store | None = None) -> Rank:
@@ -64,9 +77,11 @@ def start_rank(launch: Launch, rank: int, store: Store | None = None) -> Rank:
     if options.requests_choose_adapters:
         assert isinstance(model, NativeModel), "the fallback was refused before the launch"
         adapters = RankAdapters(launch, model, inventory)
+    tower, image_refusal = start_tower(launch, model, inventory)
     require_same_model(launch)  # They may have been replaced while they were read.
     asked = replace(launch.limits, adapters=tuple(adapter.id for adapter in launch.adapters))
-    size = size_cache(model, options, asked, launch.local_ranks, adapters.reserved_bytes if adapters else 0)
+    reserved = (adapters.reserved_bytes if adapters else 0) + (TOWER_GPU_BYTES if tower else 0)
+    size = size_cache(model, options, asked, launch.local_ranks, reserved)
     max_length = size.limits.max_total_tokens
     on_gpu = model.kernels.device.type != "cpu"
     sequences = max_running(options, on_gpu)
@@ -82,14 +97,14 @@ def start_rank(launch: Launch, rank: int, store: Store | None = None) -> Rank:
         log.info("Other steps are replayed at token counts: %s", ", ".join(map(str, counts)) or "none")
     runner = ModelRunner(model, size.blocks, max_length, sequences, sizes, counts, bool(size.limits.adapters))
     limits = replace(size.limits, block_size=model.kernels.block_size, cache_blocks=max(size.blocks, default=0))
-    return Rank(model, runner, size.blocks, limits, adapters)
+    return Rank(model, runner, size.blocks, replace(limits, image_refusal=image_refusal), adapters, tower)
 
 
 def _load(launch: Launch, rank: int, store: Store | None) -> tuple[Model, Inventory]:
     options = launch.options
     bundle = replace(launch.bundle, named={})  # The launch says which of those are still served.
     spec = read_spec(bundle, options.trust_remote_code)
-    inventory = bundle.inventory(options, spec.towers, spec.renames)
+    inventory = inventory_of(bundle, options, spec, launch.limits)
     assert inventory, "the weights were downloaded before the launch"
 
     device = take_device(options, rank % launch.local_ranks, launch.local_ranks)
@@ -141,9 +156,13 @@ def make_engine(launch: Launch, rank: Rank, run_model: RunModel) -> Engine:
     sampler = DeviceSampler(eos_ids, undecodable, kernels) if on_device else HostSampler(eos_ids, undecodable)
     overlaps = kernels.queued and not options.speculate  # Proposing drafts needs the last token on the host.
     scheduler = _make_scheduler(options, rank)
-    engine = Engine(scheduler, run_model, sampler, tokenizer, spec.sequence_rules, rank.limits, overlaps)
-    if rank.adapters:
-        engine.adapter_slots = rank.adapters.slots
+    encoder = None
+    if rank.tower:
+        assert isinstance(spec, TransformerSpec) and spec.vision
+        token_cost = 12 * len(spec.blocks) * spec.hidden_size**2  # The usual estimate of a transformer's weights.
+        encoder = ImageEncoder(rank.tower, spec.vision, scheduler, token_cost)
+    engine = Engine(scheduler, run_model, sampler, tokenizer, spec.sequence_rules, rank.limits, overlaps, encoder)
+    rank.tell_of_adapters(engine)
     return engine
 
 

@@ -127,9 +127,9 @@ class Worker:
         def switch_adapters() -> None:
             for link in links if engine else ():
                 link.send(SwitchAdapters())
-            slots = rank.switch_adapters()
+            rank.switch_adapters()
             if engine:
-                engine.adapter_slots = slots
+                rank.tell_of_adapters(engine)
             self._client.send(Verdict())
 
         self._adapters = rank.adapters

@@ -1,9 +1,25 @@
 """What the scheduler asks a model to compute."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from trireme.config.images import Run
 from trireme.kvcache.manager import SavedState
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(slots=True)
+class ChunkImages:
+    """The tokens of a chunk that are images'."""
+
+    runs: list[Run]  # By their positions in the sequence.
+    positions: list[int]  # For a rope with three axes: each of the chunk's tokens' three.
+    features: list[Tensor]  # For each run. Only rank 0 has them.
 
 
 @dataclass(slots=True)
@@ -24,3 +40,5 @@ class Chunk:
     top_logprobs: int = 0  # Alternatives to report for each target.
     # If there are none, each recurrent state is saved after the last token, to the block that it was read from.
     saved_states: Sequence[SavedState] = ()
+    images: ChunkImages | None = None
+    rope_shift: int = 0  # Added to the tokens' positions for the rope. See SequenceImages.

@@ -29,7 +29,7 @@ class Scheduler:
         self, cache: KVCacheManager, token_budget: int, max_running: int, speculation: Speculation = _NO_SPECULATION
     ) -> None:
         self.cache = cache
-        self._token_budget = token_budget
+        self.token_budget = token_budget
         self._max_running = min(max_running, token_budget)  # Every running sequence must be able to decode.
         self._speculation = speculation
         self.speculates = speculation.tokens > 0
@@ -46,13 +46,23 @@ class Scheduler:
         if sequence := self.running.pop(id, None):
             self.cache.free(sequence)
 
-    def schedule(self) -> Work:
-        """The caller runs the work, and advances each sequence's `computed`."""
+    @property
+    def can_prefill(self) -> bool:
+        """Whether any running sequence has a prompt that could go on now."""
+        return any(sequence.uncomputed > 1 and not _waits_for_image(sequence) for sequence in self.running.values())
+
+    def schedule(self, spent: int = 0) -> Work:
+        """The caller runs the work, and advances each sequence's `computed`.
+
+        `spent` is the part of the budget that has gone to encoding images. It is taken only from prompts.
+        """
         self.cache.advance(self.running.values())
         self._reserve_for_running()
+        if self.cache.slides:
+            self._reserve_for_images()
         if self.waiting:
             self._admit_waiting()
-        counts = self._share_budget()
+        counts = self._share_budget(self.token_budget - spent)
         if self.speculates:
             self._propose_drafts(counts)
         if self.cache.holds_states:
@@ -63,6 +73,14 @@ class Scheduler:
     def _reserve_for_running(self) -> None:
         for sequence in self.cache.outgrown(self.running.values()):
             while sequence.id in self.running and not self.cache.reserve(sequence):
+                self._preempt_youngest()
+
+    def _reserve_for_images(self) -> None:
+        """A run whose tokens attend both ways is one chunk, which a sliding window must find the blocks for."""
+        for sequence in [sequence for sequence in self.running.values() if sequence.images]:
+            assert sequence.images
+            tokens = sequence.images.chunk_length(sequence.computed, 1)
+            while tokens > 1 and sequence.id in self.running and self.cache.grow(sequence, tokens) < tokens:
                 self._preempt_youngest()
 
     def _preempt_youngest(self) -> None:
@@ -76,14 +94,14 @@ class Scheduler:
     def _admit_waiting(self) -> None:
         # A sliding window gets its blocks chunk by chunk. Newcomers must not take those of the oldest prompt's next.
         if self.cache.slides and (prompt := next((s for s in self.running.values() if s.uncomputed > 1), None)):
-            self.cache.grow(prompt, min(prompt.uncomputed, self._token_budget))
+            self.cache.grow(prompt, min(prompt.uncomputed, self.token_budget))
         while self.waiting and len(self.running) < self._max_running:
             oldest = next(iter(self.waiting.values()))
             if not self.cache.admit(oldest):
                 return
             self.running[oldest.id] = self.waiting.pop(oldest.id)
 
-    def _share_budget(self) -> dict[Sequence, int]:
+    def _share_budget(self, budget: int) -> dict[Sequence, int]:
         """Decoding sequences go first. The oldest prompt gets half of the rest, and then the shortest go first.
 
         So a short request overtakes a long prompt, and no stream of short ones can starve it.
@@ -91,11 +109,16 @@ class Scheduler:
         active: Collection[Sequence] = self.running.values()
         if self.paused:
             active = [sequence for sequence in active if sequence not in self.paused]
-        counts = {sequence: 1 for sequence in active if len(sequence.tokens) - sequence.computed == 1}
+        counts = {
+            sequence: 1
+            for sequence in active
+            if len(sequence.tokens) - sequence.computed == 1 and not (sequence.images and _waits_for_image(sequence))
+        }
         if len(counts) == len(active):
             return counts
-        budget = self._token_budget - len(counts)
+        budget -= len(counts)
         prefilling = self.cache.not_waiting([sequence for sequence in active if sequence not in counts])
+        prefilling = [sequence for sequence in prefilling if not _waits_for_image(sequence)]
         turns = [(oldest, (budget + 1) // 2) for oldest in prefilling[:1]]
         turns += [(sequence, budget) for sequence in sorted(prefilling, key=lambda sequence: sequence.uncomputed)]
         for sequence, share in turns:
@@ -103,14 +126,22 @@ class Scheduler:
                 break
             before = counts.get(sequence, 0)
             wanted = min(before + min(share, budget), sequence.uncomputed)
-            # Only an encoder's input, which cannot be split, can overdraw the budget.
-            counts[sequence] = max(self.cache.grow(sequence, wanted), sequence.smallest_chunk)
-            budget -= counts[sequence] - before
+            if count := self._chunk_length(sequence, wanted):
+                counts[sequence] = count
+                budget -= count - before
         return counts
+
+    def _chunk_length(self, sequence: Sequence, wanted: int) -> int:
+        """Only what cannot be split can overdraw the budget: an encoder's input, or a bidirectional image."""
+        if not (images := sequence.images):
+            return max(self.cache.grow(sequence, wanted), sequence.smallest_chunk)
+        room = self.cache.grow(sequence, images.chunk_length(sequence.computed, wanted))
+        count = images.chunk_length(sequence.computed, room)
+        return count if count <= room else 0
 
     def _propose_drafts(self, counts: dict[Sequence, int]) -> None:
         """Draft tokens take only the rows and the blocks that nothing else wants."""
-        spare_rows = min(self._speculation.rows, self._token_budget) - sum(counts.values())
+        spare_rows = min(self._speculation.rows, self.token_budget) - sum(counts.values())
         for sequence in counts:
             sequence.draft_tokens = []
             if sequence.uncomputed > 1 or not sequence.generated or sequence.is_masked:
@@ -120,3 +151,7 @@ class Scheduler:
             if drafts:
                 sequence.draft_tokens = drafts[: self.cache.grow(sequence, 1 + len(drafts)) - 1]
                 spare_rows -= len(sequence.draft_tokens)
+
+
+def _waits_for_image(sequence: Sequence) -> bool:
+    return sequence.images is not None and sequence.images.waits(sequence.computed)

@@ -4,11 +4,13 @@ import time
 from collections.abc import Iterable, Set
 from dataclasses import dataclass
 
+from trireme.config.images import PromptImage
 from trireme.config.request import Request
 from trireme.sampling.context import SamplingContext
 from trireme.sampling.grammar import Grammar
 from trireme.sampling.ngram import NgramProposer
 from trireme.scheduler.chunk import Chunk
+from trireme.scheduler.images import SequenceImages
 from trireme.text.answer import Token
 
 
@@ -55,6 +57,8 @@ class Sequence:
         # A prompt that is to be scored must be computed whole.
         shares = rules.shareable and not request.params.return_prompt_log_probs
         self.prefix_salt = request.params.adapter_id if shares else None
+        self.prefix_marks = _marks_of(request.images)
+        self.images: SequenceImages | None = None  # The engine's encoder sets it, if the prompt has any.
 
         self._context = SamplingContext(request, self.tokens, 0)
         self.proposer = NgramProposer()
@@ -117,3 +121,8 @@ class Sequence:
             if len(self.tokens) == self._rules.recompute_after:
                 self.computed = 0
         self.tokens.append(token)
+
+
+def _marks_of(images: Iterable[PromptImage]) -> dict[int, bytes]:
+    """All images have the same tokens, so the prefix cache must be told what is behind them."""
+    return {image.start: image.digest + repr((image.runs, image.columns)).encode() for image in images}

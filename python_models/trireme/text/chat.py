@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,11 @@ from typing import Any
 import jinja2
 
 from trireme.config.errors import LoadError, RequestError
+from trireme.config.images import TEXT_ONLY
 from trireme.config.request import SamplingParams
 from trireme.text.control_tokens import MARK, Prompt
-from trireme.text.messages import Message, Tool, parse_messages, parse_template_kwargs, parse_tools
+from trireme.text.images.layout import ImageMarks
+from trireme.text.messages import IMAGE_SLOT, Message, Tool, parse_messages, parse_template_kwargs, parse_tools
 from trireme.text.templates.conventions import Template
 from trireme.text.templates.fitting import PLAINEST, Fit, fit_of
 from trireme.text.templates.markup import Markup
@@ -25,6 +27,10 @@ from trireme.text.templates.thinking import Thinking
 
 # It shows where to cut a message that is continued, and its space shows whether the template trims that message.
 _CONTINUE_MARK = f"{MARK[::-1]} "
+
+
+def _refuse_images() -> ImageMarks:
+    raise RequestError(TEXT_ONLY)
 
 
 class ChatTemplate:
@@ -66,8 +72,11 @@ class ChatTemplate:
         """The text of prompt() for a request with only these JSON fields."""
         return self.prompt(SamplingParams(messages=messages, tools=tools)).text
 
-    def prompt(self, params: SamplingParams) -> Prompt:
-        """The prompt for the assistant's next turn, or to continue the last message."""
+    def prompt(self, params: SamplingParams, image_marks: Callable[[], ImageMarks] = _refuse_images) -> Prompt:
+        """The prompt for the assistant's next turn, or to continue the last message. It has each image's placeholder.
+
+        `image_marks` is called only if there are images, and may refuse them.
+        """
         tools = parse_tools(params.tools)
         if params.tool_choice == "none":
             tools = []
@@ -78,7 +87,7 @@ class ChatTemplate:
                 "or send text_input instead."
             )
         try:
-            return renderer.prompt(params, tools)
+            return renderer.prompt(params, tools, image_marks)
         except RequestError:
             raise
         except Exception as error:  # A template is the checkpoint's code, and may raise anything.
@@ -123,8 +132,13 @@ class _Renderer:
     def _thinking(self) -> Thinking:
         return Thinking.probe(self.template)
 
-    def prompt(self, params: SamplingParams, tools: list[Tool]) -> Prompt:
-        chat = parse_messages(params.messages or "", decode_arguments=not self.template.arguments_as_text)
+    def prompt(self, params: SamplingParams, tools: list[Tool], image_marks: Callable[[], ImageMarks]) -> Prompt:
+        urls: list[str | None] = []
+        chat = parse_messages(params.messages or "", not self.template.arguments_as_text, urls)
+        if params.images and not urls:  # They have no places, so they open the last question.
+            question = next((message for message in reversed(chat) if message["role"] == "user"), chat[-1])
+            question["content"] = IMAGE_SLOT * len(params.images) + question["content"]
+            urls = [None] * len(params.images)
         variables = parse_template_kwargs(params.chat_template_kwargs)
         if variables or params.reasoning_effort:
             variables = self._thinking.variables(params.reasoning_effort, variables)
@@ -139,8 +153,10 @@ class _Renderer:
         chat = [self.markup.mark(message) for message in chat]
         if continues:
             chat[-1]["content"] += _CONTINUE_MARK
-        text = self._fill(chat, marker.mark(tools), marker.mark(variables))
-        return replace(marker.prompt(_cut_to_continue(text) if continues else text), continued=continued)
+        fill = partial(self._fill, tools=marker.mark(tools), variables=marker.mark(variables))
+        text = _fill_with_images(fill, chat, image_marks(), len(urls)) if urls else fill(chat)
+        prompt = marker.prompt(_cut_to_continue(text) if continues else text)
+        return replace(prompt, continued=continued, image_urls=tuple(urls))
 
     def _fill(self, chat: list[Message], tools: list[Tool], variables: dict[str, Any]) -> str:
         fit = fit_of(self.template, chat, bool(tools), self._least_fit(bool(tools)))
@@ -172,6 +188,20 @@ class _Renderer:
     def _write_calls(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
         """Arguments that were JSON text until now may spell a token with escapes, so they are marked again."""
         return self._owner.write_calls(self.markup.strict.mark(calls))
+
+
+def _fill_with_images(fill: Callable[[list[Message]], str], chat: list[Message], marks: ImageMarks, count: int) -> str:
+    """The template writes the placeholders if it can. Many know images only from the user, and some know none."""
+
+    def written_out(message: Message) -> Message:
+        return message | {"content": message["content"].replace(IMAGE_SLOT, marks.framed)}
+
+    only_users = [message if message["role"] == "user" else written_out(message) for message in chat]
+    for each in (chat, only_users):
+        with suppress(Exception):
+            if (text := fill(each)).count(marks.placeholder) == count:
+                return text
+    return fill([*map(written_out, chat)])
 
 
 def _continues(last: Message, asked: bool | None, answers: bool) -> bool:

@@ -29,6 +29,14 @@ class Prompt:
     text: str
     breaks: list[int] = field(default_factory=list)
     continued: str | None = None  # The text of the last message, if the prompt ends inside it.
+    # For each image of a chat: the URL in its part, or None if it is the next of the request's `images`.
+    image_urls: tuple[str | None, ...] = ()
+
+    @classmethod
+    def unmarked(cls, marked: str) -> Self:
+        """With a break for each mark."""
+        pieces = marked.split(MARK)
+        return cls("".join(pieces), list(accumulate(map(len, pieces[:-1]))))
 
     def tail(self, characters: int) -> Self:
         cut = max(len(self.text) - characters, 0)
@@ -72,11 +80,10 @@ class Marker:
 
     def prompt(self, marked: str) -> Prompt:
         """Takes the marks out of what a template rendered."""
-        pieces = marked.split(MARK)
-        text = "".join(pieces)
-        if len(pieces) == 1 or len(self._start.findall(text)) == len(self._start.findall(marked)):
-            return Prompt(text)
-        return Prompt(text, list(accumulate(map(len, pieces[:-1]))))
+        prompt = Prompt.unmarked(marked)
+        if prompt.breaks and len(self._start.findall(prompt.text)) == len(self._start.findall(marked)):
+            return Prompt(prompt.text)
+        return prompt
 
     def _mark_text(self, text: str) -> str:
         text = self._start.sub(rf"\g<0>{MARK}", text)

@@ -1,6 +1,7 @@
 """Reads messages and tools in OpenAI's form, and gives them the form that chat templates expect."""
 
 import json
+import secrets
 from contextlib import suppress
 from typing import Any
 
@@ -14,16 +15,31 @@ Tool = dict[str, Any]
 _EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 _TOOLS_EXAMPLE = '[{"type": "function", "function": {"name": "f", "parameters": {}}}]'
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# Stands for an image in a message's content, which stays a string while it is rewritten. No input holds this number.
+IMAGE_SLOT = str(10**15 + secrets.randbelow(9 * 10**15))
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_UNSERVED_PARTS = {
+    "audio": "audio",
+    "video": "video",
+    "file": "a file",
+    "document": "a document",
+}  # By a word of the type.
 
 
-def parse_messages(text: str, decode_arguments: bool = True) -> list[Message]:
-    """Decodes and checks the `messages` field. Each message gets a string as its content."""
+def parse_messages(
+    text: str, decode_arguments: bool = True, image_urls: list[str | None] | None = None
+) -> list[Message]:
+    """Decodes and checks the `messages` field. Each message gets a string as its content.
+
+    An image becomes IMAGE_SLOT there, and its URL is added to `image_urls`, or None if its part has none.
+    """
     chat = limits.parse_json("messages", text, _EXAMPLE)
     if not _is_list_of_objects(chat) or not chat or not all(isinstance(each.get("role"), str) for each in chat):
         raise RequestError(f"messages must be JSON with at least one message, each with a role, like {_EXAMPLE}.")
     if len(chat) > limits.MESSAGES:
         raise RequestError(f"messages may hold {limits.MESSAGES} messages, not {len(chat)}. Drop the oldest.")
-    return [_normalize(message, decode_arguments) for message in chat]
+    urls = [] if image_urls is None else image_urls
+    return [_normalize(message, decode_arguments, urls) for message in chat]
 
 
 def parse_tools(text: str | None) -> list[Tool]:
@@ -57,7 +73,7 @@ def arguments_object(call: dict[str, Any]) -> dict[str, Any]:
     return arguments if isinstance(arguments, dict) else {"arguments": arguments}
 
 
-def _normalize(message: Message, decode_arguments: bool) -> Message:
+def _normalize(message: Message, decode_arguments: bool, image_urls: list[str | None]) -> Message:
     # Templates expect a key to be absent where OpenAI's clients send null.
     message = {key: value for key, value in message.items() if value is not None}
     # Templates disagree on the key for reasoning.
@@ -65,7 +81,7 @@ def _normalize(message: Message, decode_arguments: bool) -> Message:
         message["reasoning_content"] = reasoning[0]
         message.setdefault("thinking", reasoning[0])
     content = message.get("content", "")
-    message["content"] = content if isinstance(content, str) else _join_text_parts(content)
+    message["content"] = content if isinstance(content, str) else _join_parts(content, image_urls)
     if not message["content"] and isinstance(message.get("refusal"), str):
         message["content"] = message["refusal"]
     # OpenAI's older form of results and calls.
@@ -79,11 +95,31 @@ def _normalize(message: Message, decode_arguments: bool) -> Message:
     return message
 
 
-def _join_text_parts(parts: Any) -> str:
-    texts = [part.get("text", part.get("refusal")) for part in parts] if _is_list_of_objects(parts) else [None]
-    if not all(isinstance(text, str) for text in texts):
-        raise RequestError("In messages, content must be a string or a list of text parts. Only text is served.")
-    return "".join(map(str, texts))
+def _join_parts(parts: Any, image_urls: list[str | None]) -> str:
+    texts = []
+    for part in parts if _is_list_of_objects(parts) else [{}]:
+        if part.get("type") in _IMAGE_PARTS:
+            image_urls.append(_image_url(part))
+            texts.append(IMAGE_SLOT)
+        elif isinstance(text := part.get("text", part.get("refusal")), str):
+            texts.append(text)
+        else:
+            kinds = [f"It has {kind}. " for word, kind in _UNSERVED_PARTS.items() if word in str(part.get("type"))]
+            raise RequestError(
+                f"In messages, content must be a string or a list of text parts and images. {''.join(kinds[:1])}"
+                "Only text and images are served."
+            )
+    return "".join(texts)
+
+
+def _image_url(part: dict[str, Any]) -> str | None:
+    """In OpenAI's form or in transformers'."""
+    url = next((part[key] for key in ("image_url", "url", "image", "path") if part.get(key) is not None), None)
+    url = url.get("url", {}) if isinstance(url, dict) else url
+    if url is not None and not isinstance(url, str):
+        example = '{"type": "image_url", "image_url": {"url": "data:image/png;base64,…"}}'
+        raise RequestError(f"In messages, an image must be like {example}.")
+    return url
 
 
 def _normalize_calls(calls: Any, decode_arguments: bool) -> None:

@@ -12,6 +12,7 @@ import tokenizers
 
 from trireme.checkpoint.ask_transformers import cached_answer
 from trireme.config.errors import RequestError, prompt_too_long
+from trireme.config.images import TEXT_ONLY, PromptImage
 from trireme.config.limits import TOKENIZE_BYTES, parse_json
 from trireme.config.request import PROMPT_FIELDS, Limits, Request, SamplingParams
 from trireme.text.chat import ChatTemplate
@@ -19,6 +20,7 @@ from trireme.text.control_tokens import MarkedEncoder, Prompt, spans_of
 from trireme.text.converted_file import ConvertedTokenizer
 from trireme.text.details import PromptSpans, TokenSpan
 from trireme.text.grammar import grammar_of, guide_text
+from trireme.text.images.prompt import ImagePrompts, LaidOutImage
 from trireme.text.parsers.detect import GENERIC, choose
 from trireme.text.parsers.grammars.response import without_forcing
 from trireme.text.parsers.plan import plan_response
@@ -67,6 +69,9 @@ class Tokenizer:
         stored = ConvertedTokenizer(**json.loads(path.read_bytes()))
         self.continues_prompts = continues_prompts
         self.eos_token_id = stored.eos_token_id
+        self.images: ImagePrompts | None = None  # Is set for a model that takes them.
+        self.image_refusal = TEXT_ONLY  # Or else this says why it does not.
+        self._bos = stored.special_tokens.get("bos_token")
         self._backend = tokenizers.Tokenizer.from_str(stored.tokenizer)
         self._backend.encode_special_tokens = stored.split_special_tokens
         self._longest_token = stored.longest_token
@@ -154,7 +159,14 @@ class Tokenizer:
             params = replace(params, stop_words=(), guided_decoding_guide_type="", guided_decoding_guide="")
         grammar = grammar_of(params)
         prompt = self._prompt(params)
-        ids = self._truncate(self._prompt_ids(prompt, params, limits), params)
+        images: tuple[PromptImage, ...] = ()
+        if prompt and (params.images or prompt.image_urls):
+            params, prompt, laid_out = self._with_images(params, prompt)
+            _check_image_tokens(laid_out, params, limits)
+            ids = self._truncate(self._prompt_ids(prompt, params, limits), params)
+            ids, images = self._image_prompts().locate(ids, laid_out)
+        else:
+            ids = self._truncate(self._prompt_ids(prompt, params, limits), params)
         _check_length(len(ids), params, limits)
         parsing = None
         if params.parses_response:
@@ -175,16 +187,19 @@ class Tokenizer:
             text_input=None,
             messages=None,
             input_ids=None,
+            images=(),
             tools=None,
             chat_template_kwargs="",
             logit_bias="",
             guided_decoding_guide="",
         )
-        return Request(ids, params, banned, bias, grammar, parsing)
+        return Request(ids, params, banned, bias, grammar, parsing, images)
 
     def spans(self, params: SamplingParams, with_offsets: bool = True) -> PromptSpans:
         """The prompt's text and its tokens, for the gateway's /tokenize."""
         prompt = self._prompt(params) or Prompt("")
+        if params.images or prompt.image_urls:
+            params, prompt, _ = self._with_images(params, prompt)
         if (size := len(prompt.text.encode())) > TOKENIZE_BYTES:
             raise RequestError(f"A text to tokenize may have {TOKENIZE_BYTES} bytes, not {size}. Send it in parts.")
         if not with_offsets:
@@ -217,13 +232,31 @@ class Tokenizer:
                 f"Send exactly one of {', '.join(PROMPT_FIELDS)}; this request has {' and '.join(given) or 'none'}."
             )
         if params.messages is not None:
-            return self.template.prompt(params)
+            return self.template.prompt(params, lambda: self._image_prompts().marks)
         if params.tools:
             raise RequestError("tools go into the chat template. Send messages with them, as the prompt.")
         for name in ("chat_template_kwargs", "reasoning_effort"):
             if getattr(params, name):
                 raise RequestError(f"{name} goes into the chat template. Send messages with it, as the prompt.")
+        if params.images:
+            images = self._image_prompts()
+            if params.text_input is None:
+                raise RequestError("images cannot go with input_ids. Send text_input or messages with them.")
+            return Prompt(images.placed_in(params.text_input, len(params.images)))
         return None if params.text_input is None else Prompt(params.text_input)
+
+    def _image_prompts(self) -> ImagePrompts:
+        if not self.images:
+            raise RequestError(self.image_refusal)
+        return self.images
+
+    def _with_images(self, params: SamplingParams, prompt: Prompt) -> tuple[SamplingParams, Prompt, list[LaidOutImage]]:
+        """Expands the placeholders. As in transformers' processors, a chat gets a BOS if it has none."""
+        if params.add_special_tokens is None and params.messages is not None:
+            params = replace(params, add_special_tokens=not (self._bos and prompt.text.startswith(self._bos)))
+        images = self._image_prompts()
+        laid_out = images.lay_out(params.images, prompt.image_urls)
+        return params, images.expand(prompt, laid_out), laid_out
 
     def _prompt_ids(self, prompt: Prompt | None, params: SamplingParams, limits: Limits) -> list[int]:
         if prompt is None:
@@ -268,6 +301,14 @@ class Tokenizer:
 def _check_length(tokens: int, params: SamplingParams, limits: Limits) -> None:
     if tokens > limits.max_input_tokens:
         raise _too_long(tokens, params, limits)
+
+
+def _check_image_tokens(images: list[LaidOutImage], params: SamplingParams, limits: Limits) -> None:
+    if (tokens := sum(image.tokens for image in images)) > limits.max_input_tokens and not params.truncate:
+        raise RequestError(
+            f"The prompt's images take {tokens} tokens, and max_input_tokens is {limits.max_input_tokens}. "
+            "Send fewer or smaller ones."
+        )
 
 
 def _too_long(length: int, params: SamplingParams, limits: Limits, in_characters: bool = False) -> RequestError:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
@@ -137,6 +138,8 @@ class Relay:
             request = self._engine.admit(message.request)
         except RequestError as error:
             return Refusal(str(error), "INVALID_ARG", message.caller)
+        if request.images:  # Only the engine needs them.
+            message.request = replace(message.request, images=())
         stream = Stream(self._dispatcher.open(sender, message), message)
         self._streams[stream.id] = stream
         self._engine.submit(stream.id, request)
@@ -285,6 +288,6 @@ class Relay:
         metrics.publish(metrics.running, running)
         metrics.publish(metrics.cache_usage, self._engine.load.cache_usage)
         metrics.publish(metrics.snapshots, self._engine.load.snapshots)
-        metrics.count_drafts(self._engine.load)
+        metrics.count_engine_work(self._engine.load)
         metrics.publish_counts()
         metrics.publish(metrics.restarts, self._engine.restarts)

@@ -48,6 +48,7 @@ class Metrics:
         self._cached = self._add("COUNTER", "cached_prompt_tokens_total", "Those that came from the prefix cache")
         self._drafts = self._add("COUNTER", "draft_tokens_total", "Draft tokens that were verified")
         self._accepted = self._add("COUNTER", "accepted_draft_tokens_total", "Those that were right")
+        self._images = self._add("COUNTER", "encoded_images_total", "Images that went through the vision tower")
         self.restarts = self._add("COUNTER", "engine_restarts_total", "Restarts after a shard died")
         self._queue_time = self._add("HISTOGRAM", "queue_time_seconds", "Wait for a first step", _WAIT_BUCKETS)
         self._first_token = self._add(
@@ -74,9 +75,12 @@ class Metrics:
         if stream.generated_tokens > 1:
             self._per_token.observe((time.monotonic() - stream.first_token_at) / (stream.generated_tokens - 1))
 
-    def count_drafts(self, load: Load) -> None:
+    def count_engine_work(self, load: Load) -> None:
         """An engine's counts begin at 0 again when it restarts."""
-        last = self._last_load if load.draft_tokens >= self._last_load.draft_tokens else Load()
+        last = self._last_load
+        if load.draft_tokens < last.draft_tokens or load.encoded_images < last.encoded_images:
+            last = Load()
+        self._counts[self._images] += load.encoded_images - last.encoded_images
         self._counts[self._drafts] += load.draft_tokens - last.draft_tokens
         self._counts[self._accepted] += max(load.accepted_draft_tokens - last.accepted_draft_tokens, 0)
         self._last_load = load

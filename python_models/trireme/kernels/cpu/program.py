@@ -179,4 +179,5 @@ def native_batch(batch: Batch) -> _native.Batch:
     sequences, table_width = batch.block_tables.shape
     rotation = batch.rotation
     angles = (rotation.cos.data_ptr(), rotation.sin.data_ptr(), rotation.cos.shape[1]) if rotation else (0, 0, 0)
-    return _native.Batch(slots, query_starts, lengths, block_tables, sequences, table_width, *angles)
+    key_ends = address(batch.key_ends)
+    return _native.Batch(slots, query_starts, lengths, block_tables, sequences, table_width, *angles, key_ends)

@@ -99,7 +99,7 @@ def _attend(
     CHUNKED: tl.constexpr, CAPPED: tl.constexpr, RELATIVE: tl.constexpr, BETA: tl.constexpr, PERIOD: tl.constexpr,
     OFFSET: tl.constexpr, DECODING: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
     VALUE_DIM: tl.constexpr, chosen: tl.tensor, TOP_K: tl.constexpr, KEY_GROUP: tl.constexpr,
-    extra_starts: tl.tensor, extras: tl.tensor, parts: tl.tensor,
+    extra_starts: tl.tensor, extras: tl.tensor, parts: tl.tensor, key_ends: tl.tensor,
 ) -> None:  # fmt: skip
     """One tile of one sequence's queries that share a KV head, over one split of their keys.
 
@@ -155,7 +155,10 @@ def _attend(
 
     low = length * 0
     high = length
-    if CAUSAL:
+    if key_ends is not None:
+        key_end = tl.load(key_ends + token, mask=real, other=0)
+        high = tl.max(key_end, 0)
+    elif CAUSAL:
         high = tl.minimum(length, length - count + (first_row + ROWS - 1) // GROUP + 1)
     if CHUNKED:
         low = (length - count + first_row // GROUP) // window * window
@@ -191,7 +194,9 @@ def _attend(
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
         ahead = key[None, :] - position[:, None]
         seen = real[:, None] & there[None, :]
-        if CAUSAL:
+        if key_ends is not None:
+            seen = seen & (key[None, :] < key_end[:, None])
+        elif CAUSAL:
             seen = seen & (ahead <= 0)
         if CHUNKED:
             seen = seen & (ahead >= -(position % window)[:, None])
@@ -320,7 +325,8 @@ def attend(q: Tensor, attention: PagedAttention, batch: Batch, chosen: Tensor | 
         RELATIVE=settings.bias_origin >= 0, BETA=scaling.beta, PERIOD=scaling.period, OFFSET=scaling.offset,
         DECODING=decoding, ROWS=rows, KEYS=min(max(16384 // row_bytes, 16), 64), WIDTH=width,
         VALUE_DIM=heads.value_dim, chosen=chosen, TOP_K=top_k, KEY_GROUP=settings.group_size,
-        extra_starts=extra_starts, extras=extras, parts=parts if extras else None, num_stages=2,
+        extra_starts=extra_starts, extras=extras, parts=parts if extras else None,
+        key_ends=batch.key_ends if settings.causal else None, num_stages=2,
     )  # fmt: skip
     if extras:
         _merge_planned[extras, heads.kv](

@@ -97,7 +97,8 @@ class PagedAttention(reference_attention.PagedAttention):
         # flash-attn cuts every sequence's keys at the same places, and in a mixed step not at all. So in a step of few
         # tokens, one long sequence would keep all the others waiting.
         uneven = self._choice == "auto" and batch.max_length > _FLASH_CONTEXT and len(queries) <= _FEW_TOKENS
-        attend = flash.attend if self._can_use_flash and not uneven else attention.attend
+        is_causal_throughout = batch.key_ends is None  # flash-attn has no mask for an image's tokens.
+        attend = flash.attend if self._can_use_flash and is_causal_throughout and not uneven else attention.attend
         return attend(queries, self, batch)
 
 

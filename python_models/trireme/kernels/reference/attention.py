@@ -76,11 +76,15 @@ class PagedAttention:
         """Takes [tokens, heads, head_dim], and returns [tokens, heads, value_dim]."""
         counts = batch.query_starts.diff().tolist()
         choices = [None] * len(counts) if chosen is None else chosen.split(counts)
-        sequences = zip(queries.split(counts), choices, batch.block_tables, batch.lengths.tolist(), strict=True)
+        key_ends = [None] * len(counts) if batch.key_ends is None else batch.key_ends.split(counts)
+        lengths = batch.lengths.tolist()
+        sequences = zip(queries.split(counts), choices, key_ends, batch.block_tables, lengths, strict=True)
         outputs = [self._attend_one(*sequence) for sequence, count in zip(sequences, counts, strict=True) if count]
         return torch.cat(outputs).to(queries.dtype)
 
-    def _attend_one(self, queries: Tensor, chosen: Tensor | None, block_table: Tensor, length: int) -> Tensor:
+    def _attend_one(
+        self, queries: Tensor, chosen: Tensor | None, key_ends: Tensor | None, block_table: Tensor, length: int
+    ) -> Tensor:
         settings = self.settings
         block_size = self.keys.shape[1]
         first_query = length - len(queries)
@@ -99,7 +103,11 @@ class PagedAttention:
             if chosen is not None:
                 listed = _listed_keys(chosen[positions - first_query], positions, key_positions, settings.group_size)
                 scores = scores.masked_fill(~listed, -math.inf)
-            weights = _softmax(_adjust(scores.flatten(0, 1), settings, positions, key_positions), settings.sinks)
+            adjusted = _adjust(scores.flatten(0, 1), settings, positions, key_positions)
+            if settings.causal:
+                ends = positions + 1 if key_ends is None else key_ends[positions - first_query]
+                adjusted = adjusted.masked_fill(key_positions >= ends[:, None], -math.inf)
+            weights = _softmax(adjusted, settings.sinks)
             outputs.append(torch.einsum("hgqk,khd->qhgd", weights.view_as(scores), values).flatten(1, 2))
         return torch.cat(outputs)
 
@@ -153,7 +161,7 @@ def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
 
 
 def _adjust(scores: Tensor, settings: ops.AttentionSettings, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-    """Scales, caps, biases and masks [heads, queries, keys] scores."""
+    """Scales, caps and biases [heads, queries, keys] scores, and masks the keys before a window."""
     ahead = key_positions - query_positions[:, None]
     if scaling := settings.query_scaling:
         periods = (query_positions[:, None] + scaling.offset) // scaling.period
@@ -163,8 +171,6 @@ def _adjust(scores: Tensor, settings: ops.AttentionSettings, query_positions: Te
     if settings.bias is not None:
         columns = key_positions[None] if settings.bias_origin < 0 else ahead + settings.bias_origin
         scores = scores + settings.bias[:, columns]
-    if settings.causal:
-        scores = scores.masked_fill(ahead > 0, -math.inf)
     if settings.chunked:
         scores = scores.masked_fill(ahead < -(query_positions[:, None] % settings.window), -math.inf)
     elif settings.window:

@@ -3,6 +3,7 @@
 import pkgutil
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 
 from trireme.checkpoint.bundle import Bundle
 from trireme.checkpoint.config import Config
@@ -18,12 +19,14 @@ for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
 
 def read_spec(bundle: Bundle, trust_remote_code: bool = False) -> ModelSpec:
     """The spec of a checkpoint: its family's if that is native, and else the fallback's."""
-    spec = _base_spec(Config.read(require(bundle.base.folder / "config.json")), trust_remote_code)
+    spec = spec_in(bundle.base.folder, trust_remote_code)
     size = bundle.vocab_size(spec.vocab_size)
     return spec if size == spec.vocab_size else replace(spec, vocab_size=size, stored_vocab_size=spec.vocab_size)
 
 
-def _base_spec(config: Config, trust_remote_code: bool) -> ModelSpec:
+def spec_in(folder: Path, trust_remote_code: bool = False) -> ModelSpec:
+    """That of the config.json in this folder, without any adapter."""
+    config = Config.read(require(folder / "config.json"))
     if "ssm_cfg" in config.values and "model_type" not in config.values:
         return original_mamba(config)
     if family := FAMILIES.get(config.get("model_type", str)):

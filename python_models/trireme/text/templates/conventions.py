@@ -7,7 +7,7 @@ from datetime import date
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
-from trireme.text.messages import REASONING_KEYS, Message, Tool
+from trireme.text.messages import IMAGE_SLOT, REASONING_KEYS, Message, Tool
 from trireme.text.templates import samples
 from trireme.text.templates.sandbox import Program
 
@@ -94,6 +94,8 @@ class Template:
         reasoning = message.get("reasoning_content")
         if reasoning and self.reasoning_place == _THINKING_PART:
             message["content"] = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": text}]
+        elif IMAGE_SLOT in text:
+            message["content"] = _as_parts(text)
         elif message["role"] in self.roles_with_parts:
             message["content"] = [{"type": "text", "text": text}]
         elif self.null_content and "tool_calls" in message and not text:
@@ -137,6 +139,15 @@ class Template:
 def _first(choices: Sequence[_Choice], works: Callable[[_Choice], bool]) -> _Choice:
     """The first choice that works, or the first of all."""
     return next(filter(works, choices), choices[0])
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    """Text and images, in the form that transformers gives a template."""
+    parts: list[dict[str, str]] = []
+    for between in text.split(IMAGE_SLOT):
+        parts += [{"type": "text", "text": between}] if between else []
+        parts.append({"type": "image"})
+    return parts[:-1]
 
 
 def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:

@@ -69,11 +69,12 @@ struct Attending {
   // Query r sees the keys in [from, to). In sparse attention these are places in its list.
   int32_t to(const Queries& q, int r) const {
     if (chosen) return chosen_keys(position(q, r)) + (position(q, r) + 1) % c.group_size;
-    return c.causal ? position(q, r) + 1 : b.lengths[q.sequence];
+    return c.causal && b.key_ends ? b.key_ends[token(q, r)] : window_end(q, r);
   }
+  int32_t window_end(const Queries& q, int r) const { return c.causal ? position(q, r) + 1 : b.lengths[q.sequence]; }
   int32_t from(const Queries& q, int r) const {
     if (c.chunked) return position(q, r) / c.window * c.window;
-    return c.window ? most(to(q, r) - c.window, 0) : 0;
+    return c.window ? most(window_end(q, r) - c.window, 0) : 0;
   }
   bool sees(const Queries& q, int r, int32_t span) const {
     return from(q, r) < (span + 1) * SPAN && to(q, r) > span * SPAN;

@@ -27,6 +27,7 @@ struct Batch {
   int64_t sequences, table_width;
   const float *cos, *sin;  // [tokens][pairs]
   int64_t pairs;           // Of each head's dimensions that are rotated; may be 0.
+  const int32_t* key_ends;  // [tokens], or null.
 };
 
 // The arguments of one call of a kernel.

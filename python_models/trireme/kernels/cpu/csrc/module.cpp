@@ -110,9 +110,11 @@ NB_MODULE(_native, m) {
 
   nb::class_<Batch>(m, "Batch").def(
       "__init__", [](Batch* self, Address slots, Address query_starts, Address lengths, Address block_tables,
-                     int64_t sequences, int64_t table_width, Address cos, Address sin, int64_t pairs) {
+                     int64_t sequences, int64_t table_width, Address cos, Address sin, int64_t pairs,
+                     Address key_ends) {
         new (self) Batch{at<int64_t>(slots), at<int32_t>(query_starts), at<int32_t>(lengths),
-                         at<int32_t>(block_tables), sequences, table_width, at(cos), at(sin), pairs};
+                         at<int32_t>(block_tables), sequences, table_width, at(cos), at(sin), pairs,
+                         at<int32_t>(key_ends)};
       });
 
   nb::class_<Exchange>(m, "Exchange")

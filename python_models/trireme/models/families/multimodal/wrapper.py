@@ -1,10 +1,13 @@
 """A wrapper is a multimodal model around a text model, whose settings are in its config's text_config."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from trireme.checkpoint.config import Config
+from trireme.config.errors import LoadError
 from trireme.models.families.registry import FAMILIES, NotNative, family, with_defaults
 from trireme.models.transformer import TransformerSpec
+from trireme.models.vision.spec import VisionSpec
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Wrapper:
     adjusts_logits_of: tuple[str, ...] = ()
     flat: bool = False  # Without a text_config, the text model's settings lie among its own.
     fills_text_config: bool = False  # Its default text_config also supplies the keys that a given one lacks.
+    vision: Callable[[Config, Config], VisionSpec] | None = None  # Takes its config and the text model's.
 
     def register(self, *model_types: str) -> None:
         for model_type in model_types:
@@ -35,7 +39,11 @@ class Wrapper:
         head = replace(spec.head, tied=config.get("tie_word_embeddings", bool, False) or tied_by_text)
         if text_family.model_type not in self.adjusts_logits_of:
             head = replace(head, scale=1.0, softcap=0.0)
-        return replace(spec, family=config.get("model_type", str), head=head, towers=self.towers)
+        spec = replace(spec, family=config.get("model_type", str), head=head, towers=self.towers)
+        try:
+            return replace(spec, vision=self.vision(config, text)) if self.vision else spec
+        except LoadError as error:
+            return replace(spec, vision_error=str(error))
 
     def _text_config(self, config: Config) -> Config:
         """With the text model's own model_type, and without its class's defaults."""

@@ -1,0 +1,1 @@
+"""Encoding images between the engine's steps."""

@@ -1,0 +1,1 @@
+"""Images in a prompt: reading their files, and giving each its tokens."""
