@@ -15,12 +15,13 @@ from trireme.checkpoint.names import renamed
 from trireme.checkpoint.reader import Reader
 from trireme.checkpoint.tower import TOWER_RENAMES, StoredTower
 from trireme.config.errors import LoadError
+from trireme.kernels import operations as ops
 from trireme.kernels.interface import Kernels
 from trireme.kernels.operations import Activation
 from trireme.loader.finder import PartFinder
 from trireme.loader.matrices import MatrixMaker
 from trireme.loader.plan import MatrixPlan
-from trireme.models.vision.on_kernels import IMPLEMENTATION, TowerLinear
+from trireme.models.vision.on_kernels import IMPLEMENTATION, TowerLinear, TowerNorm, TowerPatches
 from trireme.models.vision.spec import VisionSpec
 
 # In an MLP: the name of a linear layer, and that of the activation which follows it.
@@ -42,6 +43,9 @@ def load_tower(spec: VisionSpec, folder: Path, stored: StoredTower, kernels: Ker
         part = find.whole(renamed(name, TOWER_RENAMES), tuple(empty.shape))
         values[name] = reader.view(part).to(kernels.device, kernels.activations, copy=True)
     model.load_state_dict(values, assign=True)
+    for name, module in list(model.named_modules()):
+        if replacement := _on_kernels(module, kernels):
+            model.set_submodule(name, replacement)
     # Older checkpoints keep a pooling head that their config turns off.
     find.weights.account_for_unused({r"vision_tower\.head\..*": "a pooling head"})
     if find.adapter and (unused := find.adapter.unused_in(spec.modules)):
@@ -75,6 +79,17 @@ def _linear(model: nn.Module, name: str, find: PartFinder, reader: Reader, kerne
     bias = (find.tensor(f"{stored_name}.bias", outputs),) if has_bias else ()
     plan = MatrixPlan((find.projection(stored_name, outputs, inputs),), bias, _take_activation(model, name))
     return TowerLinear(kernels, MatrixMaker(reader.view, kernels).make(plan), outputs * inputs)
+
+
+def _on_kernels(module: nn.Module, kernels: Kernels) -> nn.Module | None:
+    """For a loaded norm or patch embedding. On a CPU, torch would have only one thread for it."""
+    if type(module) is nn.LayerNorm and module.elementwise_affine and module.weight.dim() == 1:
+        return TowerNorm(kernels.prepare(ops.Norm(module.weight, module.bias, module.eps, centered=True)))
+    is_unpadded = getattr(module, "padding", None) in ("valid", (0, 0), (0, 0, 0))
+    if isinstance(module, nn.Conv2d | nn.Conv3d) and is_unpadded and module.stride == module.kernel_size:
+        product = kernels.prepare(ops.Linear(module.weight.flatten(1), module.bias))
+        return TowerPatches(TowerLinear(kernels, product, module.weight.numel()), module.kernel_size)
+    return None
 
 
 def _take_activation(model: nn.Module, linear: str) -> Activation:

@@ -1,6 +1,6 @@
-"""A tower's linear layers and attention, on our kernels. They report their work, so that a tower can be paused."""
+"""A tower's linear layers, norms and attention, on our kernels. They report their work, so that a tower can be paused."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -41,6 +41,33 @@ class TowerLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2).to(self.weight.dtype).contiguous()
         return _in_pieces(self._product, rows, self._row_cost).view(*x.shape[:-1], -1)
+
+
+class TowerPatches(nn.Module):
+    """A convolution whose patches do not overlap, which is a linear layer on each of them."""
+
+    def __init__(self, linear: TowerLinear, patch: Sequence[int]) -> None:
+        super().__init__()
+        self.weight = linear.weight
+        self._linear = linear
+        self._patch = patch
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Takes and returns [batch, channels, *sides]."""
+        for side, size in enumerate(self._patch, 2):
+            x = x.unfold(side, size, size)
+        first_within = 1 + len(self._patch)
+        patches = x.movedim(1, first_within).flatten(first_within)  # [batch, *sides, channels * a patch's pixels]
+        return self._linear.forward(patches).movedim(-1, 1)
+
+
+class TowerNorm(nn.Module):
+    def __init__(self, norm: ops.RowKernel) -> None:
+        super().__init__()
+        self._norm = norm
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._norm(x.flatten(0, -2).contiguous()).view(x.shape)
 
 
 class TowerAttention:
