@@ -66,6 +66,17 @@ def test_each_family_gives_transformers_tokens(tmp_path, family):
     assert_agree(LocalEngine(tmp_path, dtype="float32", **FLAGS).generate(PROMPTS, **FIELDS), expected)
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl"] if INTERPRETED else ["qwen3_vl", "gemma3", "gemma4", "idefics3"])
+def test_images_give_transformers_tokens(tmp_path, family):
+    pytest.importorskip("PIL")
+    from tests.support import vision
+
+    checkpoint = vision.checkpoint(tmp_path, family)
+    case = [vision.user(None, "Hi")], [vision.png(24, 16)]
+    outputs = checkpoint.engine(**FLAGS).generate([vision.fields(*case)], **FIELDS)
+    assert_agree(outputs, [checkpoint.greedy(*case, FIELDS["max_tokens"])])
+
+
 @pytest.mark.parametrize("scheme", ["int4"] if INTERPRETED else ["int4", "int8", "bitsandbytes-nf4"])
 def test_quantized_models_give_the_reference_s_tokens(llama, monkeypatch, scheme):
     products = count_calls(monkeypatch, matmul, "multiply")

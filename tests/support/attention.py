@@ -39,11 +39,16 @@ def features(heads):
         "relative": {"bias": torch.randn(heads.query, 1201), "bias_origin": 600},
         "encoder": {"bias": torch.randn(heads.query, 1201), "bias_origin": 600, "causal": False},
         "unmasked": {"causal": False},
+        "images": {"run": 90},
+        "images in a window": {"run": 90, "window": 37},
     }
 
 
-def batches(kernels, lengths, steps, pairs=0):
-    """Each step gives every sequence's number of new tokens. Yields its batch, and its sequences' positions."""
+def batches(kernels, lengths, steps, pairs=0, run=0):
+    """Each step gives every sequence's number of new tokens. Yields its batch, and its sequences' positions.
+
+    With `run`, each so many tokens see each other as an image's do, as far as they are there.
+    """
     size, device = kernels.block_size, kernels.device
     width = -(-max(lengths) // size)
     blocks = random.Random(0).sample(range(width * len(lengths)), width * len(lengths))
@@ -62,25 +67,28 @@ def batches(kernels, lengths, steps, pairs=0):
             max_length=max(done[i] for i in spans),
             rotation=Rotation(angles.cos().float(), angles.sin().float()) if pairs else None,
         )
+        if run:
+            ends = [((span // run + 1) * run).clamp(max=done[i]) for i, span in spans.items()]
+            batch.key_ends = torch.cat(ends).int().to(device)
         yield batch, spans
     assert done == lengths
 
 
-def feed(kernels, operation, sequences, steps, pairs=0, dtype=torch.float32):
+def feed(kernels, operation, sequences, steps, pairs=0, dtype=torch.float32, run=0):
     """Calls operation(rows, batch) for each step, and returns each sequence's outputs."""
     outputs = [[] for _ in sequences]
-    for batch, spans in batches(kernels, [*map(len, sequences)], steps, pairs):
+    for batch, spans in batches(kernels, [*map(len, sequences)], steps, pairs, run):
         rows = torch.cat([sequences[i][span] for i, span in spans.items()]).to(kernels.device, dtype)
         for i, part in zip(spans, operation(rows, batch).split([*map(len, spans.values())]), strict=True):
             outputs[i].append(part.float().cpu())
     return [torch.cat(parts) for parts in outputs]
 
 
-def attend(kernels, heads, sequences, steps, pairs, dtype=torch.float32, **settings):
+def attend(kernels, heads, sequences, steps, pairs, dtype=torch.float32, run=0, **settings):
     blocks = len(sequences) * -(-max(map(len, sequences)) // kernels.block_size)
     cache = kernels.allocate_kv_cache(heads.kv, heads.dim, layers=2, blocks=blocks)[1]
     attention = kernels.prepare(ops.PagedAttention(ops.AttentionSettings(heads, heads.dim**-0.5, **settings), cache))
-    return feed(kernels, attention, sequences, steps, pairs, dtype)
+    return feed(kernels, attention, sequences, steps, pairs, dtype, run)
 
 
 def attend_with_whole_norms_and_shared_kv(kernels, dtype=torch.float32):

@@ -46,11 +46,13 @@ def launch_all(kernels):
 
     [(mixed, _), (decoding, _)] = batches(kernels, [301, 2], [(300, 1), (1, 1)], pairs=16)
     [_, (crowded, _)] = batches(kernels, [301] + [2] * 39, [[300] + [1] * 39, [1] * 40], pairs=16)
+    [(with_images, _)] = batches(kernels, [300, 1], [(300, 1)], pairs=16, run=90)
     large, odd = Heads(32, 8, 128), Heads(7, 1, 200)
     some = features(odd)
     for heads, batch, settings in (
         (large, mixed, {}),
         (large, crowded, {}),
+        (large, with_images, some["window"]),
         (large, decoding, features(large)["alibi"]),
         (Heads(8, 1, 512, narrow_values=384), mixed, {}),  # Gemma 4's heads are the widest.
         (odd, mixed, some["window"] | some["softcap"] | some["norms"] | some["relative"]),

@@ -3,7 +3,9 @@
 import base64
 import io
 import json
+import struct
 import sys
+import zlib
 from dataclasses import dataclass
 from importlib import import_module
 from unittest.mock import patch
@@ -14,6 +16,7 @@ from PIL import Image
 from tokenizers import Tokenizer, processors
 
 from tests.support import tiny
+from tests.support.engine import LocalEngine
 
 _TILES = [f"<row_{row}_col_{column}>" for row in range(1, 4) for column in range(1, 4)]
 _SPECIAL = ["<image>", "<begin>", "<end>", "<video>", "<audio>", "[IMG_BREAK]", "[IMG_END]", "<|video|>", *_TILES]
@@ -104,6 +107,14 @@ FAMILIES = {
 @dataclass
 class VisionCheckpoint(tiny.Checkpoint):
     processor: transformers.ProcessorMixin
+    _image_prompts = None
+
+    def engine(self, model_id=None, **flags):
+        """Its engines share one process for the layouts, which takes a second to start."""
+        engine = LocalEngine(model_id or self.folder, **{"dtype": "float32"} | flags)
+        if engine.tokenizer.images:
+            engine.tokenizer.images = self._image_prompts = self._image_prompts or engine.tokenizer.images
+        return engine
 
     def inputs(self, prompt, images):
         """`prompt` is a chat with parts {"type": "image"}, or text with the family's placeholders."""
@@ -207,3 +218,14 @@ def user(*parts):
 def fields(chat, images):
     """A request's, for the ensemble or for LocalEngine."""
     return {"messages": json.dumps(chat), "images": list(images)}
+
+
+def png_of_size(width, height):
+    """A whole black PNG, which is small however many pixels it has."""
+
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    header = struct.pack(">IIBBBBB", width, height, 1, 0, 0, 0, 0)  # One bit for each pixel.
+    lines = zlib.compress(bytes((1 + -(-width // 8)) * height), 1)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", lines) + chunk(b"IEND", b"")

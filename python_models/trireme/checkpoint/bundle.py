@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
 from trireme.checkpoint import files
@@ -101,6 +102,12 @@ class Bundle:
         for name, source in self.named.items():
             require_vocabulary(name, Adapter(source), base)
         return (self.adapter and Adapter(self.adapter).vocab_size()) or base
+
+    @property
+    def processor_folder(self) -> Path:
+        """Where the image processor's settings are. A fine-tune may have been trained with its own."""
+        has_own = self.adapter and files.has_image_processor(self.adapter.folder)
+        return self.adapter.folder if self.adapter and has_own else self.base.folder
 
     def eos_token_ids(self) -> set[int]:
         return eos_token_ids(self.base.folder) | (eos_token_ids(self.adapter.folder) if self.adapter else set())

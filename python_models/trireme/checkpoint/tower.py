@@ -10,6 +10,7 @@ from trireme.checkpoint.source import Source
 from trireme.checkpoint.weights import Weights
 
 TOWER_RENAMES = {r"^vision_tower\.vision_model\.": "vision_tower."}  # transformers 4 had one more level there.
+NO_TOWER = "The checkpoint lacks the weights of its vision tower, so it takes no images. Serve one that has them."
 _PACKED_BYTES = {"I32": 4, "U32": 4}  # Other types of quantized codes have one.
 
 

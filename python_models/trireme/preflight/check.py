@@ -8,13 +8,13 @@ from pathlib import Path
 from trireme import host
 from trireme.checkpoint.bundle import Inventory
 from trireme.checkpoint.config import read_json
+from trireme.checkpoint.tower import NO_TOWER
 from trireme.checkpoint.weights import Weights
 from trireme.config.errors import LoadError
 from trireme.config.options import ModelOptions
 from trireme.models.transformer import Transformer, TransformerSpec
 from trireme.preflight.memory import Memory, estimate_memory, gigabytes
 from trireme.preflight.setup import Setup, prepare
-from trireme.preflight.vision import NO_TOWER
 from trireme.text.tokenizer import Tokenizer
 
 _NCCL_BYTES = 48 << 20  # Of shared memory, for each rank.

@@ -18,7 +18,7 @@ from trireme.models.fallback.spec import FallbackSpec
 from trireme.models.families import read_spec
 from trireme.models.spec import ModelSpec
 from trireme.models.vision.layouts import ImageLayouts
-from trireme.preflight.vision import image_refusal, inventory_of, processor_folder
+from trireme.preflight.vision import image_refusal, inventory_of
 from trireme.scheduler.scheduler import Speculation
 from trireme.text.chat import read_template
 from trireme.text.images.prompt import ImagePrompts, ImageTokens
@@ -65,7 +65,7 @@ class Setup:
 
     @cached_property
     def image_layouts(self) -> ImageLayouts:
-        return ImageLayouts(self.bundle.base.folder, processor_folder(self.bundle))
+        return ImageLayouts(self.bundle.base.folder, self.bundle.processor_folder)
 
     def tokenizer(self) -> Tokenizer:
         parsers = self.options.tool_call_parser, self.options.reasoning_parser

@@ -27,6 +27,7 @@ from trireme.models.families import read_spec
 from trireme.models.model import Model
 from trireme.models.native import NativeModel, load_model
 from trireme.models.transformer import TransformerSpec
+from trireme.models.vision.start import TOWER_GPU_BYTES, start_tower
 from trireme.preflight.check import resolve_dtype
 from trireme.preflight.setup import max_running, retained_tokens, snapshot_budget, speculation, token_budget
 from trireme.preflight.sizing import size_cache
@@ -34,7 +35,6 @@ from trireme.preflight.vision import inventory_of
 from trireme.runtime.devices import take_device
 from trireme.runtime.messages import Launch
 from trireme.runtime.rank_adapters import RankAdapters
-from trireme.runtime.rank_tower import TOWER_GPU_BYTES, start_tower
 from trireme.runtime.same_files import require_same_model
 from trireme.sampling.device_sampler import DeviceSampler
 from trireme.sampling.host_sampler import HostSampler
@@ -77,7 +77,9 @@ def start_rank(launch: Launch, rank: int, store: Store | None = None) -> Rank:
     if options.requests_choose_adapters:
         assert isinstance(model, NativeModel), "the fallback was refused before the launch"
         adapters = RankAdapters(launch, model, inventory)
-    tower, image_refusal = start_tower(launch, model, inventory)
+    tower, image_refusal = None, launch.limits.image_refusal
+    if rank == 0 and not image_refusal:
+        tower, image_refusal = start_tower(launch.bundle, model, inventory)
     require_same_model(launch)  # They may have been replaced while they were read.
     asked = replace(launch.limits, adapters=tuple(adapter.id for adapter in launch.adapters))
     reserved = (adapters.reserved_bytes if adapters else 0) + (TOWER_GPU_BYTES if tower else 0)

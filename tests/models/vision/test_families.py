@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import vision
-from tests.support.engine import LocalEngine, assert_agree
+from tests.support.engine import assert_agree
 from tests.support.vision import fields, png, user
 from trireme.config.request import SamplingParams
 
@@ -26,11 +26,9 @@ def checkpoint(request, tmp_path_factory):
 
 def test_it_gives_transformers_tokens_in_chunks_that_would_end_inside_an_image(checkpoint):
     expected = [checkpoint.greedy(*case, FIELDS["max_tokens"]) for case in CASES]
-    layouts = None
     for kernels, shards in (("auto", 1), ("auto", 2), ("reference", 2)):
         flags = {"kernels": kernels, "num_shard": shards, "max_batch_prefill_tokens": 14}
-        engine = LocalEngine(checkpoint.folder, dtype="float32", **flags)
-        layouts = engine.tokenizer.images = layouts or engine.tokenizer.images  # Its process takes a second to start.
+        engine = checkpoint.engine(**flags)
         assert_agree(engine.generate(PROMPTS, **FIELDS), expected)
 
     requests = [engine.tokenizer.tokenize(SamplingParams.parse(prompt), engine.rank.limits) for prompt in PROMPTS]
@@ -38,9 +36,8 @@ def test_it_gives_transformers_tokens_in_chunks_that_would_end_inside_an_image(c
         checkpoint.inputs(*case).input_ids[0].tolist() for case in CASES
     ]
 
-    whole = LocalEngine(checkpoint.folder, dtype="float32")
-    chunked = LocalEngine(checkpoint.folder, dtype="float32", max_batch_prefill_tokens=7)
-    whole.tokenizer.images = chunked.tokenizer.images = layouts
+    whole = checkpoint.engine()
+    chunked = checkpoint.engine(max_batch_prefill_tokens=7)
     assert chunked.generate(PROMPTS[:1], **FIELDS) == whole.generate(PROMPTS, **FIELDS)[:1]
     ends = [start + count for [(start, count)] in chunked.steps]
     ends_inside = any(run.start < end < run.stop for end in ends for run in requests[0].images[0].runs)

@@ -1,4 +1,4 @@
-"""A tower's linear layers, norms and attention, on our kernels. They report their work, so that a tower can be paused."""
+"""A tower's layers on our kernels. The costly ones report their work, so that the tower can be paused."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar

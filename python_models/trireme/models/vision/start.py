@@ -1,15 +1,14 @@
-"""Loads the vision tower, on rank 0. If that fails, the text model is still served."""
+"""Loads the vision tower. If that fails, the text model is still served."""
 
 import logging
 from typing import TYPE_CHECKING
 
 import torch
 
-from trireme.checkpoint.bundle import Inventory
+from trireme.checkpoint.bundle import Bundle, Inventory
+from trireme.checkpoint.tower import NO_TOWER
 from trireme.config.errors import LoadError
 from trireme.models.model import Model
-from trireme.preflight.vision import NO_TOWER, processor_folder
-from trireme.runtime.messages import Launch
 
 if TYPE_CHECKING:
     from trireme.models.vision.tower import Tower
@@ -19,17 +18,14 @@ log = logging.getLogger(__name__)
 TOWER_GPU_BYTES = 2 << 30  # Kept free for its activations.
 
 
-def start_tower(launch: Launch, model: Model, inventory: Inventory) -> "tuple[Tower | None, str]":
+def start_tower(bundle: Bundle, model: Model, inventory: Inventory) -> "tuple[Tower | None, str]":
     """The tower, or else what a request with images is told."""
-    if launch.limits.image_refusal or model.group.rank:
-        return None, launch.limits.image_refusal
     if not (model.spec.vision and inventory.tower):
         return None, NO_TOWER
-    bundle = launch.bundle
     try:
         from trireme.models.vision.tower import Tower  # It imports transformers, which takes seconds.
 
-        tower = Tower(model.spec.vision, bundle.base.folder, processor_folder(bundle), inventory.tower, model.kernels)
+        tower = Tower(model.spec.vision, bundle.base.folder, bundle.processor_folder, inventory.tower, model.kernels)
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # It is transformers' code that reads the configs, and it may raise anything.
