@@ -1,5 +1,6 @@
 """vLLM's extensions of OpenAI's routes. The `agent` model says "Fair winds to you." unless a cue chooses otherwise."""
 
+import asyncio
 import json
 
 import openai
@@ -174,7 +175,8 @@ def test_tokenize_and_detokenize(agent, tokenizer):
 
 def test_add_special_tokens_and_documents_reach_the_tokenizer():
     request = {"messages": CHAT, "add_special_tokens": True, "documents": [{"text": "Oars"}]}
-    params = chat_prompt(ChatRequest.model_validate(request | {"chat_template_kwargs": {"cite": True}}))
+    chat = ChatRequest.model_validate(request | {"chat_template_kwargs": {"cite": True}})
+    params = asyncio.run(chat_prompt(None, chat))  # Only images need the service.
     assert params.add_special_tokens
     assert json.loads(params.chat_template_kwargs) == {"cite": True, "documents": [{"text": "Oars"}]}
 

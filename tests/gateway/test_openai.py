@@ -135,7 +135,7 @@ def test_a_tool_s_result_reaches_a_template_that_knows_no_tools(smollm2):
     ("fields", "words"),
     [
         ({"messages": []}, "at least one message"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "Only text is served"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": ""}]}]}, "takes only text"),
         ({"n": 17}, "n may be 16"),
         ({"max_tokens": 0}, "max_tokens must be at least 1"),
         ({"logit_bias": {"99999": 1}}, "logit_bias holds token 99999"),

@@ -61,6 +61,7 @@ GATEWAY_FLAGS = {
     "--port": "PORT",
     "--api-key": "API_KEY",
     "--payload-limit": "PAYLOAD_LIMIT",
+    "--allowed-media-domains": "ALLOWED_MEDIA_DOMAINS",
     "--cors-allow-origin": "CORS_ALLOW_ORIGIN",
     "--max-best-of": "MAX_BEST_OF",
     "--max-client-batch-size": "MAX_CLIENT_BATCH_SIZE",
@@ -87,11 +88,11 @@ COMMANDS = {
     "check": (MODEL_FLAGS, "--json"),
     "verify": (MODEL_FLAGS, "--prompt --max-tokens"),
     "batch": (
-        MODEL_FLAGS | {"--api-key": "API_KEY"},
+        MODEL_FLAGS | {"--api-key": "API_KEY", "--allowed-media-domains": "ALLOWED_MEDIA_DOMAINS"},
         "--input-file -i --output-file -o --url --retry-timeout --verbose",
     ),
     "tritonserver": ({}, ""),
-    "generate": ({}, "--chat --max-tokens --temperature --top-p --seed --stop --hostname --grpc-port --name"),
+    "generate": ({}, "--chat --image --max-tokens --temperature --top-p --seed --stop --hostname --grpc-port --name"),
     "bench": ({}, "--workloads --peer --baseline --repeats --json --plot --hostname --grpc-port --name"),
 }
 FLAG_VALUES = {

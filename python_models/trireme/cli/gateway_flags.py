@@ -2,8 +2,11 @@
 
 import inspect
 import os
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from ipaddress import IPv6Address
 from typing import Annotated, Any
 
 import typer
@@ -18,6 +21,12 @@ from trireme.repository.address import Address
 
 _option = partial(typer.Option, rich_help_panel="Gateway")
 _OTLP_HTTP_PORT = 4318
+_HOST_NAME = re.compile(r"[a-z0-9_-]+(\.[a-z0-9_-]+)*\.?")
+
+AllowedMediaDomains = Annotated[
+    list[str] | None,
+    _option(envvar="ALLOWED_MEDIA_DOMAINS", help="A host from which images' URLs are fetched; may be repeated."),
+]
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,11 @@ class GatewayFlags:
     api_key: Annotated[
         str | None, _option(envvar="API_KEY", help="Every route but health then needs `Authorization: Bearer KEY`.")
     ] = field(default=None, repr=False)
-    payload_limit: Annotated[int, _option(envvar="PAYLOAD_LIMIT", min=1, help="The most bytes in a body.")] = 2_000_000
+    payload_limit: Annotated[
+        int | None,
+        _option(envvar="PAYLOAD_LIMIT", min=1, help="The most bytes in a body. Default: 2000000 besides its images."),
+    ] = None
+    allowed_media_domains: AllowedMediaDomains = None
     cors_allow_origin: Annotated[
         list[str] | None,
         _option(envvar="CORS_ALLOW_ORIGIN", help="A site whose pages may call it, or *; may be repeated."),
@@ -90,12 +103,29 @@ class GatewayFlags:
             metrics,
             api_key=self.api_key,
             payload_limit=self.payload_limit,
+            allowed_media_domains=_media_hosts(self.allowed_media_domains or []),
             cors_allow_origin=[origin for given in self.cors_allow_origin or () for origin in given.split(",")],
             max_best_of=self.max_best_of,
             max_client_batch_size=self.max_client_batch_size,
             request_log=request_log,
             otlp=self.otlp(),
         )
+
+
+def _media_hosts(values: list[str]) -> list[str]:
+    return [_media_host(name) for value in values for name in value.replace(",", " ").split()]
+
+
+def _media_host(name: str) -> str:
+    """As a parsed URL has it."""
+    with suppress(ValueError):
+        return str(IPv6Address(name.strip("[]")))
+    if not _HOST_NAME.fullmatch(name.lower()):
+        raise LoadError(
+            f"--allowed-media-domains cannot be {name!r}. Give a host's name in ASCII, such as upload.wikimedia.org, "
+            "with no scheme, port, path or wildcard."
+        )
+    return name.lower()
 
 
 def _build(**values: Any) -> GatewayFlags:

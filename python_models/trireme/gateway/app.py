@@ -14,6 +14,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
 from opentelemetry.trace import NoOpTracer
 from prometheus_client import generate_latest
+from starlette.types import Scope
 
 from trireme.gateway.catalog import Catalog
 from trireme.gateway.dialects.adapters import LoadAdapterRequest, UnloadAdapterRequest, load_adapter, unload_adapter
@@ -49,10 +50,12 @@ from trireme.gateway.settings import Settings
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
 
+    from trireme.gateway.media.fetch import Fetcher
+
 # The playground may load nothing, may call only this server, and may not be framed.
 _PLAYGROUND_POLICY = (
     "default-src 'none'; connect-src 'self'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
-    "frame-ancestors 'none'"
+    "img-src data:; frame-ancestors 'none'"
 )
 _Body = TypeVar("_Body", bound=Body)
 
@@ -64,6 +67,7 @@ class _Shared:
     settings: Settings
     catalog: Catalog
     metrics: Metrics
+    fetcher: "Fetcher | None"
 
 
 def make_app(settings: Settings) -> FastAPI:
@@ -72,8 +76,11 @@ def make_app(settings: Settings) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, _Shared]]:
         catalog = Catalog(settings.triton, settings.names)  # It must be made in the loop that will use it.
-        yield {"shared": _Shared(settings, catalog, Metrics(settings.shares_metrics))}
+        fetcher = _fetcher(settings)
+        yield {"shared": _Shared(settings, catalog, Metrics(settings.shares_metrics), fetcher)}
         await catalog.close()
+        if fetcher:
+            await fetcher.close()
         if traces:
             traces.shutdown()
 
@@ -117,7 +124,7 @@ def make_app(settings: Settings) -> FastAPI:
     app.add_route("/v1/models", _list_models)
     app.add_route("/v1/models/{name:path}", _retrieve_model)
 
-    app.add_middleware(Guard, settings=settings)
+    app.add_middleware(Guard, settings=settings, takes_images=_takes_images)
     tracer = traces.get_tracer("trireme") if traces else NoOpTracer()
     app.add_middleware(Observer, tracer=tracer, log=settings.request_log)
     if origins := settings.cors_allow_origin:  # Added last, so it runs first: a preflight request carries no key.
@@ -135,6 +142,18 @@ def _tracer_provider(settings: Settings) -> "TracerProvider | None":
     return tracer_provider(settings.otlp)
 
 
+def _fetcher(settings: Settings) -> "Fetcher | None":
+    if not settings.allowed_media_domains:
+        return None
+    from trireme.gateway.media.fetch import Fetcher  # A slow import.
+
+    return Fetcher(settings.allowed_media_domains)
+
+
+async def _takes_images(scope: Scope) -> bool:
+    return await _shared(Request(scope)).catalog.takes_images()
+
+
 def _shared(request: Request) -> _Shared:
     shared: _Shared = request.state.shared
     return shared
@@ -148,7 +167,7 @@ async def _service(request: Request, body: Body | None = None, tokenizes: bool =
         served = await find(getattr(body, "model", "") or request.query_params.get("model", ""))
     except GatewayError as error:
         raise error.with_field_names({} if hasattr(body, "model") else {"Set `model`, or add": "Add"}) from None
-    return Service(shared.settings, shared.catalog, served, shared.metrics, request.state.observation)
+    return Service(shared.settings, shared.catalog, served, shared.metrics, request.state.observation, shared.fetcher)
 
 
 class _Invocation(Body):

@@ -124,6 +124,11 @@ class Catalog:
         statuses, _ = await self._ask_all(lambda ensemble: ensemble.watch.soon())
         return statuses
 
+    async def takes_images(self) -> bool:
+        """Whether any model does. One that is down counts as it last was, so that its requests learn the real cause."""
+        await self.statuses()
+        return any(each.watch.last and not each.watch.last.limits.image_refusal for each in self._ensembles.values())
+
     async def is_healthy(self, model: str) -> bool:
         """Whether that model can serve, or without a name whether any can. It does not wait for one that hangs."""
         await self._discover_if_due()

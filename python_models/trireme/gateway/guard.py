@@ -4,21 +4,26 @@ import asyncio
 import base64
 import hashlib
 import hmac
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trireme.gateway.errors import GatewayError
-from trireme.gateway.http import error_response
-from trireme.gateway.settings import Settings
+from trireme.gateway.http import error_response, reading
+from trireme.gateway.media.body_size import MOST_BYTES_WITH_IMAGES, is_small_besides_images
+from trireme.gateway.settings import DEFAULT_PAYLOAD_LIMIT, Settings
 
 HEALTH_PATHS = ("/health", "/ping", "/")
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, takes_images: Callable[[Scope], Awaitable[bool]]) -> None:
+        """`takes_images` tells whether any of the served models does."""
         self._app = app
+        self._takes_images = takes_images
         self._payload_limit = settings.payload_limit
         self._key_digest = _digest(settings.api_key.encode()) if settings.api_key else None
 
@@ -29,7 +34,7 @@ class Guard:
         try:
             self._check_key(scope, headers)
             _check_not_a_form(scope, headers)
-            body = await self._read_body(receive)
+            body = await self._read_body(scope, receive)
         except GatewayError as error:
             scope["state"]["observation"].fail(error.kind)
             challenge = _challenge(scope["path"]) if error.kind == "unauthorized" else None
@@ -47,17 +52,22 @@ class Guard:
             fix = "Send the header Authorization: Bearer KEY, or x-api-key: KEY."
             raise GatewayError("unauthorized", f"The API key is missing or wrong. {fix}")
 
-    async def _read_body(self, receive: Receive) -> bytes | None:
+    async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
         """None if the client leaves before it has sent all of it."""
         body = bytearray()
+        limit = self._payload_limit or DEFAULT_PAYLOAD_LIMIT
+        has_room_for_images = False
         while (message := await receive())["type"] == "http.request":
             body += message.get("body", b"")
-            if len(body) > self._payload_limit:
-                raise GatewayError(
-                    "too_large", f"The body may have {self._payload_limit} bytes. Shorten it, or raise --payload-limit."
-                )
+            if len(body) > limit and not self._payload_limit and await self._takes_images(scope):
+                limit, has_room_for_images = MOST_BYTES_WITH_IMAGES, True
+            if len(body) > limit:
+                raise _too_large(f"{limit} bytes")
             if not message.get("more_body"):
-                return bytes(body)
+                whole = bytes(body)
+                if has_room_for_images and not await reading(len(whole), partial(is_small_besides_images, whole)):
+                    raise _too_large(f"{DEFAULT_PAYLOAD_LIMIT} bytes besides its images")
+                return whole
         return None
 
     async def _serve_until_disconnect(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
@@ -73,6 +83,10 @@ class Guard:
             route.cancel()
         with suppress(asyncio.CancelledError):
             await route
+
+
+def _too_large(most: str) -> GatewayError:
+    return GatewayError("too_large", f"The body may have {most}. Shorten it, or raise --payload-limit.")
 
 
 def _check_not_a_form(scope: Scope, headers: Headers) -> None:

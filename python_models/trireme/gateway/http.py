@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -59,9 +60,14 @@ class Body(BaseModel):
 
 
 async def parse_body(model: type[_Parsed], body: bytes) -> _Parsed:
-    if len(body) <= _SMALL_BODY:
-        return _validate(model, body)
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, _validate, model, body)
+    return await reading(len(body), partial(_validate, model, body))
+
+
+async def reading(size: int, read: Callable[[], _Result]) -> _Result:
+    """Calls `read`, in a thread if it has many bytes to go through. Other requests go on meanwhile."""
+    if size <= _SMALL_BODY:
+        return read()
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, read)
 
 
 def _validate(model: type[_Parsed], body: bytes) -> _Parsed:

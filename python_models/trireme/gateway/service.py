@@ -5,11 +5,13 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from trireme.backend.gateway_wire import Extras, PackedPart, PackedResponse
 from trireme.config.callers import overloaded
+from trireme.config.limits import REPEATED_BYTES
 from trireme.config.request import SamplingParams
 from trireme.gateway.arrivals import Arrivals
 from trireme.gateway.catalog import Catalog, Served
@@ -17,9 +19,12 @@ from trireme.gateway.errors import GatewayError
 from trireme.gateway.events import Durations, End, Event, EventStream, Reasoning, Text, ToolCall, Usage
 from trireme.gateway.observe.metrics import Metrics
 from trireme.gateway.observe.observation import GenerationSpan, Observation
-from trireme.gateway.settings import Settings
+from trireme.gateway.settings import DEFAULT_PAYLOAD_LIMIT, Settings
 from trireme.gateway.triton import Call, EnsembleClient, Origin
 from trireme.text.details import Timings
+
+if TYPE_CHECKING:
+    from trireme.gateway.media.fetch import Fetcher
 
 
 @dataclass(frozen=True)
@@ -128,6 +133,7 @@ class Service:
     served: Served
     metrics: Metrics
     observation: Observation
+    fetcher: "Fetcher | None"  # Only with --allowed-media-domains.
 
     @property
     def ensemble(self) -> EnsembleClient:
@@ -137,6 +143,8 @@ class Service:
         """Runs all of a job's choices at once. If one fails, or the stream is closed, the others are cancelled."""
         status = await self.ensemble.cached_status()
         _check_size(job, status.max_concurrent_requests)
+        if job.samples > 1:
+            _check_repetition(job, self.settings.payload_limit or DEFAULT_PAYLOAD_LIMIT)
         self.observation.describe(status.model_id, job.prompts)
         generations = _generations(job, self.observation)
         self.metrics.record_started(len(generations))
@@ -176,6 +184,17 @@ def _check_size(job: Job, capacity: int) -> None:
     if job.size > capacity:
         cause = f"This asks for {job.size} answers at once, and --max-concurrent-requests is {capacity}."
         raise GatewayError("validation", f"{cause} Ask for fewer.")
+
+
+def _check_repetition(job: Job, payload_limit: int) -> None:
+    """Triton gets a prompt again for each sample. Text counts only beyond the limit, in the room meant for images."""
+    images = sum(len(image) for params in job.prompts for image in params.images)
+    text = sum(len(value) for params in job.prompts for value in vars(params).values() if isinstance(value, str))
+    size = images + max(text - payload_limit, 0)
+    if size * job.samples > REPEATED_BYTES:
+        cause = f"The images have {size} bytes, and go with each of {job.samples} answers."
+        fix = f"Ask for at most {max(REPEATED_BYTES // size, 1)} at once, or scale the images down."
+        raise GatewayError("validation", f"{cause} {fix}")
 
 
 def _is_json(text: str) -> bool:

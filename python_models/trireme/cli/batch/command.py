@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trireme.cli.flags import with_model_flags
+from trireme.cli.gateway_flags import AllowedMediaDomains
 from trireme.cli.servers import stop_on_signals
 from trireme.config.errors import LoadError
 from trireme.config.options import ModelOptions
@@ -40,6 +41,7 @@ def batch(
     retry_timeout: Annotated[
         float, typer.Option(min=0, help="Seconds for which the server may be down before the run stops.")
     ] = 600,
+    allowed_media_domains: AllowedMediaDomains = None,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show all of Triton's log.")] = False,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format. Run it again to resume."""
@@ -52,6 +54,8 @@ def batch(
 
     if url is not None:
         _check_remote_flags(url, api_key, options)
+        if allowed_media_domains:
+            log.warning("With --url, --allowed-media-domains has no effect. Give it to that server.")
     digests = {line.number: line.digest for line in read_lines(input_file)}
     if not digests:
         raise LoadError(f"--input-file {input_file} is empty. Write one request a line.")
@@ -66,7 +70,7 @@ def batch(
         stop_on_signals()
         _allow_many_connections()
         try:
-            server = None if url else PrivateServer(stack, options, verbose)
+            server = None if url else PrivateServer(stack, options, verbose, allowed_media_domains)
             client = GatewayClient(server.url if server else str(url), None if server else api_key, retry_timeout)
             models = client.models()
             _require_same_models(output, client, models)

@@ -14,7 +14,7 @@ _LOOPBACK = "127.0.0.1"
 
 
 class PrivateServer:
-    def __init__(self, stack: ExitStack, options: ModelOptions, verbose: bool) -> None:
+    def __init__(self, stack: ExitStack, options: ModelOptions, verbose: bool, media_domains: list[str] | None) -> None:
         """Returns once it is ready. It stops when `stack` closes."""
         triton = TritonAddresses(http=_reserve(stack), grpc=_reserve(stack), metrics=_reserve(stack))
         # The gateway's limits protect a server's clients from each other, and this server has one.
@@ -22,6 +22,7 @@ class PrivateServer:
             hostname=_LOOPBACK,
             port=_reserve(stack).port,
             payload_limit=sys.maxsize,
+            allowed_media_domains=media_domains,
             max_best_of=sys.maxsize,
             max_client_batch_size=sys.maxsize,
         )

@@ -10,6 +10,7 @@ from trireme.gateway.dialects.openai.chat_prompt import chat_prompt
 from trireme.gateway.dialects.openai.requests import ChatRequest
 from trireme.gateway.dialects.responses.params import FIELD_NAMES, sampling_params
 from trireme.gateway.dialects.responses.requests import ResponsesRequest
+from trireme.gateway.dialects.tgi.inputs import with_inputs
 from trireme.gateway.dialects.tgi.schema import GenerateRequest
 from trireme.gateway.errors import GatewayError
 from trireme.gateway.http import Body, json_list, json_response, parse_body, rendering
@@ -73,7 +74,7 @@ async def tokenize(service: Service, request: VllmTokenizeRequest, body: bytes) 
     if (request.prompt is None) == (request.messages is None):
         raise GatewayError("validation", "Send one of inputs, prompt and messages.")
     if request.prompt is None:
-        params = chat_prompt(await parse_body(ChatRequest, body))
+        params = await chat_prompt(service, await parse_body(ChatRequest, body))
     else:
         params = SamplingParams(text_input=request.prompt, add_special_tokens=request.add_special_tokens)
     ids = (await _spans(service, params, _VLLM_NAMES)).ids
@@ -83,12 +84,14 @@ async def tokenize(service: Service, request: VllmTokenizeRequest, body: bytes) 
 
 
 async def chat_tokenize(service: Service, request: ChatRequest) -> Response:
-    prompt = await _spans(service, replace(chat_prompt(request), return_token_details=True), _CHAT_NAMES)
+    params = replace(await chat_prompt(service, request), return_token_details=True)
+    prompt = await _spans(service, params, _CHAT_NAMES)
     return json_response(ChatTokenizeResponse(await _tokens(prompt), prompt.text))
 
 
 async def render_chat(service: Service, request: ChatRequest) -> Response:
-    return json_response(RenderResponse((await _spans(service, chat_prompt(request), _CHAT_NAMES)).ids))
+    params = await chat_prompt(service, request)
+    return json_response(RenderResponse((await _spans(service, params, _CHAT_NAMES)).ids))
 
 
 async def render_responses(service: Service, request: ResponsesRequest) -> Response:
@@ -104,7 +107,8 @@ async def detokenize(service: Service, request: DetokenizeRequest) -> Response:
 
 
 async def _tgi_tokenize(service: Service, request: GenerateRequest) -> Response:
-    params = SamplingParams(text_input=request.inputs, truncate=request.parameters.truncate, return_token_details=True)
+    params = SamplingParams(truncate=request.parameters.truncate, return_token_details=True)
+    params = await with_inputs(service, params, request.inputs)
     return json_response(await _tokens(await _spans(service, params, _TGI_NAMES)))
 
 

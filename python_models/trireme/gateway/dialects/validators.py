@@ -5,6 +5,8 @@ from typing import Any
 from pydantic import BeforeValidator
 from pydantic_core import PydanticCustomError
 
+TEXT_AND_IMAGES = "Only text and images are served"
+
 
 def refusal(message: str) -> PydanticCustomError:
     """An error that has no words of pydantic's own."""

@@ -4,6 +4,7 @@ Attributes have the names of OpenTelemetry's conventions for HTTP and for genera
 """
 
 import logging
+import re
 import time
 from collections.abc import Mapping, Sequence
 
@@ -17,6 +18,7 @@ from trireme.config.request import SamplingParams
 from trireme.gateway.events import End, Usage
 from trireme.gateway.settings import RequestLog
 
+_BASE64 = re.compile(r"(?<=;base64,)[\w+/=%-]+")  # A data URL that stays text, as it does for a text model.
 _TRACEPARENT = TraceContextTextMapPropagator()
 logging.getLogger("opentelemetry.trace.span").disabled = True  # It would quote a client's malformed tracestate.
 
@@ -82,7 +84,7 @@ class Observation:
     def describe(self, model_id: str, prompts: Sequence[SamplingParams]) -> None:
         self._record.model = model_id
         self._record.adapter = prompts[0].adapter_id[:MOST_ID_CHARACTERS]
-        self._record.prompt = prompt_excerpt(prompts[0], self._log.prompt_length)
+        self._record.prompt = _BASE64.sub("…", prompt_excerpt(prompts[0], self._log.prompt_length))
 
     def generation(self) -> GenerationSpan:
         self._generations.append(GenerationSpan(self._tracer, self._span))

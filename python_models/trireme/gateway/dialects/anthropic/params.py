@@ -6,6 +6,7 @@ from typing import Any
 from trireme.config.request import SamplingParams
 from trireme.gateway.dialects.anthropic.requests import (
     CountTokensRequest,
+    ImageBlock,
     Message,
     MessagesRequest,
     TextBlock,
@@ -15,7 +16,8 @@ from trireme.gateway.dialects.anthropic.requests import (
     ToolUseBlock,
 )
 from trireme.gateway.dialects.anthropic.signature import hidden_thinking
-from trireme.gateway.dialects.history import History, function_tool
+from trireme.gateway.dialects.chat_images import with_chat
+from trireme.gateway.dialects.history import History, Image, Part, function_tool
 from trireme.gateway.dialects.sampling import with_sampling_fields
 from trireme.gateway.errors import GatewayError
 from trireme.gateway.http import as_json
@@ -49,12 +51,11 @@ async def prompt_params(service: Service, request: CountTokensRequest) -> Sampli
     if request.thinking:
         template_kwargs = {"enable_thinking": request.thinking.type != "disabled"} | template_kwargs
     params = SamplingParams(
-        messages=as_json(_history(request).messages()),
         chat_template_kwargs=as_json(template_kwargs) if template_kwargs else "",
         reasoning_effort=request.output_config.effort,
         adapter_id=service.served.adapter,
     )
-    return _with_tools(params, request)
+    return await with_chat(service, _with_tools(params, request), _history(request).messages())
 
 
 async def sampling_params(service: Service, request: MessagesRequest) -> SamplingParams:
@@ -89,7 +90,7 @@ def _is_billing_header(text: str) -> bool:
 
 
 def _add_message(history: History, message: Message) -> None:
-    """Its text comes last, because the results of calls must follow the calls at once."""
+    """Its text and images come last, because the results of calls must follow the calls at once."""
     for block in message.content:
         match block:
             case ThinkingBlock():
@@ -98,9 +99,13 @@ def _add_message(history: History, message: Message) -> None:
                 history.add_call(block.id, block.name, as_json(block.input))
             case ToolResultBlock():
                 flag = ["Error: "] if block.is_error else []  # No template has a field for it.
-                history.add_result(block.tool_use_id, [*flag, *(part.text for part in block.content)])
-    if texts := [block.text for block in message.content if isinstance(block, TextBlock)]:
-        history.add_message(message.role, texts)
+                history.add_result(block.tool_use_id, [*flag, *map(_part, block.content)])
+    if parts := [_part(block) for block in message.content if isinstance(block, TextBlock | ImageBlock)]:
+        history.add_message(message.role, parts)
+
+
+def _part(block: TextBlock | ImageBlock) -> Part:
+    return block.text if isinstance(block, TextBlock) else Image(block.source.url)
 
 
 def _with_tools(params: SamplingParams, request: CountTokensRequest) -> SamplingParams:

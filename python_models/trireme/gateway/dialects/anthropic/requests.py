@@ -4,11 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from trireme.gateway.dialects.validators import of_type, refusal, refused, string_as
+from trireme.gateway.dialects.validators import TEXT_AND_IMAGES, of_type, refusal, refused, string_as
 from trireme.gateway.errors import AnthropicDetails, GatewayError
 from trireme.gateway.http import Body
 
-_ONLY_TEXT = "Only text is served"
 _ONLY_CLIENT_TOOLS = "The only tools are those that the client describes and runs"
 _EDIT_IN_CLIENT = "Shorten the messages in the client"
 
@@ -22,7 +21,38 @@ class TextBlock(Cacheable):
     text: str
 
 
-Texts = Annotated[list[Annotated[TextBlock, of_type("text", why=_ONLY_TEXT)]], string_as("text", type="text")]
+Texts = Annotated[
+    list[Annotated[TextBlock, of_type("text", why="system holds only text")]], string_as("text", type="text")
+]
+
+
+class Base64Source(Body):
+    type: Literal["base64"]
+    media_type: str = ""
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
+
+
+class UrlSource(Body):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(Cacheable):
+    type: Literal["image"]
+    source: Annotated[
+        Base64Source | UrlSource,
+        Field(discriminator="type"),
+        of_type("base64", "url", why="This server stores no files"),
+    ]
+
+
+ResultBlock = Annotated[
+    TextBlock | ImageBlock, Field(discriminator="type"), of_type("text", "image", why=TEXT_AND_IMAGES)
+]
 
 
 class ThinkingBlock(Cacheable):
@@ -43,14 +73,14 @@ class ToolUseBlock(Cacheable):
 class ToolResultBlock(Cacheable):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Texts = []
+    content: Annotated[list[ResultBlock], string_as("text", type="text")] = []
     is_error: bool = False
 
 
 ContentBlock = Annotated[
-    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
+    TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
     Field(discriminator="type"),
-    of_type("text", "thinking", "redacted_thinking", "tool_use", "tool_result", why=_ONLY_TEXT),
+    of_type("text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result", why=TEXT_AND_IMAGES),
 ]
 
 
@@ -62,7 +92,7 @@ class Message(Body):
 def _check_roles(message: Message) -> Message:
     for block in message.content:
         role = "user" if block.type == "tool_result" else "assistant"
-        if block.type != "text" and message.role != role:
+        if block.type not in ("text", "image") and message.role != role:
             raise refusal(f"A {block.type} block belongs in a message whose role is {role}")
     return message
 

@@ -94,7 +94,7 @@ async def chat_completions(service: Service, request: ChatRequest) -> Response:
 
 async def _job(service: Service, request: ChatRequest) -> Job:
     params = replace(
-        chat_prompt(request),
+        await chat_prompt(service, request),
         max_tokens=request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens,
         parse_response=True,
         thinking_token_budget=None if request.thinking_token_budget == -1 else request.thinking_token_budget,

@@ -4,12 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from trireme.config.request import SamplingParams
+from trireme.gateway.dialects.chat_images import with_chat
 from trireme.gateway.dialects.openai.requests import AllowedToolsChoice, ChatRequest
 from trireme.gateway.errors import GatewayError
 from trireme.gateway.http import as_json
+from trireme.gateway.service import Service
 
 
-def chat_prompt(request: ChatRequest) -> SamplingParams:
+async def chat_prompt(service: Service, request: ChatRequest) -> SamplingParams:
     variables = request.chat_template_kwargs
     if request.documents is not None:
         variables = variables | {"documents": request.documents}
@@ -26,7 +28,7 @@ def chat_prompt(request: ChatRequest) -> SamplingParams:
     messages = request.messages
     if request.tool_prompt and messages and params.tool_choice in ("auto", "required"):
         messages = [*messages[:-1], _with_text_added(messages[-1], f"\n---\n{request.tool_prompt}")]
-    return replace(params, messages=as_json(messages))
+    return await with_chat(service, params, messages)
 
 
 def _with_tool_choice(params: SamplingParams, request: ChatRequest) -> SamplingParams:
@@ -52,5 +54,5 @@ def _with_tool_choice(params: SamplingParams, request: ChatRequest) -> SamplingP
 def _with_text_added(message: dict[str, Any], text: str) -> dict[str, Any]:
     content = message.get("content") or ""
     if isinstance(content, list):
-        return message | {"content": [*content, {"text": text}]}
+        return message | {"content": [*content, {"type": "text", "text": text}]}
     return message | {"content": f"{content}{text}"}

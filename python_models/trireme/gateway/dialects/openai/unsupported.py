@@ -36,13 +36,13 @@ IN_COMPLETIONS = IN_BOTH_ROUTES | {
     "thinking_token_budget": Unsupported((-1,), "Use /v1/chat/completions."),
 }
 IN_CHATS = IN_BOTH_ROUTES | {
-    "audio": Unsupported(fix="Leave it out. Only text is served."),
+    "audio": Unsupported(fix="Leave it out. Answers are only text."),
     "best_of": Unsupported((1,), "Use n."),
     "chat_template": Unsupported(("",), "Leave it out, and start the server with --chat-template."),
     "echo": Unsupported((False,)),
     "function_call": Unsupported(("none", "auto"), "Use tools and tool_choice."),
     "functions": Unsupported(([],), "Send them as tools."),
-    "modalities": Unsupported(([], ["text"]), "Leave it out. Only text is served."),
+    "modalities": Unsupported(([], ["text"]), "Leave it out. Answers are only text."),
     "moderation": Unsupported(),
     "return_prompt_text": Unsupported((False,), "Leave it out. /chat_tokenize returns that text."),
     "verbosity": Unsupported(("medium",), "Say it in the system message."),

@@ -4,10 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from trireme.config.request import SamplingParams
-from trireme.gateway.dialects.history import History, function_tool
+from trireme.gateway.dialects.chat_images import with_chat
+from trireme.gateway.dialects.history import History, Image, Part, function_tool
 from trireme.gateway.dialects.responses.requests import (
     AllowedTools,
     CallItem,
+    ContentPart,
     Function,
     MessageItem,
     NamedFunction,
@@ -48,7 +50,6 @@ async def sampling_params(service: Service, request: ResponsesRequest) -> Sampli
     if not (messages := history.messages()):
         raise GatewayError("validation", "input is empty. Send a string or a list of items.")
     params = SamplingParams(
-        messages=as_json(messages),
         continue_final_message=_continues(request) if history.ends_with_assistant else None,
         chat_template_kwargs=as_json(request.chat_template_kwargs) if request.chat_template_kwargs else "",
         reasoning_effort=request.reasoning.effort or "",
@@ -64,9 +65,10 @@ async def sampling_params(service: Service, request: ResponsesRequest) -> Sampli
         return_token_details=request.wants_logprobs,
         top_logprobs=request.top_logprobs,
     )
+    params = _with_format(_with_tools(params, request), request.text.format)
     return await with_sampling_fields(
         service,
-        _with_format(_with_tools(params, request), request.text.format),
+        await with_chat(service, params, messages),
         temperature=request.temperature,
         top_p=request.top_p,
         top_k=request.top_k,
@@ -82,18 +84,22 @@ def _history(request: ResponsesRequest) -> History:
     for item in request.input:
         match item:
             case MessageItem():
-                history.add_message(item.role, _texts(item.content))
+                history.add_message(item.role, map(_part, item.content))
             case ReasoningItem():
-                history.add_reasoning("\n\n".join(_texts(item.content or item.summary)))
+                history.add_reasoning("\n\n".join(map(_text, item.content or item.summary)))
             case CallItem():
                 history.add_call(item.call_id, full_name(item.namespace, item.name), item.arguments)
             case ResultItem():
-                history.add_result(item.call_id, _texts(item.output))
+                history.add_result(item.call_id, map(_part, item.output))
     return history
 
 
-def _texts(parts: list[TextPart]) -> list[str]:
-    return [part.text or part.refusal for part in parts]
+def _part(part: ContentPart) -> Part:
+    return Image(part.image_url or "") if part.type == "input_image" else _text(part)
+
+
+def _text(part: TextPart) -> str:
+    return part.text or part.refusal
 
 
 def _continues(request: ResponsesRequest) -> bool:

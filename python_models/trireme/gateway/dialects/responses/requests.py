@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from trireme.config.limits import PROMPT_BYTES
 from trireme.gateway.dialects.openai.unsupported import IN_BOTH_ROUTES, Unsupported, refuse_unsupported
-from trireme.gateway.dialects.validators import of_type, refusal, refused, string_as
+from trireme.gateway.dialects.validators import TEXT_AND_IMAGES, of_type, refusal, refused, string_as
 from trireme.gateway.http import Body
 
 _STATELESS = "This server stores nothing. Send the whole conversation as input"
@@ -33,9 +33,23 @@ class TextPart(Body):
     refusal: str = ""
 
 
-_TEXT_TYPES = ("input_text", "output_text", "text", "refusal")
+class ContentPart(TextPart):
+    """Text or an image. An image's `detail` has no effect, as the model's own processor chooses the size."""
+
+    type: str
+    image_url: str | None = None
+    file_id: Annotated[None, refused("This server stores no files. Send a data URL as image_url")] = None
+
+    @model_validator(mode="after")
+    def _check_image(self) -> Self:
+        if self.type == "input_image" and self.image_url is None:
+            raise refusal("An input_image needs image_url. Set it to a data URL")
+        return self
+
+
+_PART_TYPES = ("input_text", "output_text", "text", "refusal", "input_image")
 Content = Annotated[
-    list[Annotated[TextPart, of_type(*_TEXT_TYPES, why="Only text is served")]], string_as("text", type="text")
+    list[Annotated[ContentPart, of_type(*_PART_TYPES, why=TEXT_AND_IMAGES)]], string_as("text", type="text")
 ]
 
 

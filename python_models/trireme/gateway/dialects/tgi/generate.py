@@ -10,6 +10,7 @@ from fastapi import Response
 
 from trireme.config.request import SamplingParams
 from trireme.gateway.dialects.sampling import streamed_if_large
+from trireme.gateway.dialects.tgi.inputs import with_inputs
 from trireme.gateway.dialects.tgi.schema import (
     Details,
     GenerateRequest,
@@ -67,7 +68,6 @@ async def _sampling_params(service: Service, request: GenerateRequest, stream: b
     status = await service.ensemble.cached_status()
     given.apply_defaults(status.sampling_defaults)
     params = SamplingParams(
-        text_input=request.inputs,
         truncate=given.truncate,
         adapter_id=given.adapter_id or service.served.adapter,
         max_tokens=given.max_new_tokens,
@@ -84,6 +84,7 @@ async def _sampling_params(service: Service, request: GenerateRequest, stream: b
         return_token_details=True,  # Even without `details`: see _tgi_text().
         top_logprobs=given.top_n_tokens,
     )
+    params = await with_inputs(service, params, request.inputs)
     return streamed_if_large(given.grammar.constrain(params) if given.grammar else params, status.limits)
 
 

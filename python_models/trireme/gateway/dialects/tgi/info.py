@@ -6,6 +6,7 @@ from fastapi import Response
 from msgspec import Struct
 
 from trireme.config import limits
+from trireme.config.request import Limits
 from trireme.gateway.http import json_response
 from trireme.gateway.service import Service
 
@@ -30,7 +31,7 @@ class Info(Struct, kw_only=True):
 async def info(service: Service) -> Response:
     status = await service.ensemble.status()
     body = Info(
-        model_pipeline_tag="text2text-generation" if status.limits.encoder else "text-generation",
+        model_pipeline_tag=_pipeline_tag(status.limits),
         max_best_of=service.settings.max_best_of,
         max_client_batch_size=service.settings.max_client_batch_size,
         version=version("trireme-llm"),
@@ -41,3 +42,10 @@ async def info(service: Service) -> Response:
         max_total_tokens=status.limits.max_total_tokens,
     )
     return json_response(body)
+
+
+def _pipeline_tag(model: Limits) -> str:
+    """The Hub's name for the model's task."""
+    if not model.image_refusal:
+        return "image-text-to-text"
+    return "text2text-generation" if model.encoder else "text-generation"

@@ -1,0 +1,1 @@
+"""A request's images: their room in a body, their data URLs, and fetching them from listed hosts."""
