@@ -19,6 +19,7 @@ from trireme.gateway.triton import EnsembleClient, connect
 
 # These mean the default model. huggingface_hub sends "dummy" when it is given only an address.
 _NO_NAMES = ("", "tgi", "dummy")
+_LONGEST_PATH = 4096
 _LISTING_SECONDS = 10
 _RELIST_SECONDS = 2  # For health checks and metrics, which a router may ask for many times a second.
 
@@ -54,6 +55,8 @@ class Names:
 
     def shortened(self, model: str) -> list[Served]:
         """Those whose id ends with these parts. So an organisation may be left out, but not exchanged."""
+        if len(model) > _LONGEST_PATH:  # Splitting megabytes would stall all other requests.
+            return []
         parts = PurePath(model).parts
         bases = {served: PurePath(id).parts for served, id in self._ids.items() if not served.adapter}
         return [served for served, id in bases.items() if id[-len(parts) :] == parts]
