@@ -3,12 +3,11 @@
 import json
 import os
 import re
-import shutil
 import stat
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support import quantized, tiny
 from tests.support.adapters import adapt
@@ -41,14 +40,6 @@ def guarded(tmp_path_factory):
     with Server.serve("--model-id", folder, *flags, env=os.environ | {"API_KEY": KEY, "HF_TOKEN": TOKEN}) as server:
         server.url = server.url.replace("127.0.0.1", "127.0.0.2")
         yield server
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("the playground's test needs Chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
 
 
 def test_the_key_guards_every_route_but_health(guarded):

@@ -37,7 +37,7 @@ def _take_images(messages: list[Message]) -> tuple[list[Message], list[str]]:
 
 def _is_text(part: dict[str, Any]) -> bool:
     """Clients give text several types, or none."""
-    if part.get("type") in ("image_url", "image"):
+    if part.get("type") in ("image_url", "image", "input_image"):
         return False
     return part.get("type") == "text" or isinstance(part.get("text", part.get("refusal")), str)
 
