@@ -23,11 +23,11 @@ TOKENS = 8
 FIRST, SECOND, THIRD = png(seed=1), png(30, 60, seed=2), png(24, 24, seed=3)
 PLACEHOLDER = "<begin><image><end>"
 CHAT = [user("Is", None, "like", None), {"role": "assistant", "content": "No"}, user(None, "And this?")]
-CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+# A call and its result, as they are written for a template that knows no tools.
 TOOL_CHAT = [
     user(None, "Look"),
-    {"role": "assistant", "content": "", "tool_calls": [CALL]},
-    user("Seen", None) | {"role": "tool", "tool_call_id": "1"},
+    {"role": "assistant", "content": '{"name": "look", "arguments": {}}'},
+    user("The function returned: Seen", None),
     user(None),
 ]
 
