@@ -19,6 +19,7 @@ from trireme.gateway.triton import EnsembleClient, connect
 
 # These mean the default model. huggingface_hub sends "dummy" when it is given only an address.
 _NO_NAMES = ("", "tgi", "dummy")
+_LONGEST_PATH = 4096
 _LISTING_SECONDS = 10
 _RELIST_SECONDS = 2  # For health checks and metrics, which a router may ask for many times a second.
 
@@ -54,6 +55,8 @@ class Names:
 
     def shortened(self, model: str) -> list[Served]:
         """Those whose id ends with these parts. So an organisation may be left out, but not exchanged."""
+        if len(model) > _LONGEST_PATH:  # Splitting megabytes would stall all other requests.
+            return []
         parts = PurePath(model).parts
         bases = {served: PurePath(id).parts for served, id in self._ids.items() if not served.adapter}
         return [served for served, id in bases.items() if id[-len(parts) :] == parts]
@@ -123,6 +126,11 @@ class Catalog:
         await self._discover_if_due()
         statuses, _ = await self._ask_all(lambda ensemble: ensemble.watch.soon())
         return statuses
+
+    async def takes_images(self) -> bool:
+        """Whether any model does. One that is down counts as it last was, so that its requests learn the real cause."""
+        await self.statuses()
+        return any(each.watch.last and not each.watch.last.limits.image_refusal for each in self._ensembles.values())
 
     async def is_healthy(self, model: str) -> bool:
         """Whether that model can serve, or without a name whether any can. It does not wait for one that hangs."""
