@@ -9,7 +9,6 @@ import typer
 
 from trireme.cli.flags import GrpcPort, Hostname, Name
 from trireme.config.errors import RequestError
-from trireme.config.images import IMAGE_MARK
 from trireme.config.limits import IMAGE_BYTES
 from trireme.config.options import DEFAULT_NAME
 from trireme.repository.address import Address
@@ -38,8 +37,8 @@ def generate(
     images = tuple(map(_read_image, image or ()))
     sampling = SamplingDefaults(temperature=temperature, top_p=top_p)
     params = SamplingParams(
-        text_input=None if chat else _text(prompt, len(images)),
-        messages=_messages(prompt, len(images)) if chat else None,
+        text_input=None if chat else prompt,
+        messages=json.dumps([{"role": "user", "content": prompt}]) if chat else None,
         images=images,
         max_tokens=max_tokens,
         seed=seed,
@@ -62,13 +61,3 @@ def _read_image(path: Path) -> bytes:
     if len(data) > IMAGE_BYTES:
         raise RequestError(f"--image {path} may have {IMAGE_BYTES} bytes, and has more. Scale it down.")
     return data
-
-
-def _text(prompt: str, images: int) -> str:
-    """The images go first, unless the prompt marks their places."""
-    return prompt if IMAGE_MARK in prompt else IMAGE_MARK * images + prompt
-
-
-def _messages(prompt: str, images: int) -> str:
-    parts = [{"type": "image"}] * images + [{"type": "text", "text": prompt}]
-    return json.dumps([{"role": "user", "content": parts if images else prompt}])

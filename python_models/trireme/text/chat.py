@@ -43,8 +43,9 @@ class ChatTemplate:
         tool_source: str | None = None,
         write_calls: CallWriter = write_json_lines,
         added_tokens: Mapping[str, bool] | None = None,
+        image_source: str | None = None,
     ) -> None:
-        """`tool_source` is the second template that some checkpoints have, for chats with tools.
+        """Some checkpoints have a `tool_source` for chats with tools, or an `image_source` for others with images.
 
         `write_calls` writes past calls for a template that does not. It may be replaced until the first chat.
         `added_tokens` are the tokenizer's, each with whether it is special.
@@ -53,6 +54,7 @@ class ChatTemplate:
         self.added_tokens = added_tokens or {}
         self._plain = None if source is None else _Renderer(Program(source, special_tokens), self)
         self._with_tools = _Renderer(Program(tool_source, special_tokens), self) if tool_source else self._plain
+        self._with_images = _Renderer(Program(image_source, special_tokens), self) if image_source else None
 
     @property
     def source(self) -> str | None:
@@ -66,7 +68,8 @@ class ChatTemplate:
 
     def control_tokens(self) -> set[str]:
         """The tokens that a prompt's breaks may lie in."""
-        return {token for each in (self._plain, self._with_tools) if each for token in each.markup.strict.tokens}
+        renderers = (self._plain, self._with_tools, self._with_images)
+        return {token for each in renderers if each for token in each.markup.strict.tokens}
 
     def render(self, messages: str, tools: str | None = None) -> str:
         """The text of prompt() for a request with only these JSON fields."""
@@ -81,6 +84,8 @@ class ChatTemplate:
         if params.tool_choice == "none":
             tools = []
         renderer = self._with_tools if tools else self._plain
+        if self._with_images and not tools and _has_images(params):
+            renderer = self._with_images
         if renderer is None:
             raise RequestError(
                 "messages needs a chat template, and this model has none. Start the server with --chat-template, "
@@ -188,6 +193,12 @@ class _Renderer:
     def _write_calls(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
         """Arguments that were JSON text until now may spell a token with escapes, so they are marked again."""
         return self._owner.write_calls(self.markup.strict.mark(calls))
+
+
+def _has_images(params: SamplingParams) -> bool:
+    urls: list[str | None] = []
+    parse_messages(params.messages or "", image_urls=urls)
+    return bool(urls or params.images)
 
 
 def _fill_with_images(fill: Callable[[list[Message]], str], chat: list[Message], marks: ImageMarks, count: int) -> str:

@@ -9,6 +9,7 @@ import ast
 import base64
 import json
 import sys
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,9 @@ def convert(source: Path, family: str, trust_remote_code: str, *names: str) -> C
     separator_ids = _keep_whitespace(pipeline) if from_sentencepiece else []
     own_templates = _configured_templates(source, names) if TEKKEN in names else tokenizer.chat_template
     templates = _templates(own_templates, source, names) or _by_name(tokenizer.chat_template)
+    image_template = None
+    with suppress(LoadError, LookupError, TypeError, ValueError):  # Text does not need these files.
+        image_template = _processor_templates(source, names).get("default")
     return ConvertedTokenizer(
         tokenizer=json.dumps(pipeline),
         chat_template=templates.get("default"),
@@ -47,6 +51,7 @@ def convert(source: Path, family: str, trust_remote_code: str, *names: str) -> C
         split_special_tokens=tokenizer.split_special_tokens,
         longest_token=max(map(len, backend.get_vocab())),
         separator_ids=separator_ids,
+        image_template=None if image_template == templates.get("default") else image_template,
     )
 
 
@@ -114,6 +119,12 @@ def _templates(of_tokenizer: Any, source: Path, names: tuple[str, ...]) -> dict[
     for name, file in NAMED_TEMPLATES.items():
         if file in names:
             templates[name] = (source / file).read_text("utf-8-sig")
+    return templates if "default" in templates else _processor_templates(source, names) | templates
+
+
+def _processor_templates(source: Path, names: tuple[str, ...]) -> dict[str, str]:
+    """Those in the processor's own files. Older checkpoints have them beside a tokenizer's that knows no images."""
+    templates: dict[str, str] = {}
     for file in PROCESSOR_FILES:
         if file in names and "default" not in templates:
             templates = _by_name(read_json(source / file).get("chat_template")) | templates

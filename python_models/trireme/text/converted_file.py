@@ -16,3 +16,4 @@ class ConvertedTokenizer:
     split_special_tokens: bool
     longest_token: int  # In characters.
     separator_ids: list[int]  # Added tokens at which the text is cut. See convert._keep_whitespace().
+    image_template: str | None = None  # The processor's, if that is not the tokenizer's.

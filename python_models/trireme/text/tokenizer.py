@@ -83,6 +83,7 @@ class Tokenizer:
             chat_template or stored.chat_template,
             stored.special_tokens,
             tool_source=None if chat_template else stored.tool_template,
+            image_source=None if chat_template else stored.image_template,
             added_tokens={token.content: token.special for token in self._backend.get_added_tokens_decoder().values()},
         )
         self.formats = choose(self.template, self.added_tokens.values(), tool_call_parser, reasoning_parser)

@@ -1,6 +1,7 @@
 """Where a prompt's images go, and which tokens they get."""
 
 import json
+import shutil
 
 import pytest
 
@@ -83,6 +84,18 @@ def test_a_template_that_knows_no_images_or_only_the_user_s_loses_none(vlm, setu
     chat = [user("a", None), {"role": "assistant", "tool_calls": [call]}, user("b", None, "c") | {"role": "tool"}]
     text = tokenizer.decode(tokenizer.tokenize(SamplingParams.parse(fields(chat, [FIRST, SECOND])), own.limits).prompt)
     assert text.startswith(f"<x>user:a{written(4)}|") and text.endswith(f"b{written(6)}c|")
+
+
+def test_a_chat_with_images_gets_the_processor_s_template(vlm, setup, tmp_path):
+    folder = shutil.copytree(vlm.folder, tmp_path / "copy")
+    template = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "Look: " + template}))
+    own = prepare(ModelOptions(str(folder)))
+    own.__dict__["image_layouts"] = setup.image_layouts
+    tokenizer = own.tokenizer()
+    chats = fields([user("a", None)], [FIRST]), fields([user("a")], [])
+    texts = [tokenizer.decode(tokenizer.tokenize(SamplingParams.parse(chat), own.limits).prompt) for chat in chats]
+    assert texts == [f"<x>Look: user:a{written(4)}<eos>assistant:", "user:a<eos>assistant:"]
 
 
 def test_truncation_drops_whole_images(tokenize):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from trireme import host
 from trireme.config.images import PromptImage
 from trireme.engine.images.cache import EncoderCache
 from trireme.engine.images.turns import Turns
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _IMAGES_AHEAD = 2  # Of each sequence, so many of its next images are encoded and kept.
-_PREPROCESSED = 2  # Images whose pixels are held at once.
+_CORES_FOR_A_PREPROCESSOR = 8  # A GPU encodes images faster than one core scales them.
+_MOST_PREPROCESSORS = 4
 _IDLE_SECONDS = 0.01  # How long an engine with nothing to compute waits for pixels, before it looks for new requests.
 
 
@@ -48,7 +50,9 @@ class ImageEncoder:
         self._token_cost = token_cost
         self._cache = EncoderCache()
         self._turns = Turns[Tensor]()
-        self._preprocessor = ThreadPoolExecutor(1)
+        threads = min(max(host.available_cores() // _CORES_FOR_A_PREPROCESSOR, 1), _MOST_PREPROCESSORS)
+        self._preprocessor = ThreadPoolExecutor(threads)
+        self._most_preprocessed = 1 + threads  # Images whose pixels are held at once.
         self._tasks: dict[bytes, _Task] = {}  # By digest, in the order in which they came to be needed.
         self._needed: set[bytes] = set()
         self._failures: list[Update] = []
@@ -106,7 +110,7 @@ class ImageEncoder:
                 self._turns.abandon()
         for digest, task in wanted.items():
             self._tasks.setdefault(digest, task).sequence_id = task.sequence_id
-        for task in islice(self._tasks.values(), _PREPROCESSED):
+        for task in islice(self._tasks.values(), self._most_preprocessed):
             task.processed = task.processed or self._preprocessor.submit(self._tower.preprocess, task.image.data)
         return next((task.sequence_id for task in self._tasks.values()), "")
 
