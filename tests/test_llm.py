@@ -162,3 +162,34 @@ def test_reasoning_and_calls_whole_and_streamed_and_streams_that_are_left(tmp_pa
     assert not ranks()
     with pytest.raises(EngineError, match="closed"):
         list(left_open)
+
+
+def test_images_as_bytes_paths_and_pillow_s(vlm, tmp_path, monkeypatch):
+    from tests.support.vision import data_url, picture, png, user
+
+    files = [png(), png(20, 30, 1)]
+    expected, _ = vlm.greedy([user(None, None, "Hi")], files, 5)
+    (path := tmp_path / "first.png").write_bytes(files[0])
+
+    def chat(first, second):
+        parts = [{"type": "image"} | ({} if each is None else {"image": each}) for each in (first, second)]
+        return [{"role": "user", "content": [*parts, {"type": "text", "text": "Hi"}]}]
+
+    cases = [
+        (chat(None, None), files),
+        (chat(path, picture(20, 30, 1)), []),
+        (chat(files[0], None), picture(20, 30, 1)),
+        (chat(None, data_url(files[1])), [path]),
+        ([{"role": "user", "content": "Hi"}], [path, data_url(files[1])]),
+    ]
+    with LLM(vlm.folder) as llm:
+        each = [{"images": images} for _, images in cases]
+        outputs = llm.chat([messages for messages, _ in cases], each, max_tokens=5, ignore_eos=True)
+        assert [output.token_ids for output in outputs] == [expected] * len(cases)
+        for image, words in ((str(path), "Paths are not read"), (tmp_path / "none.png", "No such file")):
+            with pytest.raises(RequestError, match=words):
+                llm.chat(chat(image, files[1]))
+        monkeypatch.setattr("trireme.config.limits.ALL_IMAGES_BYTES", 10)
+        assert llm.generate("Hi", images=picture(), max_tokens=1)[0].token_ids
+        with pytest.raises(RequestError, match="bytes in all"):
+            llm.generate("Hi", images=path)

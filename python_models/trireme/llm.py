@@ -1,6 +1,5 @@
 """Offline inference: the engine as a Python class, without Triton."""
 
-import base64
 import json
 import os
 import threading
@@ -8,7 +7,6 @@ import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Self
 
 from trireme.config import request as request_fields
@@ -20,6 +18,7 @@ from trireme.preflight.check import fetch
 from trireme.runtime.engine_thread import EngineThread
 from trireme.runtime.supervisor import Supervisor
 from trireme.text.answer import Answer
+from trireme.text.images.objects import as_files, take_objects
 from trireme.text.parsers.openai_form import as_openai_call
 from trireme.text.parsers.parts import join
 
@@ -142,7 +141,8 @@ class LLM:
         requests: list[Request] = []
         for prompt, own in zip(prompts, _for_each(params, len(prompts)), strict=True):
             try:
-                values = self._defaults.fill(shared | _as_inputs(own) | _prompt_field(prompt))
+                given = shared | _as_inputs(own)
+                values = self._defaults.fill(given | _prompt_fields(prompt, given.get("images") or []))
                 request = self._tokenizer.tokenize(request_fields.SamplingParams.parse(values), self._limits)
                 requests.append(self._engine.admit(request))
             except RequestError as error:
@@ -208,8 +208,8 @@ def _as_inputs(fields: Mapping[str, Any]) -> dict[str, Any]:
         if "stop_words" in inputs:
             raise RequestError("stop and stop_words are the same field. Give one of them.")
         inputs["stop_words"] = inputs.pop("stop")
-    if (images := inputs.get("images")) is not None:
-        inputs["images"] = [*map(_image_file, images if isinstance(images, list | tuple) else [images])]
+    if inputs.get("images") is not None:
+        inputs["images"] = as_files(inputs["images"])
     for name in _JSON_FIELDS:
         if isinstance(inputs.get(name), list | dict):
             inputs[name] = _as_json(name, inputs[name])
@@ -218,41 +218,18 @@ def _as_inputs(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def _as_json(name: str, value: object) -> str:
     try:
-        return json.dumps(value, default=_as_data_url)
+        return json.dumps(value)
     except (TypeError, ValueError) as error:
         raise RequestError(f"{name} must hold only what JSON can: {error}.") from None
 
 
-def _image_file(image: Any) -> Any:
-    """The bytes of a Path, or of a Pillow image as a PNG. Anything else is left as it is.
-
-    A string is never read as a path, as a chat may come from someone else.
-    """
-    if isinstance(image, os.PathLike):
-        try:
-            return Path(image).read_bytes()
-        except OSError as error:
-            raise RequestError(f"Cannot read the image {image}: {error.strerror}.") from None
-    if hasattr(image, "getexif"):
-        from trireme.text.images.files import as_png  # Pillow is an extra.
-
-        return as_png(image)
-    return image
-
-
-def _as_data_url(image: object) -> str:
-    """For an image in a chat's content."""
-    if not isinstance(data := _image_file(image), bytes):
-        raise TypeError(f"it has a value of type {type(image).__name__}")
-    return f"data:image;base64,{base64.b64encode(data).decode()}"
-
-
-def _prompt_field(prompt: Prompt) -> dict[str, Any]:
-    """The request field that takes this kind of prompt."""
+def _prompt_fields(prompt: Prompt, images: list[Any]) -> dict[str, Any]:
+    """The request field that takes this kind of prompt, and for a chat all of its `images`."""
     if isinstance(prompt, str):
         return {"text_input": prompt}
     if not hasattr(prompt, "__getitem__") or isinstance(prompt, dict):  # A NumPy array is no Sequence, but will do.
         raise RequestError("Each prompt must be a string, a list of ids or a list of messages.")
     if len(prompt) and isinstance(prompt[0], dict):
-        return {"messages": _as_json("messages", prompt)}
+        chat, images = take_objects(prompt, images)
+        return {"messages": _as_json("messages", chat), "images": images}
     return {"input_ids": prompt}

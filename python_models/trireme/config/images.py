@@ -18,6 +18,10 @@ TEXT_ONLY = "This model takes only text. Leave the images out, or serve a vision
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
+class Pixels(bytes):
+    """A file that the LLM class made of an image in memory. It never enters Triton, so only its pixels are limited."""
+
+
 class Run(NamedTuple):
     """Consecutive tokens of a prompt whose embeddings come from an image."""
 
@@ -56,7 +60,7 @@ def parse_images(values: Collection[Any]) -> tuple[bytes, ...]:
     if len(values) > limits.IMAGES:
         raise RequestError(f"A request may have {limits.IMAGES} images, not {len(values)}. Send fewer.")
     images = tuple(_file_of(value, number) for number, value in enumerate(values, 1))
-    if (size := sum(map(len, images))) > limits.ALL_IMAGES_BYTES:
+    if (size := sum(len(image) for image in images if not isinstance(image, Pixels))) > limits.ALL_IMAGES_BYTES:
         raise RequestError(
             f"A request's images may have {limits.ALL_IMAGES_BYTES} bytes in all, not {size}. Send fewer or smaller."
         )
@@ -68,6 +72,8 @@ def is_data_url(url: str | bytes) -> bool:
 
 
 def _file_of(value: Any, number: int) -> bytes:
+    if isinstance(value, Pixels):
+        return value
     if not isinstance(value, str | bytes):
         raise RequestError(f"Image {number} must be a file's bytes or a data URL, not {type(value).__name__}.")
     if is_data_url(value):
