@@ -1,13 +1,16 @@
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
@@ -51,6 +54,30 @@ def test_no_process_is_left_behind(llama, tmp_path, number):
         assert not list(Path("/dev/shm").glob(f"trireme_{server.process.pid}_*"))
 
 
+def test_a_killed_server_leaves_nothing_even_if_triton_cannot_shut_down(llama, tmp_path):
+    command = [TRIREME, "serve", "--model-id", llama.folder]
+    server = Server(command, env=os.environ | {"TMPDIR": str(tmp_path)}, start_new_session=True)
+    try:
+        wait_for(server.ranks)
+        processes = server.descendants()
+        [triton] = [process for process in processes if process.name() == "tritonserver"]
+        frozen = [triton, *triton.children(recursive=True)]
+        for process in frozen:
+            with suppress(psutil.NoSuchProcess):  # Helpers come and go while it starts.
+                process.suspend()
+        prefix = re.search(r"shm-region-prefix-name=(\S+)", " ".join(triton.cmdline()))[1]
+        Path("/dev/shm", f"{prefix}of_a_model_that_has_yet_to_start").touch()
+    finally:
+        os.killpg(server.process.pid, signal.SIGKILL)  # As a shell kills a job.
+        server.process.wait()
+    try:
+        wait_for(lambda: not any(map(alive, processes)), seconds=10)
+    finally:
+        for process in filter(alive, frozen):
+            process.kill()
+    assert not list(Path("/dev/shm").glob(f"{prefix}*"))
+
+
 def test_sigterm_refuses_new_requests_and_gives_live_ones_the_grace_time(llama, tmp_path):
     faults, fields = Faults(tmp_path), {"input_ids": [5], "ignore_eos": True, "stream": True}
     options = {"env": os.environ | faults.environment}
@@ -86,7 +113,7 @@ def test_the_image_s_settings_and_health_check_and_a_killed_tritonserver(llama, 
     with Server.serve(env=environment | {"TRIREME_HOSTNAME": "127.0.0.2"}) as server:
         assert (health(), "HTTP on 127.0.0.2:" in server.log, str(llama.folder) in server.log) == (0, True, True)
         processes = server.descendants()
-        processes[0].kill()
+        next(process for process in processes if process.name() == "tritonserver").kill()
         assert server.process.wait(60) == 1
         assert "tritonserver exited" in server.log
         assert not any(map(alive, processes))

@@ -21,6 +21,7 @@ from trireme.config.errors import EngineError, LoadError, TriremeError
 from trireme.config.options import DRAIN_FILE, LOG_MARK, MODEL_PROCESS, model_name
 from trireme.repository.address import TritonAddresses
 from trireme.repository.tritonserver import tritonserver_command
+from trireme.repository.watchdog import Watchdog, remove_shared_memory
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +62,11 @@ class Server:
             text=True,
             errors="replace",
             start_new_session=True,
-            restore_signals=False,  # SIGPIPE stays ignored: if we die, a log line must not cut its shutdown short.
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # It stops even if we are killed.
+            restore_signals=False,  # SIGPIPE stays ignored: a write to a closed connection must not end it.
+            # For when we die with no watchdog. SIGTERM would start Triton's orderly shutdown, which can hang.
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
+        self._watchdog = Watchdog(self._process.pid, self._shared_memory)
         self._metrics_url = f"http://{addresses.metrics.reachable}/metrics"
         self._drain_file = repository / model_name(name, "llm") / DRAIN_FILE
         self._models: dict[int, str] = {}  # The Python model that each process runs, by its id.
@@ -114,8 +117,8 @@ class Server:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
             self._reader.join(5)  # Its pipe closes when the last of them is gone.
-            for region in Path("/dev/shm").glob(f"{self._shared_memory}*"):  # Left by a model that never started.
-                region.unlink(missing_ok=True)
+            remove_shared_memory(self._shared_memory)
+            self._watchdog.dismiss()
 
     def _has_requests(self) -> bool:
         # An idle connection would delay Triton's exit.
