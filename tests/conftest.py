@@ -36,6 +36,14 @@ def pytest_collection_modifyitems(config, items):
     items[:] = items[number::count]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def forked_answers():
+    from tests.support.forked_answers import forking
+
+    with forking():
+        yield
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """A tiny random Llama: `.folder`, and `.model` as its oracle."""
