@@ -1,7 +1,6 @@
 """Where tests/gpu runs: on a GPU, or in the Triton language's interpreter, which has no bfloat16."""
 
 import os
-from dataclasses import replace
 
 import torch
 
@@ -10,11 +9,9 @@ DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
 DTYPES = [torch.float16, torch.float32 if INTERPRETED else torch.bfloat16]
 
 if INTERPRETED:
-    from triton.runtime.interpreter import interpreter_builder
+    from tests.support import interpreter
 
-    # Outside its debug mode, the interpreter tests each integer sum for overflow and then throws the answer away.
-    options = interpreter_builder.options
-    interpreter_builder.options = replace(options, sanitize_overflow=options.debug)
+    interpreter.speed_up()
 
 
 def assert_close(actual, expected, dtype, roundings=4):
