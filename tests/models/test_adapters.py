@@ -88,11 +88,11 @@ def test_options_merged_and_beside_the_base(tmp_path, option):
     name, settings = OPTIONS[option]
     base = base_of(name, tmp_path)
     adapter = adapt(base, tmp_path / "adapter", **settings)
-    assert_serves(adapter.folder, adapter.model)
+    expected = assert_serves(adapter.folder, adapter.model) + expected_of(base.model)
     for kernels, shards in (("auto", 1), ("auto", 2), ("reference", 1)):
         engine = LocalEngine(base.folder, lora_adapters={"a": adapter.folder}, kernels=kernels, num_shard=shards)
         outputs = engine.generate(PROMPTS * 2, each=[{"adapter_id": "a"}] * 3 + [{}] * 3, **FIELDS)
-        assert_agree(outputs, expected_of(adapter.model) + expected_of(base.model))
+        assert_agree(outputs, expected)
 
 
 @pytest.mark.parametrize("how", GROWN)

@@ -43,11 +43,12 @@ def assert_agree(outputs, expected):
 
 
 def assert_serves(folder, model, **flags):
-    """On both kinds of kernels, on one shard and on two."""
+    """On both kinds of kernels, on one shard and on two. Returns the oracle's answers."""
     expected = expected_of(model)
     for kernels, shards in (("auto", 1), ("auto", 2), ("reference", 2)):
         engine = LocalEngine(folder, dtype="float32", kernels=kernels, num_shard=shards, **flags)
         assert_agree(engine.generate(PROMPTS, **FIELDS), expected)
+    return expected
 
 
 class LocalEngine:
