@@ -50,6 +50,23 @@ def test_a_stream_with_images_survives_a_killed_shard(vlm, server, faults):
     assert server.metric("engine_restarts_total") == 1
 
 
+def test_requests_that_wait_for_a_layout_hold_up_neither_long_texts_nor_refusals(vlm, server):
+    [layouts] = [process for process in server.descendants() if "trireme.models.vision.processor" in process.cmdline()]
+    layouts.suspend()
+    try:
+        waiting = [server.stream(text_input="Hi", images=[png(21 + n, 33)], max_tokens=1) for n in range(3)]
+        assert server.generate(text_input="row " * 5000, truncate=9, max_tokens=1)["finish_reason"]
+        assert (
+            server.call("/generate", {"inputs": "row " * 5000, "parameters": {"truncate": 9, "max_new_tokens": 1}})[0]
+            == 200
+        )
+        status, body = server.call("/generate", {"inputs": f"![]({data_url(png()[:200])})"})
+        assert status == 422 and "cut short" in body["error"]
+    finally:
+        layouts.resume()
+    assert all(stream.finish().finish_reason for stream in waiting)
+
+
 def test_bad_pictures_are_refused_under_a_cap_on_memory_and_harm_no_other_request(vlm, server, faults):
     [tokenizer] = [process for process in server.descendants() if "/tokenizer/" in " ".join(process.cmdline())]
     cap = tokenizer.memory_info().data + (100 << 20)

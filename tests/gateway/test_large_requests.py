@@ -173,10 +173,10 @@ def test_one_request_takes_one_thread_and_large_ones_leave_the_small_theirs():
         memos.append(memo)
 
     for _ in range(3):
-        lanes.submit(blocked, is_large=False, group="many samples")
-        lanes.submit(lambda _: release.wait(60), is_large=True)
+        lanes.submit(blocked, lane="small", group="many samples")
+        lanes.submit(lambda _: release.wait(60), lane="large")
     passed = threading.Event()
-    lanes.submit(lambda _: passed.set(), is_large=False)
+    lanes.submit(lambda _: passed.set(), lane="small")
     try:
         assert passed.wait(30)
     finally:

@@ -55,7 +55,8 @@ def test_the_key_guards_every_route_but_health(guarded):
 def test_with_a_key_triton_stays_on_loopback_and_files_are_private(guarded):
     sockets = [s for process in guarded.descendants() for s in process.net_connections() if s.status == "LISTEN"]
     assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} == {"127.0.0.1"}
-    repository = re.search(r"--model-repository=(\S+)", " ".join(guarded.descendants()[0].cmdline()))[1]
+    [triton] = [process for process in guarded.descendants() if process.name() == "tritonserver"]
+    repository = re.search(r"--model-repository=(\S+)", " ".join(triton.cmdline()))[1]
     assert stat.S_IMODE(os.stat(repository).st_mode) == 0o700
     assert not list(Path("/dev/shm").glob(f"trireme_{guarded.process.pid}_*")), "another user could open it"
 

@@ -10,7 +10,7 @@ process share one, which is sent on the gRPC call of any of them.
 from collections.abc import Iterator
 from typing import Any, Self
 
-from msgspec import Raw, Struct, msgpack
+from msgspec import DecodeError, Raw, Struct, msgpack
 
 from trireme.config.callers import AdapterUpdate, EngineTimes
 from trireme.text.details import Timings, TokenDetail
@@ -30,6 +30,25 @@ class PackedRequest(Struct, array_like=True):
     number: int = 0  # By which its responses name it.
     cancels: str = ""  # For the caller "cancel": the id of the request to abort.
     adapter_update: AdapterUpdate | None = None  # For the caller "adapters".
+
+
+class _ImagesField(Struct):
+    images: Raw = Raw()
+
+
+class _ImagesOutline(Struct, array_like=True):
+    fields: _ImagesField
+
+
+_IMAGES_OUTLINE = msgpack.Decoder(_ImagesOutline)
+
+
+def has_images(packed_request: bytes) -> bool:
+    """It skips over the fields, so it is quick for a request of any size. False if that is no PackedRequest."""
+    try:
+        return bool(len(_IMAGES_OUTLINE.decode(packed_request).fields.images))
+    except (DecodeError, UnicodeError, RecursionError):
+        return False
 
 
 class PackedPart(Struct, omit_defaults=True):

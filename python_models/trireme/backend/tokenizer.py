@@ -13,7 +13,7 @@ import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
 from trireme.backend import link
-from trireme.backend.gateway_wire import REQUEST_TENSOR, Detokenized, PackedRequest
+from trireme.backend.gateway_wire import REQUEST_TENSOR, Detokenized, PackedRequest, has_images
 from trireme.backend.request_log import MOST_ID_CHARACTERS, RequestRecord, prompt_excerpt
 from trireme.backend.startup import InitializeArgs, model_options, starting
 from trireme.backend.tensors import (
@@ -34,7 +34,7 @@ from trireme.config.limits import PROMPT_BYTES, PROMPT_IDS
 from trireme.config.request import INPUTS, Request, SamplingParams, tensor_of
 from trireme.config.sampling_defaults import SamplingDefaults
 from trireme.preflight.setup import prepare
-from trireme.text.lanes import Lanes
+from trireme.text.lanes import Lane, Lanes
 from trireme.text.token_bytes import spelling_of
 
 _SMALL_BYTES = 16 << 10
@@ -53,13 +53,13 @@ class _RawRequest:
         self._parameters = request_parameters(request)
         self._arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         self.caller: callers.Caller = self._parameters.pop(callers.PARAMETER, "")
-        self.is_large = sum(map(size_in_bytes, self._arrays.values())) > _SMALL_BYTES or self._may_have_images()
+        self.is_large = sum(map(size_in_bytes, self._arrays.values())) > _SMALL_BYTES
         self.group = self.id if self.caller == "gateway" else ""  # The choices of one HTTP request share its id.
 
     @property
     def is_quick(self) -> bool:
         """Whether it is small, and has no grammar to translate and no long chat."""
-        if self.is_large:
+        if self.is_large or self.lane == "images":
             return False
         try:
             fields = self.unpacked.fields
@@ -67,13 +67,19 @@ class _RawRequest:
             return True
         return not fields.keys() & _GRAMMAR_FIELDS and str(fields.get("messages")).count("{") <= _QUICK_MESSAGES
 
-    def _may_have_images(self) -> bool:
-        """However small its file, an image may take long to decode."""
-        try:
-            fields = self.unpacked.fields
-        except RequestError:  # validate() meets it again.
-            return False
-        return "images" in fields or ";base64" in str(fields.get("messages")).lower()
+    @cached_property
+    def lane(self) -> Lane:
+        """However small its file, an image may take long to decode. Finding one must not decode the request."""
+        if "images" in self._arrays or self._has_packed_images() or self._has_data_urls():
+            return "images"
+        return "large" if self.is_large else "small"
+
+    def _has_packed_images(self) -> bool:
+        packed = self._arrays.get(REQUEST_TENSOR)
+        return self._is_from_gateway and packed is not None and any(map(has_images, packed.ravel()))
+
+    def _has_data_urls(self) -> bool:
+        return "messages" in self._arrays and any(b";base64," in text for text in self._arrays["messages"].ravel())
 
     @cached_property
     def unpacked(self) -> PackedRequest:
@@ -146,7 +152,7 @@ class TritonPythonModel:
         if not self._queue_slots.acquire(blocking=False):
             return self._refuse(raw, callers.overloaded(self._capacity), "UNAVAILABLE")
         task = partial(self._respond_from_thread, raw, request.get_response_sender())
-        self._lanes.submit(task, raw.is_large, raw.group)
+        self._lanes.submit(task, raw.lane, raw.group)
         return None
 
     def _respond_from_thread(self, raw: _RawRequest, sender: ResponseSender, last: _LastPrompt) -> None:

@@ -143,7 +143,7 @@ class Engine:
         is_alone = has_turn and bool(self._probation)
         if is_alone and next_id in self._probation:
             announce(next_id)
-        spent = encoder.take_turn(self._was_idle) if has_turn else 0
+        spent = encoder.take_turn(self._was_idle, is_alone) if has_turn else 0
         failures = [*map(self._end_if_last, encoder.take_failures())]
         if is_alone or failures:
             return failures

@@ -162,8 +162,8 @@ class Tokenizer:
         prompt = self._prompt(params)
         images: tuple[PromptImage, ...] = ()
         if prompt and (params.images or prompt.image_urls):
-            params, prompt, laid_out = self._with_images(params, prompt)
-            _check_image_tokens(laid_out, params, limits)
+            most_tokens = None if params.truncate else limits.max_input_tokens
+            params, prompt, laid_out = self._with_images(params, prompt, most_tokens)
             ids = self._truncate(self._prompt_ids(prompt, params, limits), params)
             ids, images = self._image_prompts().locate(ids, laid_out)
         else:
@@ -251,12 +251,14 @@ class Tokenizer:
             raise RequestError(self.image_refusal)
         return self.images
 
-    def _with_images(self, params: SamplingParams, prompt: Prompt) -> tuple[SamplingParams, Prompt, list[LaidOutImage]]:
+    def _with_images(
+        self, params: SamplingParams, prompt: Prompt, most_tokens: int | None = None
+    ) -> tuple[SamplingParams, Prompt, list[LaidOutImage]]:
         """Expands the placeholders. As in transformers' processors, a chat gets a BOS if it has none."""
         if params.add_special_tokens is None and params.messages is not None:
             params = replace(params, add_special_tokens=not (self._bos and prompt.text.startswith(self._bos)))
         images = self._image_prompts()
-        laid_out = images.lay_out(params.images, prompt.image_urls)
+        laid_out = images.lay_out(params.images, prompt.image_urls, most_tokens)
         return params, images.expand(prompt, laid_out), laid_out
 
     def _prompt_ids(self, prompt: Prompt | None, params: SamplingParams, limits: Limits) -> list[int]:
@@ -302,14 +304,6 @@ class Tokenizer:
 def _check_length(tokens: int, params: SamplingParams, limits: Limits) -> None:
     if tokens > limits.max_input_tokens:
         raise _too_long(tokens, params, limits)
-
-
-def _check_image_tokens(images: list[LaidOutImage], params: SamplingParams, limits: Limits) -> None:
-    if (tokens := sum(image.tokens for image in images)) > limits.max_input_tokens and not params.truncate:
-        raise RequestError(
-            f"The prompt's images take {tokens} tokens, and max_input_tokens is {limits.max_input_tokens}. "
-            "Send fewer or smaller ones."
-        )
 
 
 def _too_long(length: int, params: SamplingParams, limits: Limits, in_characters: bool = False) -> RequestError:

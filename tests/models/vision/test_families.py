@@ -5,6 +5,7 @@ import pytest
 from tests.support import vision
 from tests.support.engine import assert_agree
 from tests.support.vision import fields, png, user
+from trireme.config.errors import RequestError
 from trireme.config.request import SamplingParams
 
 FIELDS = {"max_tokens": 8, "ignore_eos": True}
@@ -42,3 +43,19 @@ def test_it_gives_transformers_tokens_in_chunks_that_would_end_inside_an_image(c
     ends = [start + count for [(start, count)] in chunked.steps]
     ends_inside = any(run.start < end < run.stop for end in ends for run in requests[0].images[0].runs)
     assert ends_inside == (chunked.rank.model.spec.vision.bidirectional == "none")
+
+
+def test_a_tower_that_runs_in_pieces_gives_the_same_answer(checkpoint, monkeypatch):
+    whole = checkpoint.engine().generate(PROMPTS, **FIELDS)
+    for name, value in (("_PIECE", 1), ("_LEAST_ROWS", 29), ("_MLP_ROWS", 32)):
+        monkeypatch.setattr(f"trireme.models.vision.on_kernels.{name}", value)
+    assert_agree(checkpoint.engine().generate(PROMPTS, **FIELDS), [(each.token_ids, each.logprobs) for each in whole])
+
+
+def test_an_image_of_one_pixel(checkpoint):
+    case = [user(None)], [png(1, 1)]
+    if checkpoint.model.config.model_type == "mistral3":
+        with pytest.raises(RequestError, match="needs more than 8 on one side"):
+            checkpoint.engine().generate([fields(*case)], **FIELDS)
+    else:
+        assert_agree(checkpoint.engine().generate([fields(*case)], **FIELDS), [checkpoint.greedy(*case, 8)])

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 from tests.support import adapters, tiny, vision, wrappers
 from tests.support.engine import assert_agree
@@ -53,15 +54,25 @@ def test_transformers_4_s_names_and_transformers_5_s_processor_file(llava, own, 
 
 
 @pytest.mark.parametrize(
-    ("tower", "strategy", "layer", "extra"),
-    [("siglip_vision_model", "full", -1, 0), ("clip_vision_model", "full", [-2, -1], 1)],
+    ("tower", "strategy", "layer", "extra", "patch"),
+    [("siglip_vision_model", "full", -1, 0, 16), ("clip_vision_model", "full", [-2, -1], 1, 4)],
 )
-def test_llava_s_other_towers_and_choices_of_features(tmp_path, tower, strategy, layer, extra):
-    sizes = vision.FAMILIES["llava"].config["vision_config"] | {"model_type": tower}
+def test_llava_s_other_towers_and_choices_of_features(tmp_path, tower, strategy, layer, extra, patch):
+    sizes = vision.FAMILIES["llava"].config["vision_config"] | {
+        "model_type": tower,
+        "patch_size": patch,
+        "image_size": 48,
+    }
     settings = {"vision_config": sizes, "vision_feature_select_strategy": strategy, "vision_feature_layer": layer}
     checkpoint = vision.checkpoint(tmp_path, "llava", settings)
+    saved = json.loads((tmp_path / "config.json").read_text())["vision_config"]
+    if saved["patch_size"] == transformers.AutoConfig.for_model(tower).patch_size:
+        checkpoint.edit(vision_config={key: value for key, value in saved.items() if key != "patch_size"})
+    checkpoint.processor.patch_size = patch
     checkpoint.processor.vision_feature_select_strategy = strategy
     checkpoint.processor.num_additional_image_tokens = extra
+    checkpoint.edit("preprocessor_config.json", size={"shortest_edge": 48}, crop_size={"height": 48, "width": 48})
+    checkpoint.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(tmp_path)
     assert_agree(checkpoint.engine().generate([PROMPT], **FIELDS), [checkpoint.greedy(*CASE, 6)])
 
 

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.support.tiny import Checkpoint
 from tests.support.vision import IMAGE, data_url, fields, png, png_of_size, user
 from trireme.config.errors import RequestError, exceeds_context
 from trireme.config.options import ModelOptions
@@ -132,7 +133,7 @@ def test_mistakes_are_refused(tokenize, values, words):
 
 
 def test_images_that_do_not_fit_exceed_the_context(tokenize):
-    with pytest.raises(RequestError, match="images take 1280 tokens") as refusal:
+    with pytest.raises(RequestError, match="first 16 images take 1024 tokens") as refusal:
         tokenize(text_input="a", images=[png(64, 64)] * 20)
     assert exceeds_context(str(refusal.value))
 
@@ -141,6 +142,20 @@ def test_the_process_for_layouts_is_started_again(setup, tokenize):
     setup.image_layouts.start()
     setup.image_layouts._child._process.kill()
     assert tokenize(text_input="a", images=[png(8, 56)]).images[0].tokens == 7
+
+
+def test_a_processor_that_cannot_be_loaded_is_the_cause_and_a_dropped_name_is_none(vlm, tmp_path):
+    checkpoint = Checkpoint(shutil.copytree(vlm.folder, tmp_path / "copy"), vlm.model)
+
+    def tokens_with(name):
+        checkpoint.edit("preprocessor_config.json", image_processor_type=name)
+        own = prepare(ModelOptions(str(checkpoint.folder)))
+        params = SamplingParams(text_input="a", images=(FIRST,))
+        return own.tokenizer().tokenize(params, own.limits).images[0].tokens
+
+    assert tokens_with("Qwen2_5_VLImageProcessor") == 4
+    with pytest.raises(RequestError, match=r"takes no images, as .* Copy preprocessor_config\.json"):
+        tokens_with("NoSuchImageProcessor")
 
 
 def test_a_text_model_refuses_images(llama):

@@ -110,15 +110,19 @@ class ImageEncoder:
                 self._turns.abandon()
         for digest, task in wanted.items():
             self._tasks.setdefault(digest, task).sequence_id = task.sequence_id
-        for task in islice(self._tasks.values(), self._most_preprocessed):
-            task.processed = task.processed or self._preprocessor.submit(self._tower.preprocess, task.image.data)
         return next((task.sequence_id for task in self._tasks.values()), "")
 
-    def take_turn(self, is_idle: bool) -> int:
-        """Works on the next image that plan() found. Returns how many tokens of the step's budget that was worth."""
+    def take_turn(self, is_idle: bool, is_alone: bool) -> int:
+        """Works on the next image that plan() found. Returns how many tokens of the step's budget that was worth.
+
+        If the turn `is_alone`, no work on any image outlasts it, so that a crash is blamed on the right request.
+        """
+        for each in islice(self._tasks.values(), 1 if is_alone else self._most_preprocessed):
+            each.processed = each.processed or self._preprocessor.submit(self._tower.preprocess, each.image.data)
         task = next(iter(self._tasks.values()))
         assert task.processed
-        if not wait([task.processed], _IDLE_SECONDS if is_idle else 0).done:
+        patience = _IDLE_SECONDS if is_idle else 0
+        if not wait([task.processed], None if is_alone else patience).done:
             return 0
         if error := task.processed.exception():
             self._fail(task, error)

@@ -34,6 +34,7 @@ class Family:
 
 
 FAMILIES: dict[str, Family] = {}  # By the model_type in config.json.
+EXCHANGEABLE_TOWERS = ("clip_vision_model", "siglip_vision_model", "pixtral")  # Their defaults are known too.
 
 
 def family(model_type: str, *legacy_names: str) -> Callable[[Reader], Reader]:
@@ -68,7 +69,7 @@ def _all_defaults() -> Config:
     path = cached_answer(
         "trireme.models.config_defaults",
         [],
-        sorted({family.model_type for family in FAMILIES.values()}),
+        sorted({family.model_type for family in FAMILIES.values()}.union(EXCHANGEABLE_TOWERS)),
         doing="Asking transformers for its configs' defaults",
         failure="Cannot read the configs' defaults from transformers ({}). Reinstall it.",
     )

@@ -41,12 +41,13 @@ class ImageLayouts:
         question = json.dumps([width, height])
         with self._lock:
             line = self._try(question) or self._try(question)
-        answer = json.loads(line) if line else {"error": "its process died twice, and the server's log may say why"}
-        if "error" in answer:
+        if not line:
             raise RequestError(
-                f"The model's image processor fails on {width} x {height} pixels ({answer['error']}). "
-                "Send the image in another size, or check the checkpoint's preprocessor_config.json."
+                f"The image processor died twice on an image of {width} x {height} pixels. Send a smaller one."
             )
+        answer = json.loads(line)
+        if "error" in answer:
+            raise RequestError(answer["error"])
         return ImageLayout(**answer)
 
     def _try(self, question: str) -> str:

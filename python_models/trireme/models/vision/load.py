@@ -3,6 +3,7 @@
 So a tower may be stored in any quantized format that the text model may, and takes an adapter in the same way.
 """
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,10 @@ from trireme.kernels.operations import Activation
 from trireme.loader.finder import PartFinder
 from trireme.loader.matrices import MatrixMaker
 from trireme.loader.plan import MatrixPlan
-from trireme.models.vision.on_kernels import IMPLEMENTATION, TowerLinear, TowerNorm, TowerPatches
+from trireme.models.vision.on_kernels import IMPLEMENTATION, TowerLinear, TowerNorm, TowerPatches, by_rows
 from trireme.models.vision.spec import VisionSpec
 
+_MLPS = (".mlp", ".feed_forward")
 # In an MLP: the name of a linear layer, and that of the activation which follows it.
 _FOLLOWED_BY = {"fc1": "activation_fn", "linear_fc1": "act_fn"}
 _FUSABLE: dict[str, Activation] = {"GELUTanh": "gelu_tanh", "GELUActivation": "gelu"}  # By transformers' class.
@@ -46,6 +48,8 @@ def load_tower(spec: VisionSpec, folder: Path, stored: StoredTower, kernels: Ker
     for name, module in list(model.named_modules()):
         if replacement := _on_kernels(module, kernels):
             model.set_submodule(name, replacement)
+        elif name.endswith(_MLPS):
+            module.forward = partial(by_rows, module.forward)
     # Older checkpoints keep a pooling head that their config turns off.
     find.weights.account_for_unused({r"vision_tower\.head\..*": "a pooling head"})
     if find.adapter and (unused := find.adapter.unused_in(spec.modules)):

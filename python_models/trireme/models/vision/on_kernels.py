@@ -16,6 +16,8 @@ from trireme.kvcache.specs import blocks_for
 IMPLEMENTATION = "trireme_tower"
 _PIECE = 1 << 32  # Multiplications. A larger operation is cut into pieces of about so many.
 _LEAST_ROWS = 128  # In a piece.
+_MLP_ROWS = 1024
+_GPU_MLP_ROWS = 16384
 
 # Is called before each piece of work, with its number of multiplications. It may block, or raise to end the pass.
 Spend = Callable[[int], None]
@@ -48,7 +50,7 @@ class TowerPatches(nn.Module):
 
     def __init__(self, linear: TowerLinear, patch: Sequence[int]) -> None:
         super().__init__()
-        self.weight = linear.weight
+        self.weight = nn.Parameter(linear.weight, requires_grad=False)  # A model's dtype is its first parameter's.
         self._linear = linear
         self._patch = patch
 
@@ -112,6 +114,12 @@ class TowerAttention:
         if (kv_heads, dim) not in self._caches:
             [self._caches[kv_heads, dim]] = self._kernels.allocate_kv_cache(kv_heads, dim, 1, self._blocks)
         return self._caches[kv_heads, dim]
+
+
+def by_rows(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Runs an MLP on some rows at a time. For a large image its inner activations would take gigabytes."""
+    pieces = x.split(_MLP_ROWS if x.is_cpu else _GPU_MLP_ROWS, dim=-2)
+    return forward(x) if len(pieces) == 1 else torch.cat([*map(forward, pieces)], dim=-2)
 
 
 def _on_torch(key: Tensor, value: Tensor, scale: float) -> Callable[[Tensor], Tensor]:

@@ -3,19 +3,24 @@
 import json
 import signal
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from trireme.checkpoint.files import IMAGE_PROCESSOR_FILES, clean_view, present
+from trireme.config.errors import LoadError
 from trireme.models.families import spec_in
 from trireme.models.vision.spec import Processed, VisionSpec
 from trireme.text.images.layout import ImageLayout
 
-# These change only the pixels' values, and take most of the time.
-_SHAPES_ONLY = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
+# These change only the pixels' values, and take nearly all of the time.
+_SHAPES_ONLY = {"do_convert_rgb": False, "do_rescale": False, "do_normalize": False, "resample": 0}
+_DROPPED_NAMES = {b"Qwen2_5_VLImageProcessor": b"Qwen2VLImageProcessor"}  # Many fine-tunes still have the first.
 
 
 class ImageProcessor:
@@ -26,7 +31,17 @@ class ImageProcessor:
         auto: Any = transformers.AutoImageProcessor
         names = [name for name in ("config.json", *IMAGE_PROCESSOR_FILES) if present(folder / name)]
         with clean_view(folder, names) as view:
-            self._processor = auto.from_pretrained(view, trust_remote_code=False, local_files_only=True)
+            for file in view.iterdir():
+                for old, new in _DROPPED_NAMES.items():
+                    file.write_bytes(file.read_bytes().replace(old, new))
+            try:
+                self._processor = auto.from_pretrained(view, trust_remote_code=False, local_files_only=True)
+            except Exception as error:  # transformers raises many kinds, and its messages may list all of its models.
+                cause = " ".join(str(error).replace(str(view), str(folder)).split())[:200]
+                raise LoadError(
+                    f"transformers cannot read the image processor's settings ({cause}). "
+                    "Copy preprocessor_config.json from the base model."
+                ) from None
         self._spec = spec
 
     def process(self, image: Image.Image, **settings: object) -> Processed:
@@ -34,7 +49,7 @@ class ImageProcessor:
         return dict(processed)
 
     def layout(self, width: int, height: int) -> ImageLayout:
-        return self._spec.layout(self.process(Image.new("RGB", (width, height)), **_SHAPES_ONLY))
+        return self._spec.layout(self.process(Image.new("L", (width, height)), **_SHAPES_ONLY))
 
 
 def _tell_layouts(model: Path, processor_folder: Path) -> None:
@@ -44,13 +59,21 @@ def _tell_layouts(model: Path, processor_folder: Path) -> None:
     answers, sys.stdout = sys.stdout, sys.stderr
     spec = spec_in(model).vision
     assert spec
-    processor = ImageProcessor(spec, processor_folder)
+    processor = cache(partial(ImageProcessor, spec, processor_folder))
+    with suppress(LoadError):
+        processor()
     for line in sys.stdin:
-        try:
-            answer = asdict(processor.layout(*json.loads(line)))
-        except Exception as error:  # The checkpoint's settings may make it raise anything.
-            answer = {"error": str(error)[:200]}
-        print(json.dumps(answer), file=answers, flush=True)
+        print(json.dumps(_answer(processor, *json.loads(line))), file=answers, flush=True)
+
+
+def _answer(processor: Callable[[], ImageProcessor], width: int, height: int) -> dict[str, Any]:
+    try:
+        return asdict(processor().layout(width, height))
+    except LoadError as error:
+        return {"error": f"The model takes no images, as {error}"}
+    except Exception as error:  # The checkpoint's settings may make it raise anything.
+        cause = f"The model cannot take an image of {width} x {height} pixels ({str(error)[:200]})."
+        return {"error": f"{cause} Send it in another size."}
 
 
 if __name__ == "__main__":

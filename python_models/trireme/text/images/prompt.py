@@ -1,6 +1,7 @@
 """Gives a prompt's images their tokens: checks the files, expands the placeholders, and finds the tokens again."""
 
 import hashlib
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +14,7 @@ from trireme.text.control_tokens import Prompt
 from trireme.text.images.layout import ImageLayout, ImageMarks
 
 _REMEMBERED_SIZES = 4096
+_LARGE_PIXELS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,9 @@ class ImagePrompts:
         self._spell = spell
         self._layout_of = layout_of
         self._sizes: dict[bytes, tuple[int, int]] = {}  # By digest, as a chat sends its images again with each turn.
+        # They bound the memory. A decoder takes up to 16 bytes for each pixel.
+        self._small_decoders = threading.Semaphore(4)
+        self._large_decoders = threading.Semaphore(1)
 
     @cached_property
     def marks(self) -> ImageMarks:
@@ -55,8 +60,13 @@ class ImagePrompts:
         text = text.replace(IMAGE_MARK, self.marks.framed)
         return text if self.marks.placeholder in text else self.marks.framed * count + text
 
-    def lay_out(self, given: Sequence[bytes], urls: Sequence[str | None]) -> list[LaidOutImage]:
-        """Takes the request's `images`, and a chat's `image_urls`. The cheapest checks come first."""
+    def lay_out(
+        self, given: Sequence[bytes], urls: Sequence[str | None], most_tokens: int | None
+    ) -> list[LaidOutImage]:
+        """Takes the request's `images`, and a chat's `image_urls`. The cheapest checks come first.
+
+        `most_tokens` is max_input_tokens, if a longer prompt would be refused.
+        """
         from trireme.text.images.files import count_pixels  # Pillow is an extra.
 
         if urls and urls.count(None) != len(given):
@@ -67,13 +77,21 @@ class ImagePrompts:
         rest = iter(given)
         sources = [next(rest) if url is None else url for url in urls] or given
         files = {f"Image {number}": data for number, data in enumerate(parse_images(sources), 1)}
-        pixels = sum(count_pixels(data, name) for name, data in files.items())
-        if pixels > limits.ALL_IMAGES_PIXELS:
+        pixels = {name: count_pixels(data, name) for name, data in files.items()}
+        if (total := sum(pixels.values())) > limits.ALL_IMAGES_PIXELS:
             raise RequestError(
-                f"A request's images may have {limits.ALL_IMAGES_PIXELS} pixels in all, not {pixels}. Scale them down."
+                f"A request's images may have {limits.ALL_IMAGES_PIXELS} pixels in all, not {total}. Scale them down."
             )
-        sizes = [self._size(data, name) for name, data in files.items()]
-        return [self._laid_out(data, *size) for data, size in zip(files.values(), sizes, strict=True)]
+        sizes = [self._size(data, name, pixels[name]) for name, data in files.items()]
+        images: list[LaidOutImage] = []
+        for data, size in zip(files.values(), sizes, strict=True):
+            images.append(self._laid_out(data, *size))
+            if most_tokens is not None and (tokens := sum(image.tokens for image in images)) > most_tokens:
+                raise RequestError(
+                    f"The prompt's first {len(images)} images take {tokens} tokens, and max_input_tokens is "
+                    f"{most_tokens}. Send fewer or smaller ones."
+                )
+        return images
 
     def expand(self, prompt: Prompt, images: Sequence[LaidOutImage]) -> Prompt:
         """Where a message only spells the placeholder, the prompt has a break in it, and it stays text."""
@@ -104,11 +122,14 @@ class ImagePrompts:
             located.append(PromptImage(image.data, _runs(own), image.columns))
         return ids, tuple(located)
 
-    def _size(self, data: bytes, name: str) -> tuple[int, int]:
+    def _size(self, data: bytes, name: str, pixels: int) -> tuple[int, int]:
         from trireme.text.images.files import verified_size
 
         digest = hashlib.sha256(data).digest()
-        size = self._sizes.get(digest) or verified_size(data, name)
+        if size := self._sizes.get(digest):
+            return size
+        with self._large_decoders if pixels > _LARGE_PIXELS else self._small_decoders:
+            size = verified_size(data, name)
         if len(self._sizes) >= _REMEMBERED_SIZES:
             self._sizes.clear()
         self._sizes[digest] = size

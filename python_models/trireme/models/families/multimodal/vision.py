@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from trireme.checkpoint.config import Config
 from trireme.layers.rope_config import rope_settings
+from trireme.models.families.registry import EXCHANGEABLE_TOWERS, with_defaults
 from trireme.models.vision.spec import MultiAxisRope, Processed, VisionSpec
 from trireme.text.images.layout import ImageLayout
 
@@ -73,6 +74,8 @@ def _pixtral(config: Config, merge: int) -> VisionSpec:
 
     def layout(processed: Processed) -> ImageLayout:
         height, width = processed["image_sizes"][0]
+        if max(height, width) <= side:  # transformers' model fails on a single token.
+            raise ValueError(f"it needs more than {side} on one side")
         line: list[int | str] = [*[token] * (width // side), "[IMG_BREAK]"]
         lines = line * int(height // side)
         return ImageLayout([*lines[:-1], "[IMG_END]"])
@@ -168,7 +171,9 @@ def _image_token(config: Config) -> int:
 
 
 def _tower_config(config: Config) -> Config:
-    return Config(config.get("vision_config", dict), config.path, config.defaults.get("vision_class", {}))
+    tower = Config(config.get("vision_config", dict), config.path, config.defaults.get("vision_class", {}))
+    tower_type = tower.get("model_type", str, "")
+    return with_defaults(tower, tower_type) if tower_type in EXCHANGEABLE_TOWERS else tower
 
 
 def _whole(*names: str) -> Callable[[Processed], list[Processed]]:
