@@ -125,23 +125,27 @@ def test_requests_that_come_and_go_leave_the_others_as_they_were(checkpoint, mon
 
 
 def test_a_stream_gets_a_token_for_each_budget_of_work_while_an_image_is_encoded(vlm, monkeypatch):
-    budget = 6
+    budget = 24
     engine = vlm.engine(max_batch_prefill_tokens=budget)
-    turns = []
-    give = Turns.give
-    monkeypatch.setattr(Turns, "give", lambda self, work: turns.append(give(self, work)) or turns[-1])
+    monkeypatch.setattr("trireme.models.vision.tower._FEW_VALUES", 0)
+    pieces = []
+    spend = Turns._spend
+    monkeypatch.setattr(Turns, "_spend", lambda self, work: spend(self, work) or pieces.append(work))
     engine.submit("stream", [5], max_tokens=900, ignore_eos=True)
     engine.submit("long", tiny.prompts(900)[0], max_tokens=1)
     engine.submit("image", {"text_input": "<image>", "images": [png(64, 64)]}, **FIELDS)
     token_cost = engine.engine.encoder._token_cost
-    largest_piece = 2 * 256 * 256 * 24  # Attention among its patches.
+    turns = 0
     while not engine.engine.load().encoded_images:
-        before = len(turns), computed(engine)
+        pieces.clear()
+        before = computed(engine)
         assert "stream" in [update.id for update in engine.engine.step()]
-        if spent := sum(turns[before[0] :]):
-            assert spent <= max(budget * token_cost, largest_piece)
-            assert 1 < computed(engine) - before[1] <= budget - min(spent // token_cost, budget // 2)
-    assert len(turns) > 5
+        if pieces:
+            turns += 1
+            tokens = computed(engine) - before
+            assert len(pieces) == 1 or sum(pieces) // token_cost + tokens <= budget
+            assert tokens > 1 or "long" not in engine.engine.scheduler.running, "the long prompt starves"
+    assert turns > 5
 
 
 @pytest.mark.parametrize("stage", ["preprocess", "encode"])

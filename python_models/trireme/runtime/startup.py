@@ -161,7 +161,8 @@ def make_engine(launch: Launch, rank: Rank, run_model: RunModel) -> Engine:
     encoder = None
     if rank.tower:
         assert isinstance(spec, TransformerSpec) and spec.vision
-        token_cost = 12 * len(spec.blocks) * spec.hidden_size**2  # The usual estimate of a transformer's weights.
+        # A block usually has 12 times hidden_size² weights. The margin is for small experts and quantized ones.
+        token_cost = 8 * len(spec.blocks) * spec.hidden_size**2
         encoder = ImageEncoder(rank.tower, spec.vision, scheduler, token_cost)
     engine = Engine(scheduler, run_model, sampler, tokenizer, spec.sequence_rules, rank.limits, overlaps, encoder)
     rank.tell_of_adapters(engine)

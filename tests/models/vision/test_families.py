@@ -47,6 +47,7 @@ def test_it_gives_transformers_tokens_in_chunks_that_would_end_inside_an_image(c
 
 def test_a_tower_that_runs_in_pieces_gives_the_same_answer(checkpoint, monkeypatch):
     whole = checkpoint.engine().generate(PROMPTS, **FIELDS)
+    monkeypatch.setattr("trireme.models.vision.tower._FEW_VALUES", 0)
     for name, value in (("_PIECE", 1), ("_LEAST_ROWS", 29), ("_MLP_ROWS", 32)):
         monkeypatch.setattr(f"trireme.models.vision.on_kernels.{name}", value)
     assert_agree(checkpoint.engine().generate(PROMPTS, **FIELDS), [(each.token_ids, each.logprobs) for each in whole])

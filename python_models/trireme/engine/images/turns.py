@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import Generic, TypeVar
 
 Result = TypeVar("Result")
-# Takes a function to call before each piece of its work, with that piece's size.
+# Takes a function to call at each piece of its work, with that piece's size.
 Job = Callable[[Callable[[int], None]], Result]
 
 

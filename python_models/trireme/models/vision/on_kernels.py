@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface
 
 from trireme.kernels import operations as ops
@@ -16,10 +18,11 @@ from trireme.kvcache.specs import blocks_for
 IMPLEMENTATION = "trireme_tower"
 _PIECE = 1 << 32  # Multiplications. A larger operation is cut into pieces of about so many.
 _LEAST_ROWS = 128  # In a piece.
+_ELEMENT_COST = 200  # Multiplications that our kernels make while torch, on one thread, writes one number.
 _MLP_ROWS = 1024
 _GPU_MLP_ROWS = 16384
 
-# Is called before each piece of work, with its number of multiplications. It may block, or raise to end the pass.
+# Is told of each piece of work, as a number of multiplications. It may block, or raise to end the pass.
 Spend = Callable[[int], None]
 
 
@@ -30,6 +33,23 @@ class TowerPass:
 
 
 CURRENT_PASS: ContextVar[TowerPass] = ContextVar("tower_pass")
+
+
+class CountingTorch(TorchFunctionMode):
+    """Reports the work that stays with torch, such as a rope. For a large image that takes seconds in each layer."""
+
+    def __torch_function__(
+        self, function: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Any = None
+    ) -> object:
+        result = function(*args, **kwargs or {})
+        if isinstance(result, Tensor) and result.is_cpu and function is not torch.empty and not _is_view(result, args):
+            CURRENT_PASS.get().spend(result.numel() * _ELEMENT_COST)
+        return result
+
+
+def _is_view(result: Tensor, args: Sequence[object]) -> bool:
+    first = args[0] if args else None
+    return isinstance(first, Tensor) and first.untyped_storage().data_ptr() == result.untyped_storage().data_ptr()
 
 
 class TowerLinear(nn.Module):

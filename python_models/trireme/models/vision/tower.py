@@ -1,5 +1,6 @@
 """Turns an image's file into the embeddings of its tokens, with transformers' processor and vision tower."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ from torch import Tensor
 from trireme.checkpoint.tower import StoredTower
 from trireme.kernels.interface import Kernels
 from trireme.models.vision.load import load_tower
-from trireme.models.vision.on_kernels import CURRENT_PASS, Spend, TowerAttention, TowerPass
+from trireme.models.vision.on_kernels import CURRENT_PASS, CountingTorch, Spend, TowerAttention, TowerPass
 from trireme.models.vision.processor import ImageProcessor
 from trireme.models.vision.spec import Processed, VisionSpec
 from trireme.text.images.files import decode
+
+_FEW_VALUES = 1 << 20  # With so few pixels torch's share is small, and counting it would cost as much again.
 
 
 class Tower:
@@ -38,7 +41,9 @@ class Tower:
         rows = []
         for inputs in self._spec.tower_inputs(processed):
             tensors = {name: self._tensor(value) for name, value in inputs.items()}
-            output = self._model.get_image_features(**tensors, return_dict=True)
+            is_large = tensors["pixel_values"].numel() > _FEW_VALUES
+            with CountingTorch() if is_large else nullcontext():
+                output = self._model.get_image_features(**tensors, return_dict=True)
             features = [output.pooler_output, *(output.deepstack_features if self._spec.deepstack_layers else ())]
             rows.append(torch.cat([of_one_image for [of_one_image] in features], dim=1))
         return torch.cat(rows).to("cpu", self._kernels.activations)
