@@ -35,8 +35,8 @@ def watch_peak(engine):
     cache, schedule = engine.engine.scheduler.cache, engine.engine.scheduler.schedule
     peak = [0] * len(cache.pools)
 
-    def watched():
-        work = schedule()
+    def watched(spent):
+        work = schedule(spent)
         peak[:] = [max(most, pool.used) for most, pool in zip(peak, cache.pools, strict=True)]
         return work
 

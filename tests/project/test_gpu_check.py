@@ -43,10 +43,11 @@ def test_the_rehearsal_passes_and_writes_its_report(gpu_check, tmp_path):
     assert all(
         words in report for words in ("A rehearsal", " passed.", "One client", "requests, transformers", "Passed")
     )
-    # It runs the first case of every test in tests/gpu, but for the one that only a GPU can run.
+    # It runs the first case of every test in tests/gpu, but for one that needs Pillow and one that needs a GPU.
     tests = sum(path.read_text().count("\ndef test_") for path in (ROOT / "tests/gpu").glob("test_*.py"))
-    assert f"\n{tests - 1} passed.\n" in report
-    assert re.findall(r"- (?:skipped|failure|error): `(\w+)", report) == ["test_a_step_never_makes_the_host_wait"]
+    assert f"\n{tests - 2} passed.\n" in report
+    skipped = ["test_images_give_transformers_tokens", "test_a_step_never_makes_the_host_wait"]
+    assert re.findall(r"- (?:skipped|failure|error): `(\w+)", report) == skipped
     assert re.findall(r"- [1-9]\d* requests, (\w+): \d+ output tokens/s", report) == ["trireme", "transformers"]
 
 

@@ -106,8 +106,7 @@ class ImageEncoder:
                     wanted.setdefault(image.digest, _Task(image, sequence.id))
                     break
         for digest in [digest for digest in self._tasks if digest not in wanted]:
-            if self._tasks.pop(digest).features:
-                self._turns.abandon()
+            self._drop(self._tasks.pop(digest))
         for digest, task in wanted.items():
             self._tasks.setdefault(digest, task).sequence_id = task.sequence_id
         return next((task.sequence_id for task in self._tasks.values()), "")
@@ -134,6 +133,12 @@ class ImageEncoder:
         if task.features.done():
             self._finish(task, task.features)
         return min(spent // self._token_cost, tokens)
+
+    def _drop(self, task: _Task) -> None:
+        if task.features:
+            self._turns.abandon()
+        elif task.processed:
+            task.processed.cancel()
 
     def _finish(self, task: _Task, features: Future[Tensor]) -> None:
         if error := features.exception():
