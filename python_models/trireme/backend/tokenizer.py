@@ -53,13 +53,12 @@ class _RawRequest:
         self._parameters = request_parameters(request)
         self._arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         self.caller: callers.Caller = self._parameters.pop(callers.PARAMETER, "")
-        self.is_large = sum(map(size_in_bytes, self._arrays.values())) > _SMALL_BYTES
         self.group = self.id if self.caller == "gateway" else ""  # The choices of one HTTP request share its id.
 
     @property
     def is_quick(self) -> bool:
-        """Whether it is small, and has no grammar to translate and no long chat."""
-        if self.is_large or self.lane == "images":
+        """Whether it is small, and has no image, no grammar to translate and no long chat."""
+        if self.lane != "small":
             return False
         try:
             fields = self.unpacked.fields
@@ -72,7 +71,7 @@ class _RawRequest:
         """However small its file, an image may take long to decode. Finding one must not decode the request."""
         if "images" in self._arrays or self._has_packed_images() or self._has_data_urls():
             return "images"
-        return "large" if self.is_large else "small"
+        return "large" if sum(map(size_in_bytes, self._arrays.values())) > _SMALL_BYTES else "small"
 
     def _has_packed_images(self) -> bool:
         packed = self._arrays.get(REQUEST_TENSOR)

@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from trireme import host
-from trireme.config.errors import LoadError
+from trireme.config.errors import LoadError, cause_of
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +52,7 @@ def answer(function: Callable[..., Mapping[str, object]]) -> None:
     try:
         result = function(Path(folder), *arguments)
     except Exception as error:
-        cause = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
-        sys.exit("\n" + " ".join(cause.split())[:600])
+        sys.exit("\n" + cause_of(error)[:600])
     partial = Path(target).with_suffix(".partial")
     partial.write_text(json.dumps(result))
     partial.replace(target)

@@ -24,6 +24,12 @@ class EngineError(TriremeError, RuntimeError):
     """The engine failed for a reason that is not the user's mistake."""
 
 
+def cause_of(error: Exception) -> str:
+    """On one line. An error that is not a LoadError is named by its class, as its text may not say much."""
+    cause = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
+    return " ".join(cause.split())
+
+
 def prompt_too_long(
     length: int, max_input_tokens: int, max_total_tokens: int, max_tokens: int | None, in_characters: bool = False
 ) -> str:

@@ -67,8 +67,10 @@ class SequenceImages:
         positions: list[int] = []
         place = start
         for image in self.remaining(start):
+            if image.start >= end:
+                break
             shift = self.rope_shift(image.start)
-            for text_place in range(place, min(image.start, end)):
+            for text_place in range(place, image.start):
                 positions += [text_place + shift] * 3
             corner = image.start + shift
             for image_place in range(max(image.start, start), min(image.stop, end)):

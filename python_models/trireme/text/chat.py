@@ -84,15 +84,13 @@ class ChatTemplate:
         if params.tool_choice == "none":
             tools = []
         renderer = self._with_tools if tools else self._plain
-        if self._with_images and not tools and _has_images(params):
-            renderer = self._with_images
         if renderer is None:
             raise RequestError(
                 "messages needs a chat template, and this model has none. Start the server with --chat-template, "
                 "or send text_input instead."
             )
         try:
-            return renderer.prompt(params, tools, image_marks)
+            return renderer.prompt(params, tools, image_marks, None if tools else self._with_images)
         except RequestError:
             raise
         except Exception as error:  # A template is the checkpoint's code, and may raise anything.
@@ -137,9 +135,18 @@ class _Renderer:
     def _thinking(self) -> Thinking:
         return Thinking.probe(self.template)
 
-    def prompt(self, params: SamplingParams, tools: list[Tool], image_marks: Callable[[], ImageMarks]) -> Prompt:
+    def prompt(
+        self,
+        params: SamplingParams,
+        tools: list[Tool],
+        image_marks: Callable[[], ImageMarks],
+        for_images: "_Renderer | None" = None,
+    ) -> Prompt:
+        """A chat that turns out to have images goes to `for_images`, if there is one."""
         urls: list[str | None] = []
         chat = parse_messages(params.messages or "", not self.template.arguments_as_text, urls)
+        if for_images and (urls or params.images):
+            return for_images.prompt(params, tools, image_marks)
         if params.images and not urls:  # They have no places, so they open the last question.
             question = next((message for message in reversed(chat) if message["role"] == "user"), chat[-1])
             question["content"] = IMAGE_SLOT * len(params.images) + question["content"]
@@ -193,12 +200,6 @@ class _Renderer:
     def _write_calls(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
         """Arguments that were JSON text until now may spell a token with escapes, so they are marked again."""
         return self._owner.write_calls(self.markup.strict.mark(calls))
-
-
-def _has_images(params: SamplingParams) -> bool:
-    urls: list[str | None] = []
-    parse_messages(params.messages or "", image_urls=urls)
-    return bool(urls or params.images)
 
 
 def _fill_with_images(fill: Callable[[list[Message]], str], chat: list[Message], marks: ImageMarks, count: int) -> str:

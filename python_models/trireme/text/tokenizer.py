@@ -12,7 +12,7 @@ import tokenizers
 
 from trireme.checkpoint.ask_transformers import cached_answer
 from trireme.config.errors import RequestError, prompt_too_long
-from trireme.config.images import TEXT_ONLY, PromptImage
+from trireme.config.images import TEXT_ONLY
 from trireme.config.limits import TOKENIZE_BYTES, parse_json
 from trireme.config.request import PROMPT_FIELDS, Limits, Request, SamplingParams
 from trireme.text.chat import ChatTemplate
@@ -160,14 +160,12 @@ class Tokenizer:
             params = replace(params, stop_words=(), guided_decoding_guide_type="", guided_decoding_guide="")
         grammar = grammar_of(params)
         prompt = self._prompt(params)
-        images: tuple[PromptImage, ...] = ()
+        laid_out: list[LaidOutImage] = []
         if prompt and (params.images or prompt.image_urls):
             most_tokens = None if params.truncate else limits.max_input_tokens
             params, prompt, laid_out = self._with_images(params, prompt, most_tokens)
-            ids = self._truncate(self._prompt_ids(prompt, params, limits), params)
-            ids, images = self._image_prompts().locate(ids, laid_out)
-        else:
-            ids = self._truncate(self._prompt_ids(prompt, params, limits), params)
+        ids = self._truncate(self._prompt_ids(prompt, params, limits), params)
+        ids, images = self._image_prompts().locate(ids, laid_out) if laid_out else (ids, ())
         _check_length(len(ids), params, limits)
         parsing = None
         if params.parses_response:

@@ -7,7 +7,7 @@ import torch
 
 from trireme.checkpoint.bundle import Bundle, Inventory
 from trireme.checkpoint.tower import NO_TOWER
-from trireme.config.errors import LoadError
+from trireme.config.errors import cause_of
 from trireme.models.model import Model
 
 if TYPE_CHECKING:
@@ -29,8 +29,7 @@ def start_tower(bundle: Bundle, model: Model, inventory: Inventory) -> "tuple[To
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # It is transformers' code that reads the configs, and it may raise anything.
-        cause = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
-        cause = " ".join(cause.split())[:400].rstrip(".")
+        cause = cause_of(error)[:400].rstrip(".")
         refusal = f"The model takes no images, as its vision tower or processor cannot be loaded: {cause}."
         log.warning("%s With --language-model-only it is not tried.", refusal)
         return None, refusal

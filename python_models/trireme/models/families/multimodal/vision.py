@@ -13,7 +13,7 @@ from trireme.models.families.registry import EXCHANGEABLE_TOWERS, with_defaults
 from trireme.models.vision.spec import MultiAxisRope, Processed, VisionSpec
 from trireme.text.images.layout import ImageLayout
 
-_LLAVA_MODULES = ("vision_tower", "multi_modal_projector")
+LLAVA_MODULES = ("vision_tower", "multi_modal_projector")
 _GEMMA4_MOST_TOKENS = 1120  # The largest max_soft_tokens that its processor takes.
 
 
@@ -60,7 +60,7 @@ def llava(config: Config, text: Config) -> VisionSpec:
         height, width = processed["pixel_values"].shape[-2:]
         return ImageLayout([token] * ((height // patch) * (width // patch) + extra))
 
-    return VisionSpec(modules=_LLAVA_MODULES, image_token=token, layout=layout, tower_inputs=_whole("pixel_values"))
+    return VisionSpec(modules=LLAVA_MODULES, image_token=token, layout=layout, tower_inputs=_whole("pixel_values"))
 
 
 def mistral3(config: Config, text: Config) -> VisionSpec:
@@ -81,7 +81,7 @@ def _pixtral(config: Config, merge: int) -> VisionSpec:
         return ImageLayout([*lines[:-1], "[IMG_END]"])
 
     return VisionSpec(
-        modules=_LLAVA_MODULES,
+        modules=LLAVA_MODULES,
         image_token=token,
         processor_settings={"patch_size": side},
         layout=layout,
@@ -95,7 +95,7 @@ def gemma3(config: Config, text: Config) -> VisionSpec:
     count = config.size("mm_tokens_per_image")
     layout = ImageLayout(["\n\n", begin, *[token] * count, config.get("eoi_token_id", int), "\n\n"])
     return VisionSpec(
-        modules=_LLAVA_MODULES,
+        modules=LLAVA_MODULES,
         image_token=token,
         placeholder=begin,
         processor_settings={"do_pan_and_scan": False},

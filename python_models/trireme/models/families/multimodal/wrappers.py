@@ -7,7 +7,7 @@ Those with a `vision` take images too.
 from trireme.models.families.multimodal import vision
 from trireme.models.families.multimodal.wrapper import Wrapper
 
-_LLAVA = ("vision_tower", "multi_modal_projector")
+_LLAVA = vision.LLAVA_MODULES
 _LLAVA_NEXT = (*_LLAVA, "image_newline", "vision_resampler")
 _GEMMA4 = ("vision_tower", "audio_tower", "embed_vision", "embed_audio", "vision_embedder")
 _GEMMA4_TEXT = ("gemma4_text", "gemma4_unified_text")
